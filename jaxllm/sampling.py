@@ -1,0 +1,174 @@
+"""Drawing tokens from logits, with exact filters and no sort of the vocabulary."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, ArrayLike, Float, Int, Key, UInt32
+
+PerRow = ArrayLike | list[float] | list[int] | tuple[float, ...]
+"""One value for all rows, or one for each."""
+
+_CHUNK = 256  # Tokens in one chunk of the vocabulary.
+_SEARCH_BITS = 4  # Bits of a threshold that one pass over the vocabulary settles.
+_GREEDY_BELOW = 1e-30  # Dividing by a smaller temperature could overflow.
+
+_RANGES = {
+    "temperature": ("a finite number, 0 or more", lambda x: (x >= 0) & np.isfinite(x)),
+    "top_k": ("an integer from -1 to 2**31 - 1", lambda x: (x >= -1) & (x < 2**31) & (x == np.floor(x))),
+    "top_p": ("above 0 and at most 1", lambda x: (x > 0) & (x <= 1)),
+    "min_p": ("between 0 and 1", lambda x: (x >= 0) & (x <= 1)),
+}
+
+
+def check_sampling(
+    rows: int,
+    temperature: PerRow,
+    top_k: PerRow | None = None,
+    top_p: PerRow | None = None,
+    min_p: PerRow | None = None,
+) -> None:
+    """Raise ValueError for a wrong shape or a host value out of range. Device arrays are not read."""
+    if temperature is None:
+        raise ValueError("temperature must be a number, got None")
+    for name, value in zip(_RANGES, (temperature, top_k, top_p, min_p), strict=True):
+        if value is None:
+            continue
+        if np.shape(value) not in ((), (rows,)):
+            raise ValueError(
+                f"{name} must be one value or one for each of {rows} rows, got {np.shape(value)}"
+            )
+        if not isinstance(value, jax.Array):
+            expected, holds = _RANGES[name]
+            values = np.asarray(value)
+            if values.dtype.kind not in "iuf" or not holds(values).all():
+                raise ValueError(f"{name} must be {expected}, got {value!r}")
+
+
+def sample(
+    logits: Float[Array, "B V"],
+    key: Key[Array, ""],
+    *,
+    temperature: PerRow = 1.0,
+    top_k: PerRow | None = None,
+    top_p: PerRow | None = None,
+    min_p: PerRow | None = None,
+) -> Int[Array, " B"]:
+    """Draw one token for each row of `logits`.
+
+    Each option is one value or one per row, and is traced: a new value compiles nothing. Temperature 0 takes
+    the best token. The filters apply after it in the order `min_p`, `top_k`, `top_p`, and keep every token
+    that ties with the last one kept. A `top_k` of 0 or -1 is off, and a filter left at None costs nothing.
+    """
+    if logits.ndim != 2:
+        raise ValueError(f"logits must have shape [batch, vocabulary], got {logits.shape}")
+    check_sampling(logits.shape[0], temperature, top_k, top_p, min_p)
+    return _sample(logits, key, temperature, top_k, top_p, min_p)
+
+
+@jax.jit
+def _sample(logits: Float[Array, "B V"], key: Key[Array, ""], *options: PerRow) -> Int[Array, " B"]:
+    return draw(logits, jax.random.split(key, logits.shape[0]), *options)[0]
+
+
+def draw(
+    logits: Float[Array, "B V"],
+    keys: Key[Array, " B"],
+    temperature: PerRow = 1.0,
+    top_k: PerRow | None = None,
+    top_p: PerRow | None = None,
+    min_p: PerRow | None = None,
+) -> tuple[Int[Array, " B"], Float[Array, " B"], Float[Array, " B"]]:
+    """Return tokens, their logprobs under `logits`, and their logprobs under the distribution drawn from.
+
+    A row's draw depends only on its own key. A row with a NaN, a +inf or no finite logit gives a valid id and
+    NaN logprobs.
+    """
+    rows, vocab = logits.shape
+
+    def column(value: PerRow) -> Float[Array, "B 1"]:
+        return jnp.broadcast_to(jnp.asarray(value, jnp.float32), (rows,))[:, None]
+
+    # Thresholds compare bits, so every pass must read the same logits and not recompute them.
+    logits = lax.optimization_barrier(logits.astype(jnp.float32))
+    best = logits.max(-1, keepdims=True)
+    greedy = column(temperature) < _GREEDY_BELOW
+    scores = (logits - best) / jnp.where(greedy, 1.0, column(temperature))
+    ranks = _ordered_bits(logits)
+    if min_p is not None:
+        scores = jnp.where(scores >= jnp.log(column(min_p)), scores, -jnp.inf)
+    if top_k is not None:
+        floor = _threshold(ranks, jnp.ones_like(scores), column(top_k))
+        scores = jnp.where((ranks >= floor) | (column(top_k) < 1), scores, -jnp.inf)
+    if top_p is not None:
+        weights = jnp.exp(scores)
+        # The best token weighs 1, so a target of at least 1 keeps it however small top_p is.
+        floor = _threshold(ranks, weights, jnp.maximum(column(top_p) * weights.sum(-1, keepdims=True), 1.0))
+        scores = jnp.where((ranks >= floor) | (column(top_p) >= 1), scores, -jnp.inf)
+
+    drawn, drawn_logprobs = jax.vmap(_categorical)(keys, _chunks(scores))
+    tokens = jnp.where(greedy[:, 0], logits.argmax(-1), jnp.minimum(drawn, vocab - 1)).astype(jnp.int32)
+    logprobs = token_logprobs(logits, tokens)
+    sampling_logprobs = jnp.where(greedy[:, 0], 0.0, drawn_logprobs)
+    return tokens, logprobs, jnp.where(jnp.isnan(logprobs), jnp.nan, sampling_logprobs)
+
+
+def token_logprobs(logits: Float[Array, "B V"], tokens: Int[Array, " B"]) -> Float[Array, " B"]:
+    """The log-softmax of each row at one token."""
+    best = logits.max(-1, keepdims=True)
+    chosen = jnp.take_along_axis(logits, tokens[:, None], axis=-1) - best
+    return chosen[:, 0] - jnp.log(jnp.exp(logits - best).sum(-1))
+
+
+def best_tokens(logits: Float[Array, "B V"], count: int) -> tuple[Int[Array, "B K"], Float[Array, "B K"]]:
+    """The `count` likeliest tokens of each row and their logprobs, best first.
+
+    They lie in the `count` chunks with the greatest maxima, so only those chunks are ranked.
+    """
+    chunks = _chunks(logits)
+    _, leading = lax.top_k(chunks.max(-1), min(count, chunks.shape[1]))
+    candidates = jnp.take_along_axis(chunks, leading[:, :, None], axis=1)
+    values, places = lax.top_k(candidates.reshape(len(logits), -1), count)
+    tokens = jnp.take_along_axis(leading, places // _CHUNK, axis=1) * _CHUNK + places % _CHUNK
+    return tokens, values - jax.nn.logsumexp(logits, axis=-1, keepdims=True)
+
+
+def _chunks(scores: Float[Array, "B V"]) -> Float[Array, "B chunks chunk"]:
+    padded = jnp.pad(scores, ((0, 0), (0, -scores.shape[1] % _CHUNK)), constant_values=-jnp.inf)
+    return padded.reshape(len(scores), -1, _CHUNK)
+
+
+def _categorical(
+    key: Key[Array, ""], scores: Float[Array, "chunks chunk"]
+) -> tuple[Int[Array, ""], Float[Array, ""]]:
+    """Gumbel-max twice, for a chunk and then a token in it: exact, with far less noise to generate."""
+    masses = jnp.exp(scores).sum(-1)
+    noise = jax.random.gumbel(key, (len(masses) + _CHUNK,), jnp.float32, mode="high")
+    chunk = jnp.argmax(jnp.log(masses) + noise[_CHUNK:])
+    inside = scores[chunk]
+    place = jnp.argmax(inside + noise[:_CHUNK])
+    return chunk * _CHUNK + place, inside[place] - jnp.log(masses.sum())
+
+
+def _ordered_bits(values: Float[Array, "B V"]) -> UInt32[Array, "B V"]:
+    """Integers in the same order as the floats."""
+    bits = lax.bitcast_convert_type(values, jnp.uint32)
+    return jnp.where(values < 0, ~bits, bits | np.uint32(1 << 31))
+
+
+def _threshold(
+    ranks: UInt32[Array, "B V"], weights: Float[Array, "B V"], target: Float[Array, "B 1"]
+) -> UInt32[Array, "B 1"]:
+    """The greatest rank with at least `target` weight at or above it, or 0; found from its top bits down."""
+
+    def refine(floor: UInt32[Array, "B 1"], step: UInt32[Array, ""]) -> tuple[UInt32[Array, "B 1"], None]:
+        above = [
+            jnp.where(ranks >= floor + digit * step, weights, 0.0) for digit in range(1, 2**_SEARCH_BITS)
+        ]
+        # One reduction with many operands reads the row once.
+        totals = lax.reduce(above, [np.float32(0)] * len(above), lambda a, b: list(map(lax.add, a, b)), (1,))
+        digit = (jnp.stack(totals, axis=-1) >= target).sum(-1, keepdims=True, dtype=jnp.uint32)
+        return floor + digit * step, None
+
+    steps = (1 << np.arange(32 - _SEARCH_BITS, -1, -_SEARCH_BITS)).astype(np.uint32)
+    return lax.scan(refine, jnp.zeros(target.shape, jnp.uint32), steps, unroll=True)[0]
