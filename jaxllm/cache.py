@@ -1,0 +1,113 @@
+"""The paged KV cache: pools of pages, and the cache of the pure functions on top of them."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax.sharding import NamedSharding, PartitionSpec
+from jax.typing import ArrayLike
+from jaxtyping import Array, Int32
+
+from jaxllm.inputs import check_count, integers
+from jaxllm.model.parameters import Model
+from jaxllm.model.placement import MODEL, Placement
+from jaxllm.model.transformer import local_kv_heads, on_shards
+from pallas_kernels.attention import KVPages, RaggedBatch, empty_pages
+
+__all__ = ["Cache", "Pages", "RaggedBatch", "allocate_pages", "copy_pages", "init_cache", "page_bytes"]
+
+PAGE_SIZE = 64
+
+Pages = tuple[KVPages, ...]  # A pool for each layer; a page id means the same tokens in all.
+
+
+def pages_spec(placement: Placement, row_axis: str | None = None) -> PartitionSpec:
+    return PartitionSpec(row_axis, MODEL if "heads" in placement.split_axes else None)
+
+
+def local_pages(model: Model, pages: int, page_size: int, kv_dtype: str | None) -> Pages:
+    """One device's share of an empty pool."""
+    if kv_dtype not in (None, "int8", model.dtype.name):
+        raise ValueError(f"kv_dtype must be None or 'int8', not {kv_dtype!r}")
+    dtype = jnp.dtype(kv_dtype or model.dtype)
+    return tuple(
+        empty_pages(
+            pages, local_kv_heads(spec, model.placement), page_size, spec.head_dim, dtype, model.kernels
+        )
+        for spec in model.config.layers
+    )
+
+
+@functools.partial(jax.jit, static_argnames=("pages", "page_size", "kv_dtype", "row_axis"))
+def allocate_pages(
+    model: Model, pages: int, page_size: int, kv_dtype: str | None = None, row_axis: str | None = None
+) -> Pages:
+    """An empty pool. With `row_axis`, the devices along it share the pages out."""
+    share = pages // model.mesh.shape[row_axis] if row_axis else pages
+    allocate = functools.partial(local_pages, pages=share, page_size=page_size, kv_dtype=kv_dtype)
+    return on_shards(allocate, model, (), pages_spec(model.placement, row_axis))()
+
+
+def page_bytes(model: Model, page_size: int, kv_dtype: str | None = None) -> int:
+    """What one page of all layers takes on each device."""
+    page = jax.eval_shape(lambda: local_pages(model, 1, page_size, kv_dtype))
+    return sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(page))
+
+
+def copy_pages(pages: Pages, sources: Int32[Array, " copies"], targets: Int32[Array, " copies"]) -> Pages:
+    """Copies whole pages. A target outside the pool is skipped."""
+
+    def copy(pool: Array) -> Array:
+        return pool.at[targets].set(pool[sources], mode="drop", wrap_negative_indices=False)
+
+    return jax.tree.map(copy, pages)
+
+
+class Cache(struct.PyTreeNode):
+    """The keys and values of a batch. Each row owns a run of consecutive pages."""
+
+    pages: Pages
+    lengths: Int32[Array, " batch"]
+    max_len: int = struct.field(pytree_node=False)
+    placement: Placement = struct.field(pytree_node=False)
+
+    def take(self, rows: ArrayLike) -> "Cache":
+        """A copy with these rows, in this order; a row may be repeated."""
+        indices = integers("rows", rows, (None,), 0, self.lengths.shape[0] - 1)
+        return _take(self, indices)
+
+    def truncate(self, lengths: ArrayLike) -> "Cache":
+        """Rewinds each row to at most `lengths` tokens. The result shares this cache's pages."""
+        limits = integers("lengths", lengths, self.lengths.shape, 0, self.max_len, broadcast=True)
+        return self.replace(lengths=jnp.clip(limits, 0, self.lengths))
+
+    def __repr__(self) -> str:
+        return f"Cache(batch={self.lengths.shape[0]}, max_len={self.max_len})"
+
+
+def init_cache(model: Model, batch: int, max_len: int, *, kv_dtype: str | None = None) -> Cache:
+    """An empty cache for `batch` rows of up to `max_len` tokens."""
+    check_count("batch", batch)
+    check_count("max_len", max_len, model.config.max_len)
+    axis = model.placement.row_axis(batch)
+    pages = allocate_pages(model, batch * -(-max_len // PAGE_SIZE), PAGE_SIZE, kv_dtype, axis)
+    lengths = jax.device_put(np.zeros(batch, np.int32), NamedSharding(model.mesh, PartitionSpec(axis)))
+    return Cache(pages, lengths, max_len, model.placement)
+
+
+@jax.jit
+def _take(cache: Cache, rows: Int32[Array, " rows"]) -> Cache:
+    batch, placement = cache.lengths.shape[0], cache.placement
+    axis = placement.row_axis(rows.shape[0])
+
+    def take(pool: Array) -> Array:
+        taken = pool.reshape(batch, -1, *pool.shape[1:]).at[rows].get(mode="clip")
+        sharding = NamedSharding(placement.mesh, pages_spec(placement, axis))
+        return jax.lax.with_sharding_constraint(taken.reshape(-1, *pool.shape[1:]), sharding)
+
+    # A row that does not exist comes out full, so that its next step gives NaN.
+    lengths = cache.lengths.at[rows].get(mode="fill", fill_value=cache.max_len, wrap_negative_indices=False)
+    lengths = jax.lax.with_sharding_constraint(lengths, NamedSharding(placement.mesh, PartitionSpec(axis)))
+    return cache.replace(pages=jax.tree.map(take, cache.pages), lengths=lengths)

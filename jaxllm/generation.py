@@ -1,0 +1,187 @@
+"""The pure `generate`: a prefill and a decoding loop that stay on the device."""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import PartitionSpec
+from jax.typing import ArrayLike
+from jaxtyping import Array, Bool, Float32, Int32, Key
+
+from jaxllm.cache import PAGE_SIZE, Pages, copy_pages, local_pages
+from jaxllm.inputs import check_count, integers, padded_prompts
+from jaxllm.model.parameters import Model
+from jaxllm.model.transformer import on_shards
+from jaxllm.sampling import PerRow, check_sampling, draw
+from jaxllm.steps import append_rows
+
+PAD_ID = 0
+
+
+class Generation(NamedTuple):
+    """A row for each sample, those of one prompt adjacent. Padding is id 0 with logprob 0."""
+
+    tokens: Int32[Array, "rows max_tokens"]
+    logprobs: Float32[Array, "rows max_tokens"]
+    sampling_logprobs: Float32[Array, "rows max_tokens"]
+    lengths: Int32[Array, " rows"]
+    stopped: Bool[Array, " rows"]
+    failed: Bool[Array, " rows"]
+    sequences: Int32[Array, "rows prompt_and_max_tokens"]
+
+
+def generate(
+    model: Model,
+    tokens: ArrayLike,
+    lengths: ArrayLike | None,
+    key: Key[Array, ""],
+    *,
+    max_tokens: int = 256,
+    n: int = 1,
+    temperature: PerRow = 1.0,
+    top_k: PerRow | None = None,
+    top_p: PerRow | None = None,
+    min_p: PerRow | None = None,
+    stop_token_ids: Sequence[int] = (),
+    ignore_eos: bool = False,
+    kv_dtype: str | None = None,
+) -> Generation:
+    """Draws `n` completions of each right-padded prompt. Sampling options are one value or one per prompt.
+
+    A row stops after the checkpoint's EOS or one of `stop_token_ids`. It fails, and keeps the tokens it
+    had, when its logits are not finite or it would pass the model's length limit.
+    """
+    config = model.config
+    check_count("max_tokens", max_tokens, config.max_len)
+    check_count("n", n)
+    ids, counts = padded_prompts(tokens, lengths, config.vocab_size, None, shortest=1)
+    if not isinstance(counts, jax.Array) and counts.max() + max_tokens > config.max_len:
+        raise ValueError(
+            f"prompt {counts.argmax()} has {counts.max()} tokens; with max_tokens={max_tokens} "
+            f"that is more than the model's limit of {config.max_len}"
+        )
+    options = (temperature, top_k, top_p, min_p)
+    check_sampling(ids.shape[0], *options)
+    stops = None
+    if len(stop_token_ids):
+        stops = integers("stop_token_ids", stop_token_ids, (None,), 0, config.vocab_size - 1)
+    eos = () if ignore_eos else config.eos_token_ids
+    return _generate(model, ids, counts, key, options, stops, eos, max_tokens, n, kv_dtype)
+
+
+@functools.partial(jax.jit, static_argnums=(6, 7, 8, 9))
+def _generate(
+    model: Model,
+    prompts: Int32[Array, "batch length"],
+    lengths: Int32[Array, " batch"],
+    key: Key[Array, ""],
+    options: tuple[PerRow | None, ...],
+    stops: Int32[Array, " stops"] | None,
+    eos: tuple[int, ...],
+    max_tokens: int,
+    n: int,
+    kv_dtype: str | None,
+) -> Generation:
+    batch = prompts.shape[0]
+    per_row = [
+        None if o is None else jnp.broadcast_to(jnp.asarray(o, jnp.float32), batch).repeat(n) for o in options
+    ]
+    keys = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(batch * n))
+    stop_ids = jnp.concatenate([jnp.array(eos, jnp.int32), *([] if stops is None else [stops])])
+    model, per_row = lax.stop_gradient((model, per_row))
+
+    def run(
+        model: Model, prompts: Array, lengths: Array, keys: Array, per_row: list, stop_ids: Array
+    ) -> Generation:
+        fits = (lengths >= 1) & (lengths <= min(prompts.shape[1], model.config.max_len))
+        lengths = jnp.where(fits, lengths, 0)
+        logits, pages, page_table = _prefill_and_fork(model, prompts, lengths, max_tokens, n, kv_dtype)
+        logits = jnp.where(fits[:, None], logits, jnp.nan).repeat(n, axis=0)
+        prompts, lengths = prompts.repeat(n, axis=0), lengths.repeat(n)
+        out = _decode_loop(model, pages, page_table, logits, lengths, keys, per_row, stop_ids, max_tokens)
+        return out._replace(sequences=_join(prompts, lengths, out.tokens))
+
+    rows = PartitionSpec(model.placement.row_axis(batch))
+    sharded = on_shards(run, model, (rows, rows, rows, rows, PartitionSpec()), rows)
+    return sharded(prompts, lengths, keys, per_row, stop_ids)
+
+
+def _prefill_and_fork(
+    model: Model,
+    prompts: Int32[Array, "batch length"],
+    lengths: Int32[Array, " batch"],
+    max_tokens: int,
+    n: int,
+    kv_dtype: str | None,
+) -> tuple[Float32[Array, "batch vocab"], Pages, Int32[Array, "rows pages"]]:
+    """Each sample reads its prompt's full pages, and continues in its own from a copy of the last."""
+    batch, length = prompts.shape
+    shared, own = -(-length // PAGE_SIZE), -(-max_tokens // PAGE_SIZE) + 1
+    pages = local_pages(model, batch * (shared + n * own), PAGE_SIZE, kv_dtype)
+    prompt_table = jnp.arange(batch * shared, dtype=jnp.int32).reshape(batch, shared)
+    logits, pages = append_rows(model, pages, prompt_table, prompts, jnp.zeros_like(lengths), lengths)
+
+    first_shared = prompt_table[:, :1].repeat(n, axis=0)
+    first_own = batch * shared + own * jnp.arange(batch * n, dtype=jnp.int32)[:, None]
+    full = lengths.repeat(n)[:, None] // PAGE_SIZE
+    index = jnp.arange(shared + own, dtype=jnp.int32)
+    page_table = jnp.where(index < full, first_shared + index, first_own + jnp.minimum(index - full, own - 1))
+    return logits, copy_pages(pages, (first_shared + full)[:, 0], first_own[:, 0]), page_table
+
+
+def _decode_loop(
+    model: Model,
+    pages: Pages,
+    page_table: Int32[Array, "rows pages"],
+    logits: Float32[Array, "rows vocab"],
+    prompt_lengths: Int32[Array, " rows"],
+    keys: Key[Array, " rows"],
+    options: list,
+    stop_ids: Int32[Array, " stops"],
+    max_tokens: int,
+) -> Generation:
+    def record(step: Array, logits: Array, out: Generation) -> Generation:
+        step_keys = jax.vmap(jax.random.fold_in, (0, None))(keys, step)
+        token, logprob, sampling_logprob = draw(logits, step_keys, *options)
+        running = ~(out.stopped | out.failed)
+        failed = running & (jnp.isnan(logprob) | (prompt_lengths + step >= model.config.max_len))
+        keep = running & ~failed
+        return out._replace(
+            tokens=out.tokens.at[:, step].set(jnp.where(keep, token, PAD_ID)),
+            logprobs=out.logprobs.at[:, step].set(jnp.where(keep, logprob, 0)),
+            sampling_logprobs=out.sampling_logprobs.at[:, step].set(jnp.where(keep, sampling_logprob, 0)),
+            lengths=out.lengths + keep,
+            stopped=out.stopped | keep & (token[:, None] == stop_ids).any(1),
+            failed=out.failed | failed,
+        )
+
+    def unfinished(state: tuple[Array, Pages, Generation]) -> Array:
+        step, _, out = state
+        return (step < max_tokens) & ~(out.stopped | out.failed).all()
+
+    def advance(state: tuple[Array, Pages, Generation]) -> tuple[Array, Pages, Generation]:
+        step, pages, out = state
+        last = lax.dynamic_slice_in_dim(out.tokens, step - 1, 1, axis=1)
+        new = (~(out.stopped | out.failed)).astype(jnp.int32)
+        logits, pages = append_rows(model, pages, page_table, last, prompt_lengths + step - 1, new)
+        return step + 1, pages, record(step, logits, out)
+
+    ids, floats = (jnp.zeros((len(keys), max_tokens), dtype) for dtype in (jnp.int32, jnp.float32))
+    no = jnp.zeros(len(keys), bool)
+    empty = Generation(ids, floats, floats, jnp.zeros(len(keys), jnp.int32), no, no, ids)
+    return lax.while_loop(unfinished, advance, (jnp.int32(1), pages, record(jnp.int32(0), logits, empty)))[2]
+
+
+def _join(
+    prompts: Int32[Array, "rows length"],
+    lengths: Int32[Array, " rows"],
+    completions: Int32[Array, "rows new"],
+) -> Int32[Array, "rows length+new"]:
+    prompts = jnp.where(jnp.arange(prompts.shape[1]) < lengths[:, None], prompts, PAD_ID)
+    padded = jnp.pad(prompts, ((0, 0), (0, completions.shape[1])), constant_values=PAD_ID)
+    return jax.vmap(lambda row, new, at: lax.dynamic_update_slice(row, new, (at,)))(
+        padded, completions, lengths
+    )

@@ -1,0 +1,67 @@
+"""Checks on the pure functions' arguments. Arrays on a device are never read back for this."""
+
+import numbers
+from typing import Any
+
+import jax
+import numpy as np
+from jax.typing import ArrayLike
+
+
+def check_count(name: str, value: int, limit: int | None = None) -> None:
+    if not isinstance(value, numbers.Integral) or value < 1:
+        raise ValueError(f"{name} must be a positive integer, not {value!r}")
+    if limit is not None and value > limit:
+        raise ValueError(f"{name} is {value}, more than the model's limit of {limit}")
+
+
+def as_array(
+    name: str, value: Any, shape: tuple[int | None, ...], kinds: str, broadcast: bool = False
+) -> Any:
+    """`value` with this shape, in which None is any size but 0, and one of these NumPy dtype kinds."""
+    if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value)):
+        array = jax.numpy.asarray(value)
+    else:
+        try:
+            array = np.asarray(value)
+        except ValueError as error:
+            raise ValueError(f"the rows of {name} differ in length; pad them on the right") from error
+    if broadcast and array.ndim == 0:
+        array = array.__array_namespace__().broadcast_to(array, shape)
+    if array.size == 0:
+        raise ValueError(f"{name} is empty")
+    if array.ndim != len(shape) or any(
+        want not in (None, got) for want, got in zip(shape, array.shape, strict=True)
+    ):
+        wanted = ", ".join("any" if size is None else str(size) for size in shape)
+        raise ValueError(f"{name} must have shape [{wanted}], not {list(array.shape)}")
+    if array.dtype.kind not in kinds:
+        raise ValueError(f"{name} must hold {'booleans' if 'b' in kinds else 'integers'}, not {array.dtype}")
+    return array
+
+
+def integers(
+    name: str, value: ArrayLike, shape: tuple[int | None, ...], low: int, high: int, broadcast: bool = False
+) -> Any:
+    """`value` as int32, from `low` to `high` if it is on the host."""
+    array = as_array(name, value, shape, "iu", broadcast)
+    if isinstance(array, np.ndarray) and len(wrong := np.argwhere((array < low) | (array > high))):
+        index = tuple(wrong[0].tolist())
+        raise ValueError(f"{name}{list(index)} is {array[index]}, but must be from {low} to {high}")
+    return array.astype(np.int32)
+
+
+def padded_prompts(
+    tokens: ArrayLike, lengths: ArrayLike | None, vocab_size: int, batch: int | None, shortest: int
+) -> tuple[Any, Any]:
+    """Right-padded tokens and their lengths. Padding may hold any integer."""
+    ids = as_array("tokens", tokens, (batch, None), "iu")
+    rows, width = ids.shape
+    counts = integers("lengths", width if lengths is None else lengths, (rows,), 0, width, broadcast=True)
+    if isinstance(counts, np.ndarray):
+        if counts.min() < shortest:
+            raise ValueError(f"prompt {counts.argmin()} is empty")
+        if isinstance(ids, np.ndarray):
+            real = np.where(np.arange(width) < counts[:, None], ids, 0)
+            ids = integers("tokens", real, (rows, width), 0, vocab_size - 1)
+    return ids.astype(np.int32), counts

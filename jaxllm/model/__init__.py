@@ -1,0 +1,1 @@
+"""The transformer as pure functions: its configuration, its parameters and their shardings."""

@@ -1,0 +1,74 @@
+"""Putting weights on their shards, packed for the kernels, and taking them off again."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+from jaxtyping import Array
+
+from jaxllm.model.config import Config
+from jaxllm.model.parameters import Linear, LinearSpec, Model, Norm, Spec, TableSpec, describe
+from jaxllm.model.placement import Axis, Placement
+from pallas_kernels.matmul import Codes, PackedWeight, pack, unpack
+
+
+def assemble(config: Config, placement: Placement, make: Callable[[str, Spec], Any]) -> Model:
+    """Builds a model a part at a time: `make("layers.0.q", spec)` returns that part, placed."""
+    return jax.tree.map_with_path(
+        lambda path, spec: make(jax.tree_util.keystr(path, simple=True, separator="."), spec),
+        describe(config, placement),
+    )
+
+
+def place_table(table: ArrayLike, spec: TableSpec | LinearSpec, placement: Placement) -> Array:
+    return jax.device_put(table, placement.sharding(*spec.axes)).astype(placement.dtype)
+
+
+def place_norm(scale: ArrayLike, placement: Placement) -> Norm:
+    return Norm(_place_vector(scale, None, placement))
+
+
+def place_linear(
+    weight: ArrayLike | Codes,
+    spec: LinearSpec,
+    placement: Placement,
+    bias: ArrayLike | None = None,
+    order: ArrayLike | None = None,
+) -> Linear:
+    """Column i of `weight` multiplies input `order[i]`."""
+    outputs, inputs = spec.axes
+    quantized = isinstance(weight, Codes)
+    return Linear(
+        _pack_shards(weight, spec, placement) if quantized else place_table(weight, spec, placement),
+        None if bias is None else _place_vector(bias, outputs, placement),
+        None if order is None else jax.device_put(order, placement.sharding(inputs)),
+        weight.group_size if isinstance(weight, Codes) else None,
+    )
+
+
+def _place_vector(vector: ArrayLike, axis: Axis | None, placement: Placement) -> Array:
+    return jax.device_put(vector, placement.sharding(axis)).astype(jnp.float32)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _pack_shards(codes: Codes, spec: LinearSpec, placement: Placement) -> PackedWeight:
+    """Each device packs its own shard. A group that two devices share becomes several."""
+    if (shards := placement.shards(spec.axes[1])) > 1:
+        codes = codes.regroup(math.gcd(codes.group_size, spec.shape[1] // shards))
+    return _on_shards(functools.partial(pack, backend=placement.kernels), spec, placement)(codes)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def unpack_linear(linear: Linear, spec: LinearSpec, placement: Placement) -> Codes:
+    """The codes that `place_linear` was given, whatever the chip and the mesh."""
+    assert linear.group_size is not None
+    return _on_shards(unpack, spec, placement)(linear.weight).regroup(linear.group_size)
+
+
+def _on_shards(function: Callable, spec: LinearSpec, placement: Placement) -> Callable:
+    layout = placement.spec(*spec.axes)
+    return jax.shard_map(function, mesh=placement.mesh, in_specs=layout, out_specs=layout, check_vma=False)

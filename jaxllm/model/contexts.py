@@ -1,0 +1,31 @@
+"""The two things that tokens can attend to: pages of a cache, or the rest of their own sequence."""
+
+import jax.numpy as jnp
+from flax import struct
+from jaxtyping import Array, Int32
+
+from pallas_kernels.attention import KVPages, RaggedBatch, Scoring, causal_attention, paged_attention, write
+from pallas_kernels.backend import Backend
+
+
+class Paged(struct.PyTreeNode):
+    positions: Int32[Array, " tokens"]
+    batch: RaggedBatch
+    kernels: Backend = struct.field(pytree_node=False)
+
+    def attend(self, q: Array, k: Array, v: Array, state: KVPages, scoring: Scoring) -> tuple[Array, KVPages]:
+        pages = write(state, k, v, self.batch)
+        return paged_attention(q, pages, self.batch, scoring, backend=self.kernels), pages
+
+
+class WholeSequences(struct.PyTreeNode):
+    rows: int = struct.field(pytree_node=False)
+    length: int = struct.field(pytree_node=False)
+
+    @property
+    def positions(self) -> Int32[Array, " tokens"]:
+        return jnp.tile(jnp.arange(self.length, dtype=jnp.int32), self.rows)
+
+    def attend(self, q: Array, k: Array, v: Array, state: None, scoring: Scoring) -> tuple[Array, None]:
+        by_row = [x.reshape(self.rows, self.length, *x.shape[1:]) for x in (q, k, v)]
+        return causal_attention(by_row[0], by_row[1], by_row[2], scoring).reshape(q.shape), state

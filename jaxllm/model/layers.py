@@ -1,0 +1,75 @@
+"""The pieces of a block. They run inside `shard_map`, on one device's share of the weights."""
+
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Float32, Int32
+
+from jaxllm.model.parameters import Linear, Norm
+from jaxllm.model.placement import MODEL, Axis, Placement
+from pallas_kernels.matmul import matmul
+from pallas_kernels.matmul.reference import Activation, apply_gate
+
+
+def normalize(x: Float[Array, "... size"], norm: Norm, eps: float) -> Float32[Array, "... size"]:
+    x = x.astype(jnp.float32)
+    return x * lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + eps) * norm.scale
+
+
+def embed(
+    table: Float[Array, "vocab hidden"], tokens: Int32[Array, " tokens"], placement: Placement
+) -> Float[Array, "tokens hidden"]:
+    """An id outside the vocabulary gives NaN."""
+    rows, shards = table.shape[0], placement.shards("vocab")
+    if shards == 1:
+        x = table.at[tokens].get(mode="clip")
+    else:
+        local = tokens - lax.axis_index(MODEL) * rows
+        x = lax.psum(table.at[local].get(mode="fill", fill_value=0, wrap_negative_indices=False), MODEL)
+    return jnp.where(((tokens >= 0) & (tokens < rows * shards))[:, None], x, jnp.nan)
+
+
+def project(
+    x: Float[Array, "tokens inputs"],
+    linears: Sequence[Linear],
+    placement: Placement,
+    *,
+    gate: Activation | None = None,
+    out_dtype: DTypeLike | None = None,
+) -> tuple[Float[Array, "tokens _"], ...]:
+    """Projections of a whole `x`; with `gate`, the one result `gate(first) * second`."""
+    x = x.astype(placement.dtype)
+    options = {"backend": placement.kernels, "out_dtype": out_dtype}
+    if any(linear.order is not None for linear in linears):
+        products = tuple(matmul(_reorder(x, linear), [linear.weight], **options)[0] for linear in linears)
+    elif all(linear.bias is None for linear in linears):
+        return matmul(x, [linear.weight for linear in linears], gate=gate, **options)
+    else:
+        products = matmul(x, [linear.weight for linear in linears], **options)
+    return apply_gate(tuple(map(_add_bias, products, linears)), gate)
+
+
+def project_and_reduce(
+    x: Float[Array, "tokens inputs"], linear: Linear, axis: Axis, placement: Placement
+) -> Float[Array, "tokens hidden"]:
+    """The projection of an `x` whose columns are split along `axis`, summed over the devices."""
+    split = axis in placement.split_axes
+    if split and linear.order is not None:
+        x = lax.all_gather(x, MODEL, axis=1, tiled=True)
+    (y,) = project(x, [linear.replace(bias=None)], placement, out_dtype=residual_dtype(placement))
+    return _add_bias(lax.psum(y, MODEL) if split else y, linear)
+
+
+def residual_dtype(placement: Placement) -> DTypeLike:
+    """Residual streams outgrow float16."""
+    return jnp.float32 if placement.dtype == jnp.float16 else placement.dtype
+
+
+def _reorder(x: Array, linear: Linear) -> Array:
+    return x if linear.order is None else x.at[:, linear.order].get(mode="promise_in_bounds")
+
+
+def _add_bias(y: Array, linear: Linear) -> Array:
+    return y if linear.bias is None else (y + linear.bias).astype(y.dtype)

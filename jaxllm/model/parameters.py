@@ -1,0 +1,142 @@
+"""The parameter tree, and the one description of it that init, loading and sharding all follow."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+from flax import struct
+from jax.sharding import Mesh
+from jaxtyping import Array, Float, Float32, Int32
+
+from jaxllm.model.config import Config, LayerConfig
+from jaxllm.model.placement import Axis, Placement
+from pallas_kernels.backend import Backend
+from pallas_kernels.matmul import Weight
+
+
+class Linear(struct.PyTreeNode):
+    """`x[:, order] @ weight.T + bias`. `group_size` is a quantised weight's, before any sharding."""
+
+    weight: Weight
+    bias: Float32[Array, " outputs"] | None = None
+    order: Int32[Array, " inputs"] | None = None
+    group_size: int | None = struct.field(pytree_node=False, default=None)
+
+
+class Norm(struct.PyTreeNode):
+    scale: Float32[Array, " size"]
+
+
+class Layer(struct.PyTreeNode):
+    attention_norm: Norm
+    q: Linear
+    k: Linear
+    v: Linear
+    q_norm: Norm | None
+    k_norm: Norm | None
+    o: Linear
+    mlp_norm: Norm
+    gate: Linear
+    up: Linear
+    down: Linear
+
+
+class Model(struct.PyTreeNode):
+    """A pytree of sharded weights. `head` is None when it is tied to the embedding."""
+
+    embedding: Float[Array, "vocab hidden"]
+    layers: tuple[Layer, ...]
+    final_norm: Norm
+    head: Linear | None
+    config: Config = struct.field(pytree_node=False)
+    placement: Placement = struct.field(pytree_node=False)
+
+    @property
+    def mesh(self) -> Mesh:
+        return self.placement.mesh
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.placement.dtype
+
+    @property
+    def kernels(self) -> Backend:
+        return self.placement.kernels
+
+    def __repr__(self) -> str:
+        return (
+            f"Model({self.config.family}, {len(self.layers)} layers of {self.config.hidden_size}, "
+            f"{self.dtype}, kernels={self.kernels!r}, mesh={dict(self.mesh.shape)})"
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class TableSpec:
+    shape: tuple[int, int]
+    axes: tuple[Axis | None, Axis | None]
+
+
+@dataclasses.dataclass(frozen=True)
+class LinearSpec:
+    shape: tuple[int, int]  # Outputs, inputs.
+    axes: tuple[Axis | None, Axis | None]
+    bias: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class NormSpec:
+    size: int
+
+
+Spec = TableSpec | LinearSpec | NormSpec
+
+
+def describe(config: Config, placement: Placement) -> Model:
+    """A Model with a Spec in the place of each table, Linear and Norm."""
+    shape = (config.vocab_size, config.hidden_size)
+    parts: dict[str, Any] = {
+        "embedding": TableSpec(shape, ("vocab", None)),
+        "layers": tuple(_describe_layer(layer, config.hidden_size) for layer in config.layers),
+        "final_norm": NormSpec(config.hidden_size),
+        "head": None if config.tied_head else LinearSpec(shape, ("vocab", None)),
+    }
+    return Model(**parts, config=config, placement=placement)
+
+
+def _describe_layer(layer: LayerConfig, hidden: int) -> Layer:
+    queries, keys = layer.heads * layer.head_dim, layer.kv_heads * layer.head_dim
+    head_norm = NormSpec(layer.head_dim) if layer.qk_norm else None
+    key_or_value = LinearSpec((keys, hidden), ("kv_heads", None), layer.qkv_bias)
+    gate_or_up = LinearSpec((layer.mlp_size, hidden), ("mlp", None), layer.mlp_bias)
+    parts: dict[str, Any] = {
+        "attention_norm": NormSpec(hidden),
+        "q": LinearSpec((queries, hidden), ("heads", None), layer.qkv_bias),
+        "k": key_or_value,
+        "v": key_or_value,
+        "q_norm": head_norm,
+        "k_norm": head_norm,
+        "o": LinearSpec((hidden, queries), (None, "heads"), layer.o_bias),
+        "mlp_norm": NormSpec(hidden),
+        "gate": gate_or_up,
+        "up": gate_or_up,
+        "down": LinearSpec((hidden, layer.mlp_size), (None, "mlp"), layer.mlp_bias),
+    }
+    return Layer(**parts)
+
+
+def partition_specs(model: Model) -> Model:
+    """The PartitionSpec of each of the model's arrays."""
+    spec_of = model.placement.spec
+
+    def partition(spec: Spec, part: Any) -> Any:
+        if isinstance(spec, LinearSpec):
+            outputs, inputs = spec.axes
+            return part.replace(
+                weight=jax.tree.map(lambda _: spec_of(outputs, inputs), part.weight),
+                bias=jax.tree.map(lambda _: spec_of(outputs), part.bias),
+                order=jax.tree.map(lambda _: spec_of(inputs), part.order),
+            )
+        return jax.tree.map(lambda _: spec_of(*spec.axes) if isinstance(spec, TableSpec) else spec_of(), part)
+
+    return jax.tree.map(partition, describe(model.config, model.placement), model)

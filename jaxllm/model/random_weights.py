@@ -1,0 +1,43 @@
+"""Random weights of a real shape, for benchmarks, tests and training from scratch."""
+
+import functools
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Key
+
+from jaxllm.model.assembly import assemble, place_linear, place_norm, place_table
+from jaxllm.model.config import Config
+from jaxllm.model.parameters import Model, NormSpec, Spec, TableSpec
+from jaxllm.model.placement import Placement
+from pallas_kernels.matmul import Codes
+
+Quantizer = Callable[[Array], Codes]
+
+
+def random_model(
+    config: Config, placement: Placement, key: Key[Array, ""], quantizer: Quantizer | None
+) -> Model:
+    """The same weights on every mesh. `quantizer` is applied to the layers' projections."""
+
+    def make(path: str, spec: Spec) -> Any:
+        if isinstance(spec, NormSpec):
+            return place_norm(jnp.ones(spec.size), placement)
+        weight = _normal(key, zlib.crc32(path.encode()) >> 1, spec.shape, placement.sharding(*spec.axes))
+        if isinstance(spec, TableSpec):
+            return place_table(weight, spec, placement)
+        bias = jnp.zeros(spec.shape[0]) if spec.bias else None
+        return place_linear(
+            quantizer(weight) if quantizer and path != "head" else weight, spec, placement, bias
+        )
+
+    return assemble(config, placement, make)
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _normal(key: Key[Array, ""], salt: int, shape: tuple[int, int], sharding: jax.NamedSharding) -> Array:
+    weight = jax.random.normal(jax.random.fold_in(key, salt), shape) * shape[1] ** -0.5
+    return jax.lax.with_sharding_constraint(weight, sharding)

@@ -1,0 +1,137 @@
+"""The ragged step, and `forward`, `prefill` and `decode` on top of it."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import PartitionSpec
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float, Float32, Int32
+
+from jaxllm.cache import Cache, Pages, RaggedBatch, pages_spec
+from jaxllm.inputs import as_array, check_count, padded_prompts
+from jaxllm.model.contexts import Paged, WholeSequences
+from jaxllm.model.parameters import Model
+from jaxllm.model.transformer import on_shards, transform, unembed
+from pallas_kernels.attention import locate_rows
+
+REPLICATED = PartitionSpec()
+
+
+def ragged_step(
+    model: Model, pages: Pages, tokens: Int32[Array, " tokens"], batch: RaggedBatch
+) -> tuple[Float[Array, "tokens hidden"], Pages]:
+    """Runs a flat run of tokens and appends them to their sequences' pages. Call it under `jit`."""
+    pool = pages_spec(model.placement)
+    step = on_shards(_local_step, model, (pool, REPLICATED, REPLICATED), (REPLICATED, pool))
+    return step(pages, tokens, batch)
+
+
+def to_logits(model: Model, hidden: Float[Array, "rows hidden"]) -> Float32[Array, "rows vocab"]:
+    """The final norm and the head, for rows of `ragged_step`'s result. Call it under `jit`."""
+    return on_shards(unembed, model, (REPLICATED,), REPLICATED)(hidden)
+
+
+def _local_step(model: Model, pages: Pages, tokens: Array, batch: RaggedBatch) -> tuple[Array, Pages]:
+    context = Paged(locate_rows(batch, tokens.shape[0]).position, batch, model.kernels)
+    return transform(model, tokens, context, pages)
+
+
+def append_rows(
+    model: Model,
+    pages: Pages,
+    page_table: Int32[Array, "batch pages"],
+    tokens: Int32[Array, "batch length"],
+    cached: Int32[Array, " batch"],
+    new: Int32[Array, " batch"],
+    all_logits: bool = False,
+) -> tuple[Float32[Array, "batch *length vocab"], Pages]:
+    """The step on right-padded rows, inside `shard_map`. Logits are 0 where there is no token."""
+    rows, length = tokens.shape
+    starts = jnp.arange(rows, dtype=jnp.int32) * length
+    batch = RaggedBatch(page_table, starts, cached, new, length)
+    hidden, pages = _local_step(model, pages, tokens.reshape(-1), batch)
+    if all_logits:
+        logits, real = unembed(model, hidden).reshape(rows, length, -1), jnp.arange(length) < new[:, None]
+    else:
+        logits, real = unembed(model, hidden[starts + jnp.maximum(new - 1, 0)]), new > 0
+    return jnp.where(real[..., None], logits, 0), pages
+
+
+def forward(model: Model, tokens: ArrayLike) -> Float32[Array, "batch length vocab"]:
+    """The logits after every token, with no cache. Differentiable."""
+    ids, _ = padded_prompts(tokens, None, model.config.vocab_size, None, shortest=1)
+    check_count("the length of tokens", ids.shape[1], model.config.max_len)
+    return _forward(model, ids)
+
+
+@jax.jit
+def _forward(model: Model, tokens: Int32[Array, "batch length"]) -> Float32[Array, "batch length vocab"]:
+    def run(model: Model, tokens: Array) -> Array:
+        no_states = [None] * len(model.layers)
+        hidden, _ = transform(model, tokens.reshape(-1), WholeSequences(*tokens.shape), no_states)
+        return unembed(model, hidden).reshape(*tokens.shape, -1)
+
+    rows = PartitionSpec(model.placement.row_axis(tokens.shape[0]))
+    return on_shards(run, model, (rows,), rows)(tokens)
+
+
+def prefill(
+    model: Model,
+    cache: Cache,
+    tokens: ArrayLike,
+    lengths: ArrayLike | None = None,
+    *,
+    all_logits: bool = False,
+) -> tuple[Float32[Array, "batch *length vocab"], Cache]:
+    """Appends the first `lengths` of each row's tokens, and gives the logits after the last.
+
+    The cache is donated: use the one that is returned. A row of length 0 is left alone. A row that
+    would pass `max_len` is left alone too, and its logits are NaN.
+    """
+    ids, counts = padded_prompts(tokens, lengths, model.config.vocab_size, cache.lengths.shape[0], shortest=0)
+    if isinstance(counts, np.ndarray) and counts.max() > cache.max_len:
+        raise ValueError(
+            f"prompt {counts.argmax()} has {counts.max()} tokens, but the cache's max_len is {cache.max_len}"
+        )
+    return _append(model, cache, ids, counts, all_logits)
+
+
+def decode(
+    model: Model, cache: Cache, tokens: ArrayLike, *, active: ArrayLike | None = None
+) -> tuple[Float32[Array, "batch vocab"], Cache]:
+    """Appends one token to each active row, and gives the logits after it. The cache is donated."""
+    ids = as_array("tokens", tokens, cache.lengths.shape, "iu")
+    mask = as_array("active", True if active is None else active, ids.shape, "b", broadcast=True)
+    if isinstance(ids, np.ndarray) and isinstance(mask, np.ndarray):
+        padded_prompts(ids[:, None], mask.astype(np.int32), model.config.vocab_size, None, shortest=0)
+    return _append(model, cache, ids, mask, False)
+
+
+@functools.partial(jax.jit, static_argnums=4, donate_argnums=1)
+def _append(
+    model: Model, cache: Cache, tokens: Array, counts: Array, all_logits: bool
+) -> tuple[Array, Cache]:
+    if cache.placement != model.placement or len(cache.pages) != len(model.layers):
+        raise ValueError("the cache was made for another model, mesh or dtype")
+
+    def run(
+        model: Model, pages: Pages, cached: Array, tokens: Array, new: Array
+    ) -> tuple[Array, Pages, Array]:
+        rows, length = tokens.shape
+        fits = (new >= 0) & (new <= length) & (cached + new <= cache.max_len)
+        new = jnp.where(fits, new, 0)
+        page_table = jnp.arange(pages[0].entries.shape[0], dtype=jnp.int32).reshape(rows, -1)
+        logits, pages = append_rows(model, pages, page_table, tokens, cached, new, all_logits)
+        return jnp.where(fits.reshape(-1, *[1] * (logits.ndim - 1)), logits, jnp.nan), pages, cached + new
+
+    axis = model.placement.row_axis(tokens.shape[0])
+    pool, rows = pages_spec(model.placement, axis), PartitionSpec(axis)
+    logits, pages, lengths = on_shards(run, model, (pool, rows, rows, rows), (rows, pool, rows))(
+        cache.pages,
+        cache.lengths,
+        tokens.reshape(tokens.shape[0], -1).astype(jnp.int32),
+        counts.astype(jnp.int32),
+    )
+    return logits, cache.replace(pages=pages, lengths=lengths)

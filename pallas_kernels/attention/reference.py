@@ -1,0 +1,84 @@
+"""Attention in plain XLA. It defines the result, and runs on every chip."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from pallas_kernels.attention.batch import RaggedBatch, Tiles, most_tiles, plan_tiles
+from pallas_kernels.attention.pages import KVPages
+from pallas_kernels.attention.scores import Scoring
+from pallas_kernels.backend import precision_for
+from pallas_kernels.padding import round_up
+
+TILE_QUERIES = 64
+BLOCK_KEYS = 128
+QUERIES_AT_ONCE = 256
+MASKED = -1e30  # Finite, so that a row with no visible key yet subtracts no infinity from itself.
+
+
+def _contract(subscripts: str, a: Array, b: Array) -> Array:
+    return jnp.einsum(subscripts, a, b, precision=precision_for(a.dtype), preferred_element_type=jnp.float32)
+
+
+def paged_attention(
+    q: Float[Array, "tokens heads dim"], pages: KVPages, batch: RaggedBatch, scoring: Scoring
+) -> Float[Array, "tokens heads dim"]:
+    """An online softmax over blocks of pages, so that the work follows the context's length."""
+    tokens, heads, dim = q.shape
+    _, kv_heads, _, page_size, _ = pages.entries.shape
+    tile_size = min(TILE_QUERIES, batch.max_new, tokens)
+    block_pages = min(-(-BLOCK_KEYS // page_size), batch.page_table.shape[1])
+    block_keys = block_pages * page_size
+
+    def attend_tile(tile: Tiles) -> Array:
+        offsets = jnp.arange(tile_size)
+        queries = q.at[tile.row + offsets].get(mode="clip").reshape(tile_size, kv_heads, -1, dim)
+        end = tile.position + tile.queries
+
+        def visit(block: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            out, peak, total = state
+            ids = batch.page_table.at[tile.sequence, block * block_pages + jnp.arange(block_pages)]
+            ids = ids.get(mode="clip")
+            entries = pages.entries.at[ids].get(mode="clip")
+            if pages.scales is not None:
+                entries = entries * pages.scales.at[ids].get(mode="clip")[..., None]
+            keys, values = entries.astype(q.dtype).transpose(2, 1, 0, 3, 4).reshape(2, kv_heads, -1, dim)
+            positions = block * block_keys + jnp.arange(block_keys)
+            # A weight of zero does not hide a NaN left in an unused slot.
+            values = jnp.where((positions < end)[:, None], values, 0)
+            visible = scoring.sees((tile.position + offsets)[:, None, None], positions)
+            logits = jnp.where(visible, scoring.logits(_contract("qhgd,hkd->hqgk", queries, keys)), MASKED)
+            new_peak = jnp.maximum(peak, logits.max(-1, keepdims=True))
+            weights, decay = jnp.exp(logits - new_peak), jnp.exp(peak - new_peak)
+            out = out * decay + _contract("hqgk,hkd->hqgd", weights.astype(q.dtype), values)
+            return out, new_peak, total * decay + weights.sum(-1, keepdims=True)
+
+        shape = (kv_heads, tile_size, heads // kv_heads)
+        zeros = jnp.zeros((*shape, 1), jnp.float32)
+        start = jnp.zeros((*shape, dim), jnp.float32), zeros + MASKED, zeros
+        first, last = scoring.first_key(tile.position) // block_keys, (end + block_keys - 1) // block_keys
+        out, _, total = lax.fori_loop(first, last, visit, start)
+        return (out / total).astype(q.dtype).swapaxes(0, 1).reshape(tile_size, heads, dim)
+
+    count = most_tiles(batch, tokens, tile_size)
+    at_once = min(count, QUERIES_AT_ONCE // max(tile_size, 8))
+    tiles = plan_tiles(batch, round_up(count, at_once), tile_size)
+    out = lax.map(attend_tile, tiles, batch_size=at_once)
+    offsets = jnp.arange(tile_size)
+    rows = jnp.where(offsets < tiles.queries[:, None], tiles.row[:, None] + offsets, tokens)
+    return jnp.zeros_like(q).at[rows].set(out, mode="drop")
+
+
+def causal_attention(
+    q: Float[Array, "batch length heads dim"],
+    keys: Float[Array, "batch length kv_heads dim"],
+    values: Float[Array, "batch length kv_heads dim"],
+    scoring: Scoring,
+) -> Float[Array, "batch length heads dim"]:
+    """The same attention over whole sequences with no cache. Differentiable."""
+    positions = jnp.arange(q.shape[1])
+    grouped = q.reshape(*keys.shape[:3], -1, q.shape[-1])
+    logits = scoring.logits(_contract("bqhgd,bkhd->bhgqk", grouped, keys))
+    weights = jax.nn.softmax(jnp.where(scoring.sees(positions[:, None], positions), logits, MASKED))
+    return _contract("bhgqk,bkhd->bqhgd", weights.astype(q.dtype), values).astype(q.dtype).reshape(q.shape)

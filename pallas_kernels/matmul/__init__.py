@@ -1,0 +1,65 @@
+"""`x @ weight.T` for float weights and for int4 and int8 weights that stay packed."""
+
+import functools
+from collections.abc import Sequence
+
+import jax
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+from pallas_kernels.backend import Backend
+from pallas_kernels.matmul import records, reference
+from pallas_kernels.matmul.reference import Activation, unpack
+from pallas_kernels.matmul.weight import Codes, PackedWeight, Weight
+
+__all__ = ["Codes", "PackedWeight", "Weight", "matmul", "pack", "unpack"]
+
+
+def pack(codes: Codes, backend: Backend) -> PackedWeight:
+    """Lays a quantised matrix out for the back end that will multiply it."""
+    if codes.bits not in (4, 8):
+        raise ValueError(f"weights must have 4 or 8 bits, not {codes.bits}")
+    group = records.stored_group(codes.group_size, codes.values.shape[1])
+    if backend == "hopper" and group >= records.SMALLEST_GROUP:
+        return records.pack(codes)
+    return reference.pack(codes)
+
+
+def matmul(
+    x: Float[Array, "tokens inputs"],
+    weights: Sequence[Weight],
+    *,
+    backend: Backend,
+    gate: Activation | None = None,
+    out_dtype: DTypeLike | None = None,
+) -> tuple[Float[Array, "tokens _"], ...]:
+    """The product of `x` with each weight, in one launch where the weights are of one kind.
+
+    With `gate`, there are two weights and one result: `gate(first product) * second product`.
+    """
+    for weight in weights:
+        if weight.shape[1] != x.shape[1]:
+            raise ValueError(f"x has {x.shape[1]} inputs, but a weight has {weight.shape[1]}")
+    run = _hopper_matmul if backend == "hopper" else reference.matmul
+    return run(x, tuple(weights), gate, out_dtype or x.dtype)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2, 3))
+def _hopper_matmul(
+    x: Array, weights: tuple[Weight, ...], gate: Activation | None, out_dtype: DTypeLike
+) -> tuple[Array, ...]:
+    from pallas_kernels.matmul import hopper, tiling  # Mosaic GPU is not importable everywhere.
+
+    if len({tiling.kind_of(weight) for weight in weights}) > 1:
+        products = tuple(_hopper_matmul(x, (weight,), None, out_dtype)[0] for weight in weights)
+        return reference.apply_gate(products, gate)
+    if not tiling.suits_kernel(x, weights[0]):
+        return reference.matmul(x, weights, gate, out_dtype)
+    return hopper.matmul(x, weights, gate, out_dtype)
+
+
+@_hopper_matmul.defjvp
+def _differentiate_reference(
+    gate: Activation | None, out_dtype: DTypeLike, primals: tuple, tangents: tuple
+) -> tuple[tuple[Array, ...], tuple[Array, ...]]:
+    return jax.jvp(functools.partial(reference.matmul, gate=gate, out_dtype=out_dtype), primals, tangents)

@@ -1,0 +1,81 @@
+"""The one quantised weight, `(value - zero) * scale` per group of inputs: unpacked and packed."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, UInt8, UInt32
+
+from pallas_kernels.backend import Backend
+
+
+def _static() -> Any:
+    return dataclasses.field(metadata={"static": True})
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Codes:
+    """A quantised matrix with a byte for each value: the form in which weights enter and leave.
+
+    The last group is shorter when `group_size` does not divide the inputs.
+    """
+
+    values: UInt8[Array, "outputs inputs"]
+    scales: Float[Array, "outputs groups"]
+    zeros: UInt8[Array, "outputs groups"]
+    bits: int = _static()
+    group_size: int = _static()
+
+    def regroup(self, size: int) -> "Codes":
+        """The same matrix in groups of `size`, which must not span two different scales."""
+        if size == self.group_size:
+            return self
+        source = np.arange(0, self.values.shape[1], size) // self.group_size
+        return Codes(self.values, self.scales[:, source], self.zeros[:, source], self.bits, size)
+
+    def dequantize(self, dtype: DTypeLike) -> Float[Array, "outputs inputs"]:
+        def per_input(per_group: Array) -> Array:
+            repeated = jnp.repeat(per_group.astype(jnp.float32), self.group_size, axis=1)
+            return repeated[:, : self.values.shape[1]]
+
+        return ((self.values - per_input(self.zeros)) * per_input(self.scales)).astype(dtype)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class PackedWeight:
+    """A quantised matrix in the order that one back end reads it.
+
+    Every array runs over outputs on its first axis and over inputs on its second, so that packed
+    shards can be laid side by side. `shape` is that of one shard.
+    """
+
+    arrays: tuple[Array, ...]
+    layout: Backend = _static()
+    shape: tuple[int, int] = _static()
+    bits: int = _static()
+    group_size: int = _static()
+    scale_dtype: np.dtype = _static()
+
+    @classmethod
+    def of(cls, codes: Codes, layout: Backend, arrays: tuple[Array, ...]) -> "PackedWeight":
+        outputs, inputs = codes.values.shape
+        return cls(arrays, layout, (outputs, inputs), codes.bits, codes.group_size, codes.scales.dtype)
+
+
+Weight = Float[Array, "outputs inputs"] | PackedWeight
+
+
+def join_lanes(lanes: UInt8[Array, "*words lanes"], bits: int) -> UInt32[Array, "*words"]:
+    """Lane i becomes bits [i * bits, (i + 1) * bits) of a word."""
+    shifts = np.arange(0, 32, bits, dtype=np.uint32)
+    return (lanes.astype(jnp.uint32) << shifts).sum(-1, dtype=jnp.uint32)
+
+
+def split_lanes(words: UInt32[Array, "*words"], bits: int) -> UInt8[Array, "*words lanes"]:
+    shifts = np.arange(0, 32, bits, dtype=np.uint32)
+    return (words[..., None] >> shifts & 2**bits - 1).astype(jnp.uint8)

@@ -1,0 +1,28 @@
+import functools
+import os
+
+import huggingface_hub
+import jax
+import pytest
+
+jax.config.update("jax_num_cpu_devices", 8)
+# Several test processes can share one GPU.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+HUB_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@functools.cache
+def hub_obstacle():
+    try:
+        huggingface_hub.hf_hub_download(HUB_MODEL, "config.json")
+    except OSError as error:
+        return f"cannot reach the Hugging Face hub: {type(error).__name__}"
+    return None
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and getattr(jax.devices()[0], "compute_capability", None) != "9.0":
+        pytest.skip("needs a Hopper GPU")
+    if item.get_closest_marker("hub") and hub_obstacle():
+        pytest.skip(hub_obstacle())
