@@ -1,9 +1,22 @@
 """Sharded language-model inference for JAX."""
 
 from jaxllm.cache import init_cache
+from jaxllm.checkpoint.configuration import read_config
+from jaxllm.checkpoint.loading import init, load
 from jaxllm.generation import generate
 from jaxllm.model.placement import make_mesh
 from jaxllm.sampling import sample
 from jaxllm.steps import decode, forward, prefill
 
-__all__ = ["decode", "forward", "generate", "init_cache", "make_mesh", "prefill", "sample"]
+__all__ = [
+    "decode",
+    "forward",
+    "generate",
+    "init",
+    "init_cache",
+    "load",
+    "make_mesh",
+    "prefill",
+    "read_config",
+    "sample",
+]

@@ -1,5 +1,6 @@
 """Round-to-nearest quantisation with a zero point for each group."""
 
+import dataclasses
 import functools
 
 import jax
@@ -7,16 +8,40 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from pallas_kernels.matmul import Codes
+from pallas_kernels.matmul.records import SMALLEST_GROUP
 from pallas_kernels.padding import pad_to, round_up
 
 BITS = {"int4": 4, "int8": 8}
 GROUP_SIZE = 128
+PER_CHANNEL = -1
 
 
-def bits_of(quantize: str) -> int:
+@dataclasses.dataclass(frozen=True)
+class Rounding:
+    bits: int
+    group_size: int
+
+    def __call__(self, weight: Float[Array, "outputs inputs"]) -> Codes:
+        return round_to_nearest(weight, self.bits, self.group_for(weight.shape[1]))
+
+    def group_for(self, inputs: int) -> int:
+        return inputs if self.group_size == PER_CHANNEL else min(self.group_size, inputs)
+
+
+def choose_rounding(quantize: str | None, group_size: int | None) -> Rounding | None:
+    """Checks the user's choices and fills in the default."""
+    if quantize is None:
+        if group_size is not None:
+            raise ValueError("group_size needs quantize='int4' or 'int8'")
+        return None
     if quantize not in BITS:
         raise ValueError(f"quantize must be 'int4' or 'int8', not {quantize!r}")
-    return BITS[quantize]
+    size = GROUP_SIZE if group_size is None else group_size
+    if not isinstance(size, int) or (size != PER_CHANNEL and (size < 1 or size % SMALLEST_GROUP)):
+        raise ValueError(
+            f"group_size must be a multiple of {SMALLEST_GROUP}, or -1 for whole rows, not {size!r}"
+        )
+    return Rounding(BITS[quantize], size)
 
 
 @functools.partial(jax.jit, static_argnames=("bits", "group_size"))

@@ -1,0 +1,1 @@
+"""Reading and writing models: the hub, model families, quantised formats and Orbax."""

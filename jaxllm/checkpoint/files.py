@@ -1,0 +1,158 @@
+"""The files of a checkpoint folder, and its tensors, which are read only when asked for."""
+
+import dataclasses
+import functools
+import json
+import math
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import safetensors
+
+INDEX = "model.safetensors.index.json"
+WEIGHTS = "model.safetensors"
+CONFIG_FILES = ("config.json", "generation_config.json", "quantize_config.json", "quant_config.json")
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "tokenizer.model",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "qwen.tiktoken",
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/*.jinja",
+)
+DTYPES = {
+    "F64": np.float64,
+    "F32": np.float32,
+    "F16": np.float16,
+    "BF16": jnp.bfloat16,
+    "I64": np.int64,
+    "I32": np.int32,
+    "I8": np.int8,
+    "U8": np.uint8,
+    "BOOL": np.bool_,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Tensor:
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    read_rows: Callable[[int, int], np.ndarray]
+
+    @classmethod
+    def of(cls, array: Any) -> "Tensor":
+        """Reading copies, so the model shares no memory with `array`."""
+        return cls(
+            tuple(array.shape), array.dtype, lambda start, stop: np.array(np.asarray(array)[start:stop])
+        )
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def read(self) -> np.ndarray:
+        return self.read_rows(0, self.shape[0])
+
+
+class Tensors:
+    """A checkpoint's tensors by name. It remembers which were taken, so that none is silently left out."""
+
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        self.by_name = dict(tensors)
+        self.untaken = set(tensors)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.by_name
+
+    def take(self, name: str, *shape: int | None, integer: bool = False) -> Tensor:
+        """The tensor, which must have this shape; None stands for any size."""
+        if name not in self:
+            raise ValueError(f"the checkpoint has no tensor {name}")
+        tensor = self.by_name[name]
+        if len(shape) != len(tensor.shape) or any(
+            want not in (None, got) for want, got in zip(shape, tensor.shape, strict=True)
+        ):
+            wanted = ", ".join("any" if size is None else str(size) for size in shape)
+            raise ValueError(f"{name} has shape {list(tensor.shape)}, but the configuration needs [{wanted}]")
+        if not jnp.issubdtype(tensor.dtype, jnp.integer if integer else jnp.floating):
+            raise ValueError(f"{name} holds {tensor.dtype}, not {'integers' if integer else 'floats'}")
+        self.untaken.discard(name)
+        return tensor
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(content, dict):
+        raise ValueError(f"{path} must hold a JSON object")
+    return content
+
+
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2, sort_keys=True) + "\n")
+
+
+def read_index(folder: Path) -> dict[str, str]:
+    """The file that holds each tensor."""
+    files = read_json(folder / INDEX).get("weight_map")
+    if not isinstance(files, dict):
+        raise ValueError(f"{folder / INDEX} has no weight_map")
+    for file in files.values():
+        if not isinstance(file, str) or Path(file).name != file or file in ("", ".."):
+            raise ValueError(f"{folder / INDEX} names {file!r}, which is not a file of that folder")
+    return files
+
+
+def open_tensors(folder: Path) -> Tensors:
+    if (folder / INDEX).exists():
+        index = read_index(folder)
+        files = {file: _open_file(folder / file) for file in sorted(set(index.values()))}
+        return Tensors({name: files[file][name] for name, file in index.items() if name in files[file]})
+    paths = [folder / WEIGHTS] if (folder / WEIGHTS).exists() else sorted(folder.glob("*.safetensors"))
+    if not paths:
+        raise ValueError(
+            f"{folder} has no .safetensors file; pickled (.bin, .pt) and GGUF weights are not read"
+        )
+    if len(paths) > 1:
+        raise ValueError(f"{folder} has {len(paths)} .safetensors files, but no {INDEX} to say which to read")
+    return Tensors(_open_file(paths[0]))
+
+
+def _open_file(path: Path) -> dict[str, Tensor]:
+    if not path.is_file():
+        raise ValueError(f"the checkpoint is incomplete: {path} is missing")
+    try:
+        safetensors.safe_open(path, "numpy")
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"{path} is cut off or damaged: {error}") from error
+    # The library checks the file, but reads through a memory map, whose pages stay resident.
+    with path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        data_start = file.tell()
+    header.pop("__metadata__", None)
+    tensors = {}
+    for name, entry in header.items():
+        if entry["dtype"] not in DTYPES:
+            raise ValueError(f"{name} in {path} holds {entry['dtype']}, which is not supported")
+        shape, dtype = tuple(entry["shape"]), np.dtype(DTYPES[entry["dtype"]])
+        read = functools.partial(_read_rows, path, data_start + entry["data_offsets"][0], shape[1:], dtype)
+        tensors[name] = Tensor(shape, dtype, read)
+    return tensors
+
+
+def _read_rows(
+    path: Path, offset: int, row_shape: tuple[int, ...], dtype: np.dtype, start: int, stop: int
+) -> np.ndarray:
+    row_bytes = math.prod(row_shape) * dtype.itemsize
+    data = np.fromfile(path, np.uint8, (stop - start) * row_bytes, offset=offset + start * row_bytes)
+    return data.view(dtype).reshape(stop - start, *row_shape)

@@ -1,0 +1,56 @@
+"""Finding a checkpoint on disk or on the Hugging Face hub."""
+
+import glob
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from jaxllm.checkpoint.configuration import read_config
+from jaxllm.checkpoint.files import CONFIG_FILES, INDEX, TOKENIZER_FILES, WEIGHTS, read_index
+
+HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+
+
+def locate(source: str | os.PathLike, revision: str | None = None) -> Path:
+    """The local folder of a checkpoint and its tokenizer. From the hub, only what is needed is fetched."""
+    path = Path(source).expanduser()
+    if path.is_dir():
+        if revision is not None:
+            raise ValueError(f"revision={revision!r} applies to a hub id, but {source} is a local folder")
+        return path
+    if path.exists():
+        raise ValueError(f"{source} is a file; name the folder that holds config.json and the weights")
+    if not isinstance(source, str) or not HUB_ID.fullmatch(source):
+        raise FileNotFoundError(f"there is no folder {source}")
+
+    folder = _download(source, revision, (*CONFIG_FILES, *TOKENIZER_FILES, INDEX))
+    read_config(folder)  # A model that cannot run is refused before its weights are fetched.
+    indexed = (folder / INDEX).exists()
+    wanted = set(read_index(folder).values()) if indexed else {WEIGHTS}
+    if missing := [glob.escape(name) for name in wanted if not (folder / name).exists()]:
+        _download(source, folder.name, missing)
+        if not indexed and not (folder / WEIGHTS).exists():
+            _download(source, folder.name, ["*.safetensors"])  # AutoGPTQ names its one file otherwise.
+    return folder
+
+
+def _download(hub_id: str, revision: str | None, patterns: Iterable[str]) -> Path:
+    import huggingface_hub  # A local folder need not wait for this import.
+    from huggingface_hub import errors
+
+    try:
+        return Path(
+            huggingface_hub.snapshot_download(hub_id, revision=revision, allow_patterns=list(patterns))
+        )
+    except errors.GatedRepoError as error:
+        raise ValueError(
+            f"{hub_id} is gated: accept its terms on the hub, then run `hf auth login`"
+        ) from error
+    except errors.RevisionNotFoundError as error:
+        raise ValueError(f"{hub_id} has no revision {revision!r}") from error
+    except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError, errors.HFValidationError) as error:
+        reason = str(error).strip().splitlines()[0]
+        raise FileNotFoundError(
+            f"there is no folder {hub_id}, and the hub did not supply it: {reason}"
+        ) from error

@@ -1,0 +1,96 @@
+"""Moving a checkpoint to its devices: a few parts at a time, read and compiled for in threads."""
+
+import collections
+import concurrent.futures
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+from tqdm.auto import tqdm
+
+from jaxllm.checkpoint.files import Tensor
+from jaxllm.checkpoint.formats import Words
+from jaxllm.model.assembly import place_linear, place_table
+from jaxllm.model.parameters import Linear, LinearSpec, TableSpec
+from jaxllm.model.placement import Axis, Placement
+from jaxllm.quantization.rounding import Rounding
+
+PARTS_IN_FLIGHT = 12
+BLOCK_BYTES = 128 * 2**20
+
+# Runs in a worker thread. What it returns runs in the caller's, in order, because every device and
+# every host must launch programs that communicate in the same order.
+Job = Callable[[], Callable[[], Any]]
+
+
+def run_jobs(jobs: Mapping[str, Job]) -> dict[str, Any]:
+    parts = {}
+    waiting = iter(jobs.values())
+    with concurrent.futures.ThreadPoolExecutor(PARTS_IN_FLIGHT) as pool:
+        started: collections.deque[concurrent.futures.Future] = collections.deque()
+        for path in tqdm(jobs, "Loading", unit="tensor", leave=False, disable=None):
+            while len(started) < PARTS_IN_FLIGHT and (job := next(waiting, None)):
+                started.append(pool.submit(job))
+            parts[path] = jax.block_until_ready(started.popleft().result()())
+    return parts
+
+
+def upload(host: Any, placement: Placement, *axes: Axis | None) -> Array:
+    """Each device gets only its share. An axis that does not divide is sent whole."""
+    split = (
+        axis if size % placement.shards(axis) == 0 else None
+        for axis, size in zip(axes, host.shape, strict=False)
+    )
+    array = jax.make_array_from_callback(host.shape, placement.sharding(*split), host.__getitem__)
+    return array.block_until_ready()
+
+
+def send_floats(
+    tensor: Tensor, spec: TableSpec | LinearSpec, placement: Placement, rounding: Rounding | None = None
+) -> Callable[[], Any]:
+    """The table, or a Linear with no bias."""
+    rows = tensor.shape[0]
+    step = (
+        rows
+        if tensor.nbytes <= BLOCK_BYTES
+        else 2 ** int(np.log2(max(rows * BLOCK_BYTES // tensor.nbytes, 1)))
+    )
+    blocks = [
+        upload(tensor.read_rows(start, min(start + step, rows)), placement, *spec.axes)
+        for start in range(0, rows, step)
+    ]
+    if len(blocks) == 1 and blocks[0].dtype == placement.dtype and rounding is None:
+        return lambda: blocks[0] if isinstance(spec, TableSpec) else Linear(blocks[0])
+    return _compile_ahead(blocks, spec, placement, rounding)
+
+
+def send_words(host: Words, spec: LinearSpec, placement: Placement) -> Callable[[], Linear]:
+    outputs, inputs = spec.axes
+    stored = host.replace(
+        words=upload(host.words, placement, *(spec.axes if host.layout == "rows" else (inputs, outputs))),
+        scales=upload(host.scales, placement, outputs),
+        zeros=upload(host.zeros, placement, outputs),
+        order=None if host.order is None else upload(host.order, placement, inputs),
+    )
+    return _compile_ahead(stored, spec, placement, None)
+
+
+def _compile_ahead(stored: Any, *static: Any) -> Callable[[], Any]:
+    return functools.partial(_convert.lower(stored, *static).compile(), stored)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def _convert(
+    stored: Words | list[Array], spec: TableSpec | LinearSpec, placement: Placement, rounding: Rounding | None
+) -> Array | Linear:
+    if isinstance(stored, Words):
+        assert isinstance(spec, LinearSpec)
+        return place_linear(stored.to_codes(spec.shape[1]), spec, placement, order=stored.order)
+    weight = jax.lax.with_sharding_constraint(jnp.concatenate(stored), placement.sharding(*spec.axes))
+    if isinstance(spec, TableSpec):
+        return place_table(weight, spec, placement)
+    return place_linear(rounding(weight) if rounding else weight, spec, placement)
