@@ -1,4 +1,5 @@
 import functools
+import importlib.util
 import os
 
 import huggingface_hub
@@ -26,3 +27,5 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a Hopper GPU")
     if item.get_closest_marker("hub") and hub_obstacle():
         pytest.skip(hub_obstacle())
+    if item.get_closest_marker("cuda_compiler") and not importlib.util.find_spec("jax_cuda13_plugin"):
+        pytest.skip("needs the `cuda` extra, under Python 3.12 or newer")

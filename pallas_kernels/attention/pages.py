@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
+from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32, Shaped
 
@@ -58,6 +59,7 @@ def write(
     if pages.scales is None:
         return KVPages(scatter(pages.entries, entries))
     entries = entries.astype(jnp.float32)
-    scales = jnp.abs(entries).max(-1) / 127
-    entries = jnp.round(entries / jnp.where(scales > 0, scales, 1)[..., None])
+    # A scale that bfloat16 holds exactly lets a kernel multiply by it two values at a time.
+    scales = lax.reduce_precision(jnp.abs(entries).max(-1) / 127, exponent_bits=8, mantissa_bits=7)
+    entries = jnp.clip(jnp.round(entries / jnp.where(scales > 0, scales, 1)[..., None]), -127, 127)
     return KVPages(scatter(pages.entries, entries), scatter(pages.scales, scales))

@@ -14,10 +14,15 @@ class Scoring:
     window: int | None = None
     soft_cap: float | None = None
 
-    def logits(self, products: Float32[Array, "*shape"]) -> Float32[Array, "*shape"]:
+    def cap(self, products: Float32[Array, "*shape"]) -> Float32[Array, "*shape"]:
+        """Applies the soft cap to products that are yet to be scaled."""
         if self.soft_cap is None:
-            return products * self.scale
-        return self.soft_cap * jnp.tanh(products * (self.scale / self.soft_cap))
+            return products
+        limit = self.soft_cap / self.scale
+        return limit * jnp.tanh(products * (1 / limit))
+
+    def logits(self, products: Float32[Array, "*shape"]) -> Float32[Array, "*shape"]:
+        return self.cap(products) * self.scale
 
     def sees(self, query: Int32[Array, "*shape"], key: Int32[Array, "*shape"]) -> Bool[Array, "*shape"]:
         return key <= query if self.window is None else (key <= query) & (key > query - self.window)

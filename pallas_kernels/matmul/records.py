@@ -4,6 +4,8 @@ A record holds a tile of ROWS outputs by DEPTH inputs: first its values, in the 
 128 threads of a warpgroup hold a wgmma operand, so that each reads its share in 16-byte loads and
 shuffles nothing; then an affine word for each row and group. That word is the scale as a float32
 with the zero point in its lowest byte, which a 16-bit scale leaves free.
+
+A thread's two rows of the operand are neighbouring outputs, so that it can store them as one word.
 """
 
 import math
@@ -19,11 +21,11 @@ ROWS = 64
 DEPTH = 128
 SMALLEST_GROUP = 16  # The depth of one wgmma instruction.
 
-# Output = (tile, warp, half, lane row); input = (record, load, word, column tile, lane column, pair).
-# Stored: (tile, record, load, thread = (warp, lane row, lane column), word, lane = (pair, column tile, half)).
-_VALUE_ORDER = (0, 4, 5, 1, 3, 8, 6, 9, 7, 2)
-# Output as above; group = (record, group). Stored: (tile, record, group, warp, lane row, half).
-_AFFINE_ORDER = (0, 4, 5, 1, 3, 2)
+# Output = (tile, warp, lane row, half); input = (record, load, word, column tile, lane column, pair).
+# Stored: tile, record, load, thread (warp, lane row, lane column), word, lane (pair, column tile, half).
+_VALUE_ORDER = (0, 4, 5, 1, 2, 8, 6, 9, 7, 3)
+# Output = (tile, row); group = (record, group). Stored: tile, record, group, row.
+_AFFINE_ORDER = (0, 2, 3, 1)
 
 
 def value_words(bits: int) -> int:
@@ -36,8 +38,7 @@ def stored_group(group_size: int, inputs: int) -> int:
 
 
 def _axes(tiles: int, depth: int, bits: int, group: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    outputs = (tiles, 4, 2, 8)
-    return (*outputs, depth, bits // 2, 4, 8 // bits, 4, 2), (*outputs, depth, DEPTH // group)
+    return (tiles, 4, 8, 2, depth, bits // 2, 4, 8 // bits, 4, 2), (tiles, ROWS, depth, DEPTH // group)
 
 
 def pack(codes: Codes) -> PackedWeight:

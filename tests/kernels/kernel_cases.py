@@ -1,0 +1,125 @@
+"""Shapes that every back end must get right, and random inputs of those shapes."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from pallas_kernels.attention import RaggedBatch, Scoring, empty_pages
+from pallas_kernels.matmul import Codes
+
+BACKENDS = ["xla", pytest.param("hopper", marks=pytest.mark.gpu)]
+
+
+@dataclasses.dataclass
+class Product:
+    tokens: int
+    inputs: int
+    outputs: tuple[int, ...]
+    bits: int = 4  # 16 is a float weight.
+    group: int = 128
+    scale_dtype: str = "bfloat16"
+    gate: str | None = None
+    out_dtype: str = "bfloat16"
+
+    def weight(self, rng, outputs):
+        if self.bits == 16:
+            return rng.normal(0, self.inputs**-0.5, (outputs, self.inputs)).astype(jnp.bfloat16)
+        groups, levels = (outputs, -(-self.inputs // self.group)), 2**self.bits
+        return Codes(
+            rng.integers(0, levels, (outputs, self.inputs), np.uint8),
+            (rng.uniform(-3, 3, groups) / levels / self.inputs**0.5).astype(jnp.dtype(self.scale_dtype)),
+            rng.integers(0, levels, groups, np.uint8),
+            self.bits,
+            self.group,
+        )
+
+    def arguments(self):
+        rng = np.random.default_rng(0)
+        x = rng.normal(size=(self.tokens, self.inputs)).astype(jnp.bfloat16)
+        return x, [self.weight(rng, outputs) for outputs in self.outputs]
+
+    @property
+    def options(self):
+        return {"gate": self.gate and getattr(jax.nn, self.gate), "out_dtype": jnp.dtype(self.out_dtype)}
+
+
+PRODUCTS = {
+    "one token, three weights": Product(1, 4096, (512, 128, 128)),
+    "inputs and outputs that fill no tile": Product(3, 200, (72, 8, 100), group=32),
+    "a short last group": Product(9, 576, (576, 192), scale_dtype="float16"),
+    "an odd number of records": Product(16, 29568, (128,), group=64, scale_dtype="float16"),
+    "one record": Product(8, 64, (64,), group=64),
+    "per channel": Product(24, 1000, (320,), group=1000, scale_dtype="float32"),
+    "groups of 16": Product(40, 384, (192,), group=16),
+    "groups of 256": Product(64, 1024, (9000,), group=256),
+    "groups too small for the kernel": Product(5, 96, (64,), group=8),
+    "gated decode": Product(2, 1024, (9024, 9024), gate="silu"),
+    "gated, few outputs": Product(17, 2048, (200, 200), gate="gelu", scale_dtype="float16"),
+    "gated chunk": Product(100, 896, (4864, 4864), gate="silu"),
+    "gated prefill": Product(1100, 640, (1216, 1216), gate="silu", group=32),
+    "a chunk": Product(128, 2048, (1024, 64)),
+    "a long chunk": Product(250, 1536, (576,), out_dtype="float32"),
+    "prefill": Product(2051, 1152, (1088, 192), scale_dtype="float16"),
+    "int8": Product(4, 1280, (192,), bits=8, scale_dtype="float16"),
+    "int8 per channel, gated": Product(300, 576, (136, 136), bits=8, group=576, gate="silu"),
+    "float head": Product(1, 576, (49152 // 4 + 8,), bits=16, out_dtype="float32"),
+    "float, three weights": Product(20, 2048, (256, 72, 72), bits=16),
+    "float, gated": Product(64, 1024, (1536, 1536), bits=16, gate="silu"),
+    "float that fills no tile": Product(2, 100, (50,), bits=16),
+}
+
+
+@dataclasses.dataclass
+class Sequences:
+    lengths: list[tuple[int, int]]  # Cached and new tokens of each.
+    heads: int = 8
+    kv_heads: int = 2
+    dim: int = 128
+    page_size: int = 64
+    window: int | None = None
+    soft_cap: float | None = None
+    kv_dtype: str = "bfloat16"
+
+    @property
+    def scoring(self):
+        return Scoring(2 * self.dim**-0.5, self.window, self.soft_cap)
+
+    def layout(self, backend):
+        """Shuffled pages, and a gap of unused rows before each sequence."""
+        cached, new = np.array(self.lengths, np.int32).T
+        width = -(-(cached + new).max() // self.page_size)
+        table = np.random.default_rng(0).permutation(len(new) * width).reshape(-1, width).astype(np.int32)
+        starts = (np.cumsum(new + 1) - new).astype(np.int32)
+        pages = empty_pages(
+            table.size, self.kv_heads, self.page_size, self.dim, jnp.dtype(self.kv_dtype), backend
+        )
+        return pages, RaggedBatch(table, starts, cached, new, int(new.max())), int(starts[-1] + new[-1])
+
+
+MIXED = [(300, 1), (0, 200), (0, 0), (63, 1), (129, 70), (0, 1)]
+SEQUENCES = {
+    "decode": Sequences([(0, 1), (63, 1), (64, 1), (5, 0), (200, 1), (383, 1)]),
+    "decode, many sequences": Sequences([(7 * i, 1) for i in range(40)], heads=32, kv_heads=8, dim=64),
+    "decode, split": Sequences([(4100, 1)]),
+    "decode, splits left empty": Sequences([(3000, 1), (2, 1)], heads=7, kv_heads=1),
+    "decode, split window": Sequences([(2500, 1)], window=700),
+    "drafts": Sequences([(100, 5), (1030, 8), (60, 1)]),
+    "prefill": Sequences([(0, 700)]),
+    "a chunk, split": Sequences([(2200, 40)], kv_heads=1),
+    "mixed": Sequences(MIXED),
+    "seven heads a group": Sequences(MIXED, heads=14),
+    "no groups": Sequences(MIXED, heads=3, kv_heads=3, dim=64),
+    "a very large group": Sequences([(70, 1), (5, 3)], heads=71, kv_heads=1, dim=64),
+    "head size 256, soft cap": Sequences(MIXED, heads=4, dim=256, soft_cap=3.0),
+    "head size 256, decode": Sequences([(130, 1), (9, 1)], heads=4, dim=256),
+    "head size 80, small pages": Sequences(MIXED, dim=80, page_size=16),
+    "head size 32, large pages": Sequences(MIXED, dim=32, page_size=256),
+    "a narrow window": Sequences(MIXED, window=16),
+    "a wide window": Sequences([(0, 600), (500, 1)], window=257),
+    "int8, decode": Sequences([(0, 1), (64, 1), (1500, 1)], kv_dtype="int8"),
+    "int8, mixed": Sequences(MIXED, dim=64, page_size=32, kv_dtype="int8"),
+    "int8, head size 256": Sequences(MIXED, heads=4, dim=256, page_size=128, kv_dtype="int8"),
+}

@@ -1,0 +1,83 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from kernel_cases import BACKENDS, SEQUENCES
+
+from pallas_kernels.attention import RaggedBatch, Scoring, empty_pages, paged_attention, write
+
+
+def attention_in_float64(q, keys, values, scoring):
+    """The last `len(q)` tokens of one sequence."""
+    q, keys, values = (a.astype(np.float64).swapaxes(0, 1) for a in (q, keys, values))
+    keys, values = (a.repeat(len(q) // len(a), axis=0) for a in (keys, values))
+    logits = q @ keys.swapaxes(1, 2) * scoring.scale
+    if scoring.soft_cap:
+        logits = scoring.soft_cap * np.tanh(logits / scoring.soft_cap)
+    distance = np.arange(keys.shape[1] - q.shape[1], keys.shape[1])[:, None] - np.arange(keys.shape[1])
+    weights = np.exp(logits) * (distance >= 0) * (distance < (scoring.window or np.inf))
+    return (weights / weights.sum(-1, keepdims=True) @ values).swapaxes(0, 1)
+
+
+def poisoned(pages):
+    return jax.tree.map(lambda a: jnp.full_like(a, 127 if a.dtype == jnp.int8 else jnp.nan), pages)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("name", SEQUENCES)
+def test_attention_over_a_pool_of_nan_matches_float64(name, backend):
+    case, rng = SEQUENCES[name], np.random.default_rng(1)
+    pages, batch, tokens = case.layout(backend)
+    totals = batch.cached + batch.new
+    history = RaggedBatch(batch.page_table, np.cumsum(totals) - totals, 0 * totals, totals, int(totals.max()))
+    q = rng.normal(size=(tokens, case.heads, case.dim)).astype(jnp.bfloat16)
+    keys, values = rng.normal(size=(2, totals.sum() + 3, case.kv_heads, case.dim)).astype(jnp.bfloat16)
+
+    @jax.jit
+    def run(q, keys, values, pages, history, batch):
+        pages = write(poisoned(pages), keys, values, history)
+        return paged_attention(q, pages, batch, case.scoring, backend=backend)
+
+    out, again = (np.asarray(run(q, keys, values, pages, history, batch), np.float64) for _ in range(2))
+    for row, new, first, total in zip(batch.starts, batch.new, history.starts, totals, strict=True):
+        if new:
+            rows, own = slice(row, row + new), slice(first, first + total)
+            expected = attention_in_float64(q[rows], keys[own], values[own], case.scoring)
+            errors = np.linalg.norm(out[rows] - expected, axis=-1) / np.linalg.norm(expected, axis=-1)
+            # int8 steps are 1/127 of a head's largest entry, and the softmax magnifies the keys' error.
+            assert errors.max() < (6e-2 if case.kv_dtype == "int8" else 8e-3)
+            np.testing.assert_array_equal(out[rows], again[rows])
+
+
+def test_write_touches_only_the_new_tokens_slots():
+    batch = RaggedBatch(*map(jnp.array, ([[2, 0], [1, 1]], [1, 0], [3, 2], [2, 0])), max_new=2)
+    keys = jnp.arange(1.0, 5.0).reshape(4, 1, 1)
+    entries = write(empty_pages(3, 1, 4, 1, jnp.float32, "xla"), keys, -keys, batch).entries[:, 0, :, :, 0]
+    np.testing.assert_array_equal(entries[:, 0], [[3, 0, 0, 0], [0, 0, 0, 0], [0, 0, 0, 2]])
+    np.testing.assert_array_equal(entries[:, 1], -entries[:, 0])
+
+
+@pytest.mark.parametrize(("page_size", "dtype"), [(8, jnp.bfloat16), (48, jnp.bfloat16), (16, jnp.int8)])
+def test_page_sizes_that_the_kernel_cannot_copy_are_refused(page_size, dtype):
+    with pytest.raises(ValueError, match=f"power of two from .*, not {page_size}"):
+        empty_pages(1, 1, page_size, 64, dtype, "hopper")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["xla", "hopper"])
+def test_the_last_page_of_a_pool_of_more_than_two_to_the_31_elements(backend):
+    count, scoring = 2**31 // (8 * 2 * 64 * 128) + 9, Scoring(0.1)
+    q, keys, values = np.random.default_rng(0).normal(size=(3, 70, 8, 128)).astype(jnp.bfloat16)
+    batch = RaggedBatch(*map(jnp.array, ([[3, count - 1]], [0], [0], [70])), max_new=70)
+
+    @functools.partial(jax.jit, donate_argnums=0)
+    def run(pages, batch):
+        pages = write(pages, keys, values, batch)
+        return paged_attention(q, pages, batch, scoring, backend=backend), pages
+
+    out, pages = run(empty_pages(count, 8, 64, 128, jnp.bfloat16, backend), batch)
+    assert pages.entries.size > 2**31
+    np.testing.assert_array_equal(pages.entries[-1, :, 0, 5], keys[69])
+    np.testing.assert_allclose(np.float64(out), attention_in_float64(q, keys, values, scoring), atol=2e-2)

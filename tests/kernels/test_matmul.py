@@ -1,0 +1,89 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from kernel_cases import BACKENDS, PRODUCTS, Product
+
+from pallas_kernels.matmul import Codes, matmul, pack, unpack
+
+ACTIVATIONS = {
+    "silu": lambda x: x / (1 + np.exp(-x)),
+    "gelu": lambda x: x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))),
+}
+
+
+def in_float64(weight):
+    if not isinstance(weight, Codes):
+        return weight.astype(np.float64)
+    group = np.arange(weight.values.shape[1]) // weight.group_size
+    return (weight.values.astype(np.float64) - weight.zeros[:, group]) * weight.scales.astype(np.float64)[
+        :, group
+    ]
+
+
+def packed(weights, backend):
+    return [pack(weight, backend) if isinstance(weight, Codes) else weight for weight in weights]
+
+
+def relative_error(actual, expected, axis=None):
+    error = np.asarray(actual, np.float64) - expected
+    return (np.linalg.norm(error, axis=axis) / np.linalg.norm(expected, axis=axis)).max()
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_products_match_float64(name, backend):
+    case = PRODUCTS[name]
+    x, weights = case.arguments()
+    run = jax.jit(lambda x, weights: matmul(x, packed(weights, backend), backend=backend, **case.options))
+    actual = run(x, weights)
+    expected = [x.astype(np.float64) @ in_float64(weight).T for weight in weights]
+    if case.gate:
+        expected = [ACTIVATIONS[case.gate](expected[0]) * expected[1]]
+    for y, reference, again in zip(actual, expected, run(x, weights), strict=True):
+        assert (y.shape, y.dtype) == (reference.shape, case.out_dtype)
+        # Two roundings to bfloat16 in a product, of 2**-9 each at most, and five with a gate.
+        assert relative_error(y, reference, axis=1) < (1e-2 if case.gate else 4e-3)
+        np.testing.assert_array_equal(y, again)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("bits", [4, 8])
+def test_float16_scales_are_not_rounded_first(backend, bits):
+    _, (codes,) = Product(256, 256, (64,), bits=bits, scale_dtype="float16").arguments()
+    (rows,) = matmul(jnp.eye(256, dtype=jnp.bfloat16), [pack(codes, backend)], backend=backend)
+    rounded_once = in_float64(codes).astype(jnp.bfloat16)
+    assert (np.asarray(rows).T == rounded_once).mean() > 0.99
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_weights_of_different_kinds_share_a_call(backend):
+    x, (first,) = Product(5, 256, (128,)).arguments()
+    _, (second,) = Product(5, 256, (128,), bits=16).arguments()
+    (y,) = matmul(jnp.asarray(x), packed([first, second], backend), backend=backend, gate=jax.nn.silu)
+    gates, values = (x.astype(np.float64) @ in_float64(weight).T for weight in (first, second))
+    assert relative_error(y, ACTIVATIONS["silu"](gates) * values) < 1e-2
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_gradient_flows_through_a_packed_weight(backend):
+    x, (codes,) = Product(5, 256, (128,)).arguments()
+    weight = pack(codes, backend)
+    gradient = jax.grad(lambda x: matmul(x, [weight], backend=backend)[0].astype(jnp.float32).sum())(x)
+    assert relative_error(gradient, np.ones((5, 128)) @ in_float64(codes)) < 4e-3
+
+
+@pytest.mark.parametrize("layout", ["xla", "hopper"])
+@pytest.mark.parametrize(
+    "name",
+    ["inputs and outputs that fill no tile", "a short last group", "per channel", "groups of 256", "int8"],
+)
+def test_packing_loses_nothing(name, layout):
+    codes = PRODUCTS[name].arguments()[1][0]
+    restored = jax.jit(lambda codes: unpack(pack(codes, layout)))(codes)
+    jax.tree.map(lambda a, b: np.testing.assert_array_equal(a, b, strict=True), restored, codes)
+
+
+def test_a_weight_of_the_wrong_depth_is_refused():
+    with pytest.raises(ValueError, match="x has 64 inputs, but a weight has 128"):
+        matmul(jnp.zeros((1, 64)), [jnp.zeros((8, 128))], backend="xla")
