@@ -3,12 +3,18 @@
 from jaxllm.cache import init_cache
 from jaxllm.checkpoint.configuration import read_config
 from jaxllm.checkpoint.loading import init, load
+from jaxllm.engine.options import Sampling
+from jaxllm.engine.results import Completion
 from jaxllm.generation import generate
+from jaxllm.llm import LLM
 from jaxllm.model.placement import make_mesh
 from jaxllm.sampling import sample
 from jaxllm.steps import decode, forward, prefill
 
 __all__ = [
+    "LLM",
+    "Completion",
+    "Sampling",
     "decode",
     "forward",
     "generate",

@@ -121,7 +121,7 @@ def token_logprobs(logits: Float[Array, "B V"], tokens: Int[Array, " B"]) -> Flo
 
 
 def best_tokens(logits: Float[Array, "B V"], count: int) -> tuple[Int[Array, "B K"], Float[Array, "B K"]]:
-    """The `count` likeliest tokens of each row and their logprobs, best first.
+    """The `count` likeliest tokens of each row and their logits, best first.
 
     They lie in the `count` chunks with the greatest maxima, so only those chunks are ranked.
     """
@@ -130,7 +130,7 @@ def best_tokens(logits: Float[Array, "B V"], count: int) -> tuple[Int[Array, "B 
     candidates = jnp.take_along_axis(chunks, leading[:, :, None], axis=1)
     values, places = lax.top_k(candidates.reshape(len(logits), -1), count)
     tokens = jnp.take_along_axis(leading, places // _CHUNK, axis=1) * _CHUNK + places % _CHUNK
-    return tokens, values - jax.nn.logsumexp(logits, axis=-1, keepdims=True)
+    return tokens, values
 
 
 def _chunks(scores: Float[Array, "B V"]) -> Float[Array, "B chunks chunk"]:
@@ -171,4 +171,4 @@ def _threshold(
         return floor + digit * step, None
 
     steps = (1 << np.arange(32 - _SEARCH_BITS, -1, -_SEARCH_BITS)).astype(np.uint32)
-    return lax.scan(refine, jnp.zeros(target.shape, jnp.uint32), steps, unroll=True)[0]
+    return lax.scan(refine, jnp.zeros(target.shape, jnp.uint32), jnp.asarray(steps), unroll=True)[0]

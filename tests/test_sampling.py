@@ -138,9 +138,6 @@ def test_bad_values_are_named(options):
 def test_best_tokens_equal_a_sort(vocab):
     logits = np.random.default_rng(3).standard_normal((4, vocab)).astype(np.float32)
     logits[0, 10:30] += 10  # All of the best in one chunk.
-    tokens, logprobs = jax.jit(best_tokens, static_argnums=1)(logits, 20)
-    order = np.argsort(-logits)[:, :20]
-    np.testing.assert_array_equal(tokens, order)
-    np.testing.assert_allclose(
-        logprobs, np.take_along_axis(special.log_softmax(logits, -1), order, 1), atol=1e-5
-    )
+    tokens, values = jax.jit(best_tokens, static_argnums=1)(logits, 20)
+    np.testing.assert_array_equal(tokens, np.argsort(-logits)[:, :20])
+    np.testing.assert_array_equal(values, -np.sort(-logits)[:, :20])

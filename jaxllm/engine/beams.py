@@ -1,0 +1,102 @@
+"""Beam search, with the rules of transformers' default: `early_stopping=False`."""
+
+import dataclasses
+import heapq
+from collections.abc import Collection
+from typing import NamedTuple
+
+from jaxllm.engine.core import Engine
+from jaxllm.engine.detokenizer import Decode, whole_text
+from jaxllm.engine.options import Sampling
+from jaxllm.engine.request import Beam
+from jaxllm.engine.results import Completion
+
+
+class Hypothesis(NamedTuple):
+    total: float
+    tokens: list[int]
+    logprobs: list[float]
+
+
+@dataclasses.dataclass
+class Search:
+    """The search from one prompt."""
+
+    index: int
+    prompt: list[int]
+    width: int
+    max_tokens: int
+    length_penalty: float
+    eos: Collection[int]
+    finished: list[Hypothesis] = dataclasses.field(default_factory=list)  # Best first.
+    reused: int | None = None
+
+    def __post_init__(self) -> None:
+        self.beams = {self._beam([], None): Hypothesis(0.0, [], [])}
+
+    def advance(self) -> None:
+        """Replaces the beams, whose next tokens are now known, by their best extensions."""
+        if self.reused is None:
+            self.reused = next(iter(self.beams)).reused
+        extensions = [
+            (hypothesis.total + logprob, token, logprob, beam)
+            for beam, hypothesis in self.beams.items()
+            for token, logprob in beam.top_logprobs[0].items()
+        ]
+        extensions.sort(key=lambda extension: -extension[0])
+        beams: dict[Beam, Hypothesis] = {}
+        for rank, (total, token, logprob, beam) in enumerate(extensions):
+            if len(beams) == self.width:
+                break
+            _, tokens, logprobs = self.beams[beam]
+            if token not in self.eos and len(tokens) + 1 < self.max_tokens:
+                beams[self._beam([*tokens, token], beam)] = Hypothesis(
+                    total, [*tokens, token], [*logprobs, logprob]
+                )
+            elif rank < self.width:
+                self.finished.append(Hypothesis(total, [*tokens, token], [*logprobs, logprob]))
+        self.finished = heapq.nlargest(self.width, self.finished, key=self._score)
+        full = len(self.finished) == self.width
+        hopeless = full and all(
+            self._score(each) <= self._score(self.finished[-1]) for each in beams.values()
+        )
+        self.beams = {} if hopeless else beams
+
+    def completions(self, decode: Decode | None) -> list[Completion]:
+        return [
+            Completion(
+                text=whole_text(decode, self.prompt, [t for t in tokens if t not in self.eos], Sampling()),
+                tokens=tokens,
+                logprobs=logprobs,
+                sampling_logprobs=[0.0] * len(tokens),
+                top_logprobs=None,
+                prompt_tokens=self.prompt,
+                cached_tokens=self.reused or 0,
+                finish_reason="stop" if tokens[-1] in self.eos else "length",
+                stop_reason=None,
+            )
+            for _, tokens, logprobs in self.finished
+        ]
+
+    def _score(self, hypothesis: Hypothesis) -> float:
+        return hypothesis.total / len(hypothesis.tokens) ** self.length_penalty
+
+    def _beam(self, tokens: list[int], parent: Beam | None) -> Beam:
+        # Enough that `width` extensions go on even if every EOS is among the best.
+        return Beam(self.index, self.prompt, tokens, self.width + len(self.eos), parent)
+
+
+def run_searches(engine: Engine, searches: list[Search]) -> None:
+    """Advances the searches together, a token at a time, until each has its `finished` hypotheses."""
+    parents: list[Beam] = []
+    try:
+        while beams := [beam for search in searches for beam in search.beams]:
+            replaced, parents = parents, parents + beams
+            for _ in engine.run(beams, replaced):
+                pass
+            parents = beams
+            for search in searches:
+                if search.beams:
+                    search.advance()
+    finally:
+        engine.cancel(parents)

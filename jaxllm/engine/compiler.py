@@ -1,0 +1,75 @@
+"""Compiling the engine's programs ahead of their first call, several at a time."""
+
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jaxllm.cache import Pages
+from jaxllm.engine import programs
+from jaxllm.engine.layout import DRAW, Body
+from jaxllm.engine.options import Features
+from jaxllm.engine.penalties import empty_history
+from jaxllm.engine.shapes import Head, Program, Score
+from jaxllm.model.layers import residual_dtype
+from jaxllm.model.parameters import Model
+
+
+def describe_arrays(tree: Any) -> tuple[jax.ShapeDtypeStruct, ...]:
+    return tuple(jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding) for x in jax.tree.leaves(tree))
+
+
+class Compiler:
+    """Holds executables and the shapes of their arguments, but no arrays."""
+
+    def __init__(self, model: Model, pages: Pages, max_batch: int, vocab: int) -> None:
+        self.compiled: dict[Program, jax.stages.Compiled] = {}
+        self.replicated = NamedSharding(model.mesh, PartitionSpec())
+        self._trees = jax.tree.structure(model), jax.tree.structure(pages)
+        self._weights, self._pages = describe_arrays(model), describe_arrays(pages)
+        self._hidden_size, self._hidden_dtype = model.config.hidden_size, residual_dtype(model.placement)
+        self._max_batch, self._vocab = max_batch, vocab
+
+    def __getitem__(self, program: Program) -> jax.stages.Compiled:
+        if program not in self.compiled:
+            self.compile([program])
+        return self.compiled[program]
+
+    def compile(self, wanted: Iterable[Program]) -> None:
+        """Lowers in this thread, whose JAX settings count, while other threads run XLA without the GIL."""
+        missing = [program for program in dict.fromkeys(wanted) if program not in self.compiled]
+        threads = ThreadPoolExecutor()
+        try:
+            jobs = {program: threads.submit(self._lower(program).compile) for program in missing}
+            for program, job in jobs.items():
+                self.compiled[program] = job.result()
+        finally:
+            threads.shutdown(cancel_futures=True)
+
+    def _lower(self, program: Program) -> jax.stages.Lowered:
+        def array(shape: tuple[int, ...], dtype: Any = np.int32) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct(shape, dtype, sharding=self.replicated)
+
+        def hidden(rows: int) -> jax.ShapeDtypeStruct:
+            return array((rows, self._hidden_size), self._hidden_dtype)
+
+        history = empty_history(self._max_batch, self._vocab, zeros=array)
+        match program:
+            case Body():
+                inputs = array((self._max_batch,)), array((program.size,))
+                return programs.body.lower(program, self._trees, self._weights, self._pages, *inputs)
+            case Head():
+                tables = history if program.features == Features.ALL else None
+                inputs = hidden(self._max_batch), array((program.rows, DRAW.itemsize // 4))
+                return programs.head.lower(program, self._trees[0], self._weights, tables, *inputs)
+            case Score(tokens):
+                return programs.score.lower(self._trees[0], self._weights, hidden(tokens), array((tokens,)))
+            case "copy":
+                return programs.copy.lower(self._pages, array((programs.COPIES_AT_ONCE, 2)))
+            case "write_history":
+                return programs.write_history.lower(
+                    history, array(()), empty_history(self._vocab, zeros=array)
+                )

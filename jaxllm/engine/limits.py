@@ -1,0 +1,104 @@
+"""The engine's sizes: what the user asked for, and what the device's memory makes of the rest."""
+
+import dataclasses
+
+from jaxllm.cache import PAGE_SIZE, page_bytes
+from jaxllm.engine.options import check_integer
+from jaxllm.model.parameters import Model
+
+_GIB = 2**30
+_CPU_POOL_BYTES = _GIB // 2
+_SHARE_OF_FREE_MEMORY = 0.9
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class EngineOptions:
+    """The options of `LLM` that are not `load`'s. None leaves a size to `Limits.choose`."""
+
+    max_len: int | None = None
+    max_batch: int | None = None
+    max_batch_tokens: int | None = None
+    cache_tokens: int | None = None
+    page_size: int = PAGE_SIZE
+    kv_dtype: str | None = None
+    prefix_cache: bool = True
+
+    def __post_init__(self) -> None:
+        check_integer("page_size", self.page_size, 1)
+        for name, least in {"max_len": 2, "max_batch": 1, "max_batch_tokens": 1, "cache_tokens": 2}.items():
+            if getattr(self, name) is not None:
+                check_integer(name, getattr(self, name), least)
+
+    def check_against(self, model: Model) -> None:
+        if (self.max_len or 0) > model.config.max_len:
+            raise ValueError(
+                f"max_len is {self.max_len}, more than the model's limit of {model.config.max_len}"
+            )
+        page_bytes(model, self.page_size, self.kv_dtype)  # Raises for a layout that the kernels lack.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Limits:
+    max_len: int
+    max_batch: int
+    max_batch_tokens: int
+    pages: int
+    page_size: int
+    kv_dtype: str | None = None
+    prefix_cache: bool = True
+
+    def check_prompt(self, index: int, length: int, new: int) -> None:
+        """Refuses a prompt that leaves no room for a new token, or that could outgrow the whole pool."""
+        if length + min(new, 1) > self.max_len:
+            room = ", which must leave room for a new one" if new else ""
+            raise ValueError(f"prompt {index} has {length} tokens, but max_len is {self.max_len}{room}")
+        needed, held = min(length + new, self.max_len), self.pages * self.page_size
+        if needed > held:
+            raise ValueError(
+                f"prompt {index} and its completion need {needed} tokens, but the cache holds {held}; "
+                "lower max_tokens or raise cache_tokens"
+            )
+
+    @staticmethod
+    def choose(model: Model, options: EngineOptions, memory: tuple[int, int] | None) -> "Limits":
+        """`memory` is a device's total and free bytes, or None on CPU."""
+        batch, batch_tokens = (
+            (32, 512) if memory is None else (128, 2048) if memory[0] < 24 * _GIB else (512, 8192)
+        )
+        batch_tokens = options.max_batch_tokens or max(batch_tokens, options.max_batch or 0)
+        batch = min(options.max_batch or batch, batch_tokens)
+
+        size, config = options.page_size, model.config
+        max_len = options.max_len or config.max_len
+        one_page = page_bytes(model, size, options.kv_dtype)
+        if options.cache_tokens:
+            pages = -(-options.cache_tokens // size)
+            if memory and pages * one_page > memory[1]:
+                raise ValueError(
+                    f"cache_tokens={options.cache_tokens} takes {pages * one_page / 1e9:.1f} GB a device, "
+                    f"and {memory[1] / 1e9:.1f} GB are free"
+                )
+        elif memory is None:
+            pages = max(_CPU_POOL_BYTES // one_page, -(-(options.max_len or 2) // size))
+        else:
+            # Several copies of the logits and the penalties' tables, and one layer's activations.
+            workspace = 32 * batch * config.vocab_size + 64 * batch_tokens * config.hidden_size
+            pages = int(_SHARE_OF_FREE_MEMORY * (memory[1] - workspace)) // one_page
+            # Rounded, so that a few bytes more or less in use do not miss the compilation cache.
+            pages -= pages % 2 ** max(pages.bit_length() - 6, 0)
+            if pages < 1:
+                raise ValueError(
+                    f"the device has {memory[1] / 1e9:.1f} GB free, which leaves nothing for the KV cache; "
+                    "release() any other LLM, or lower max_batch and max_batch_tokens"
+                )
+        if not options.cache_tokens:
+            pages = min(pages, batch * -(-max_len // size))
+        return Limits(
+            max_len=options.max_len or min(max_len, pages * size),
+            max_batch=batch,
+            max_batch_tokens=batch_tokens,
+            pages=pages,
+            page_size=size,
+            kv_dtype=options.kv_dtype,
+            prefix_cache=options.prefix_cache,
+        )

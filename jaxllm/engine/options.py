@@ -1,0 +1,134 @@
+"""The sampling options of a request."""
+
+import dataclasses
+import enum
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+
+from jaxllm.sampling import check_sampling
+
+MAX_TOP_LOGPROBS = 20
+
+
+def check_integer(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise ValueError(f"{name} must be an integer, got {value!r}")
+    check_number(name, value, low, high)
+
+
+def check_number(name: str, value: Any, low: float, high: float) -> None:
+    if not isinstance(value, Real) or not low <= float(value) <= high:
+        bounds = f"at least {low}" if high == math.inf else f"between {low} and {high}"
+        raise ValueError(f"{name} must be {bounds}, got {value!r}")
+
+
+class Features(enum.IntEnum):
+    """What a compiled draw can do, with all below it. A branch on the device would stall on the host."""
+
+    PLAIN = 0  # Temperature and min_p.
+    TOP_P = 1
+    ALL = 2  # top_k, penalties, bias, min_tokens and top logprobs.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """How to draw a completion and when to end it. The names and meanings are vLLM's; see docs/engine.md."""
+
+    max_tokens: int = 256
+    temperature: float = 1.0
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] | None = None
+    seed: int | None = None
+    n: int = 1
+    stop: str | Sequence[str] | None = None
+    stop_token_ids: Sequence[int] | None = None
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    min_tokens: int = 0
+    ignore_eos: bool = False
+    top_logprobs: int | None = None
+
+    def __post_init__(self) -> None:
+        check_integer("max_tokens", self.max_tokens, 1)
+        check_integer("min_tokens", self.min_tokens, 0, self.max_tokens)
+        check_integer("n", self.n, 1)
+        check_integer("top_logprobs", self.top_logprobs or 0, 0, MAX_TOP_LOGPROBS)
+        check_integer("seed", self.seed or 0)
+        filters = {name: getattr(self, name) for name in ("temperature", "top_k", "top_p", "min_p")}
+        for name, value in filters.items():
+            if value is not None and not isinstance(value, Real):
+                raise ValueError(f"{name} must be a number, got {value!r}")
+        check_sampling(1, **filters)
+        check_number("repetition_penalty", self.repetition_penalty, 1e-6, 1e6)
+        check_number("presence_penalty", self.presence_penalty, -2, 2)
+        check_number("frequency_penalty", self.frequency_penalty, -2, 2)
+        for name in ("include_stop_str_in_output", "skip_special_tokens", "ignore_eos"):
+            if not isinstance(getattr(self, name), bool | np.bool_):
+                raise ValueError(f"{name} must be True or False, got {getattr(self, name)!r}")
+
+        # Copies, so that a caller who reuses a list cannot change a running request.
+        object.__setattr__(
+            self, "stop", _listed("stop", [self.stop] if isinstance(self.stop, str) else self.stop)
+        )
+        object.__setattr__(self, "stop_token_ids", _listed("stop_token_ids", self.stop_token_ids))
+        if not all(isinstance(text, str) and text for text in self.stop or ()):
+            raise ValueError(f"stop must hold strings that are not empty, got {self.stop!r}")
+        if self.logit_bias is not None:
+            if not isinstance(self.logit_bias, Mapping):
+                raise ValueError(f"logit_bias must map token ids to numbers, got {self.logit_bias!r}")
+            object.__setattr__(self, "logit_bias", dict(self.logit_bias))
+            for bias in self.logit_bias.values():
+                check_number("a value of logit_bias", bias, -math.inf, 1e30)
+        self.check_token_ids(math.inf)
+
+    def check_token_ids(self, vocab_size: float) -> None:
+        for name in ("stop_token_ids", "logit_bias"):
+            for token in getattr(self, name) or ():
+                check_integer(f"a token id in {name}", token, 0, vocab_size - 1)
+
+    @property
+    def adjusts_logits(self) -> bool:
+        """Whether a draw depends on more than the logits, the temperature and the filters."""
+        penalised = self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty
+        return bool(penalised or self.logit_bias or self.min_tokens)
+
+    @property
+    def features(self) -> Features:
+        random = self.temperature > 0
+        if self.adjusts_logits or self.top_logprobs or (random and (self.top_k or 0) > 0):
+            return Features.ALL
+        return Features.TOP_P if random and (self.top_p or 1) < 1 else Features.PLAIN
+
+
+def _listed(name: str, values: Any) -> tuple[Any, ...] | None:
+    if values is not None and not isinstance(values, Iterable):
+        raise ValueError(f"{name} must be a list, got {values!r}")
+    return None if values is None else tuple(values)
+
+
+def sampling_per_prompt(
+    count: int, sampling: Sampling | Sequence[Sampling] | None, keywords: Mapping[str, Any]
+) -> list[Sampling]:
+    """One `Sampling` for each of `count` prompts. Keywords override the fields of `sampling`."""
+    known = [field.name for field in dataclasses.fields(Sampling)]
+    for name in keywords:
+        if name not in known:
+            raise ValueError(f"unknown sampling option {name!r}; the options are {', '.join(known)}")
+    if sampling is None:
+        return [Sampling(**keywords)] * count
+    if isinstance(sampling, Sampling):
+        return [dataclasses.replace(sampling, **keywords)] * count
+    if not isinstance(sampling, Sequence) or not all(isinstance(each, Sampling) for each in sampling):
+        raise ValueError("sampling must be a jaxllm.Sampling or a list with one for each prompt")
+    if len(sampling) != count:
+        raise ValueError(f"sampling has {len(sampling)} entries for {count} prompts")
+    return [dataclasses.replace(each, **keywords) if keywords else each for each in sampling]

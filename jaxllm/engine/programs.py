@@ -1,0 +1,105 @@
+"""What the engine runs on the device.
+
+The layers take seconds to compile and the head does not, so they are separate programs: the body's depend
+only on the number of tokens. Weights come as a flat tuple, which is much quicker to pass than a tree.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Float32, Int32
+
+from jaxllm.cache import Pages, RaggedBatch, copy_pages
+from jaxllm.engine.layout import DRAW, Body
+from jaxllm.engine.options import Features
+from jaxllm.engine.penalties import History, adjust, record
+from jaxllm.engine.shapes import Head
+from jaxllm.sampling import best_tokens, draw, token_logprobs
+from jaxllm.steps import ragged_step, to_logits
+
+Leaves = tuple[Array, ...]
+
+SCORED_AT_ONCE = 256  # Rows of logits.
+COPIES_AT_ONCE = 16
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=3)
+def body(
+    shape: Body,
+    trees: tuple[Any, Any],
+    weights: Leaves,
+    pages: Leaves,
+    previous: Int32[Array, " max_batch"],
+    packed: Int32[Array, " size"],
+) -> tuple[Leaves, Float[Array, "tokens hidden"], Float[Array, "max_batch hidden"]]:
+    """The pages, the last hidden state of every token, and that of the rows to draw from."""
+    tokens, rows, (starts, cached, new), table = shape.unpack(packed)
+    tokens = jnp.where(tokens < 0, previous[jnp.maximum(-1 - tokens, 0)], tokens)
+    batch = RaggedBatch(table, starts, cached, new, max_new=1 if shape.decode else shape.tokens)
+    hidden, pool = ragged_step(trees[0].unflatten(weights), trees[1].unflatten(pages), tokens, batch)
+    return tuple(jax.tree.leaves(pool)), hidden, hidden[rows]
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=3)
+def head(
+    shape: Head,
+    tree: Any,
+    weights: Leaves,
+    history: History | None,
+    hidden: Float[Array, "max_batch hidden"],
+    packed: Int32[Array, "rows fields"],
+) -> tuple[History | None, Int32[Array, " max_batch"], Int32[Array, "rows columns"]]:
+    """Draws a token a row, for the next body and for the host.
+
+    The host's columns are the token, the top tokens, and then the bits of the logprob, the sampling logprob
+    and the top logprobs.
+    """
+    draws = {
+        name: lax.bitcast_convert_type(packed[:, column], DRAW[name])
+        for column, name in enumerate(DRAW.names or ())
+    }
+    keys = jax.random.wrap_key_data(jnp.stack([draws["key_high"], draws["key_low"]], -1), impl="threefry2x32")
+    logits = to_logits(tree.unflatten(weights), hidden[: shape.rows])
+    allowed = logits[:, : shape.vocab]
+    tokens, _, sampling_logprobs = draw(
+        allowed if history is None else adjust(allowed, history, draws),
+        jax.vmap(jax.random.fold_in)(keys, draws["position"]),
+        draws["temperature"],
+        draws["top_k"] if shape.features >= Features.ALL else None,
+        draws["top_p"] if shape.features >= Features.TOP_P else None,
+        draws["min_p"],
+    )
+    ids, floats = [tokens], [token_logprobs(logits, tokens), sampling_logprobs]
+    if shape.top:
+        top_tokens, top_logits = best_tokens(allowed, shape.top)
+        ids.append(top_tokens)
+        floats.append(top_logits - jax.nn.logsumexp(logits, -1, keepdims=True))
+    results = jnp.column_stack([*ids, lax.bitcast_convert_type(jnp.column_stack(floats), jnp.int32)])
+    history = None if history is None else record(history, draws["slot"], tokens)
+    return history, jnp.pad(tokens, (0, len(hidden) - shape.rows)), results
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def score(
+    tree: Any, weights: Leaves, hidden: Float[Array, "tokens hidden"], targets: Int32[Array, " tokens"]
+) -> Float32[Array, " padded_tokens"]:
+    """The logprob of each row's target, from a slice of the logits at a time."""
+    model = tree.unflatten(weights)
+    size = min(SCORED_AT_ONCE, len(targets))
+    padding = (0, -len(targets) % size)
+    slices = jnp.pad(hidden, (padding, (0, 0))).reshape(-1, size, hidden.shape[1])
+    wanted = jnp.pad(targets, padding).reshape(-1, size)
+    return lax.map(lambda pair: token_logprobs(to_logits(model, pair[0]), pair[1]), (slices, wanted)).ravel()
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def copy(pages: Pages, pairs: Int32[Array, "copies 2"]) -> Pages:
+    return copy_pages(pages, pairs[:, 0], pairs[:, 1])
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def write_history(history: History, slot: Int32[Array, ""], row: History) -> History:
+    return jax.tree.map(lambda table, new: table.at[slot].set(new), history, row)

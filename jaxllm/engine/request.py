@@ -1,0 +1,141 @@
+"""One sequence on its way through the engine."""
+
+import hashlib
+from array import array
+from collections import deque
+from collections.abc import Collection
+from typing import Literal, NamedTuple
+
+from jaxllm.engine.detokenizer import Detokenizer
+from jaxllm.engine.options import Features, Sampling
+
+FinishReason = Literal["stop", "length"]
+
+
+class Request:
+    """What the scheduler knows of a sequence: its tokens, and how many of them are in its pages."""
+
+    def __init__(self, index: int, prompt: list[int], max_length: int) -> None:
+        self.index = index  # Of the prompt, in its call.
+        self.prompt = prompt
+        self.max_length = max_length
+        self.tokens = list(prompt)  # Those that the host knows.
+        self.length = len(prompt)  # Also counts drawn tokens that are still on the device.
+        self.cached = 0  # Tokens in `pages` once the steps launched so far have run.
+        self.pages = array("i")
+        self.published = 0  # Pages already offered to the prefix cache.
+        self.reused: int | None = None  # Prompt tokens found in the prefix cache.
+        self.forks: list[Request] = []  # Other samples of the prompt, to start from this one's prefill.
+        self.finished = False
+        self.error: Exception | None = None
+        self.outbox: deque[Update] = deque()  # The engine gives all the requests of a call the same one.
+        self._digests: list[bytes] = []
+
+    def digest(self, page: int, page_size: int) -> bytes:
+        """A name for everything that decides the keys and values in a full page."""
+        while (known := len(self._digests)) <= page:
+            previous = self._digests[-1] if known else b""
+            tokens = array("i", self.tokens[known * page_size : (known + 1) * page_size])
+            self._digests.append(hashlib.sha256(previous + tokens.tobytes()).digest())
+        return self._digests[page]
+
+    def finish(self, error: Exception | None = None) -> None:
+        self.finished, self.error = True, error
+        self.outbox.append(Update(self, len(self.tokens), None))
+
+
+class Update(NamedTuple):
+    """How far a request had got. Its caller may read that much of it while another thread adds more."""
+
+    request: Request
+    tokens: int
+    characters: int | None  # None in the last update: all of the text.
+
+
+class Scoring(Request):
+    """Wants the logprob of each of the prompt's tokens after the first, and draws nothing."""
+
+    def __init__(self, index: int, prompt: list[int]) -> None:
+        super().__init__(index, prompt, len(prompt) + 1)
+        self.logprobs = array("f")
+
+    def accept(self, start: int, logprobs: list[float]) -> None:
+        # Assigned by position, because a preempted request starts again.
+        self.logprobs[start:] = array("f", logprobs)
+        if len(self.logprobs) == len(self.prompt):
+            self.logprobs.pop()  # Nothing follows the last token.
+            self.finish()
+
+
+class Generation(Request):
+    """Draws tokens until something stops it."""
+
+    def __init__(
+        self,
+        index: int,
+        prompt: list[int],
+        sampling: Sampling,
+        max_len: int,
+        *,
+        key: int = 0,
+        eos: Collection[int] = (),
+        detokenizer: Detokenizer | None = None,
+        streamed: bool = False,
+    ) -> None:
+        super().__init__(index, prompt, min(len(prompt) + sampling.max_tokens, max_len))
+        self.sampling = sampling
+        self.key = key  # 64 bits; with the position, all that a draw depends on.
+        self.detokenizer = detokenizer  # Only where the text is needed before the end.
+        self.streamed = streamed
+        self.stop_ids = {*(sampling.stop_token_ids or ()), *(() if sampling.ignore_eos else eos)}
+        self.features = sampling.features
+        self.top_count = sampling.top_logprobs or 0
+        self.logprobs: list[float] = []
+        self.sampling_logprobs: list[float] = []
+        self.top_logprobs: list[dict[int, float]] = []
+        self.finish_reason: FinishReason = "length"
+        self.stop_reason: int | str | None = None
+
+    def accept(self, token: int, logprob: float, sampling_logprob: float) -> None:
+        self.tokens.append(token)
+        self.logprobs.append(logprob)
+        self.sampling_logprobs.append(sampling_logprob)
+        if token in self.stop_ids:
+            self.finish_reason = "stop"
+            self.stop_reason = token if token in (self.sampling.stop_token_ids or ()) else None
+        last = self.finish_reason == "stop" or len(self.tokens) == self.max_length
+        if self.detokenizer:
+            may_stop = len(self.logprobs) > self.sampling.min_tokens
+            if stop := self.detokenizer.add(self.shown([token]), last=last, may_stop=may_stop):
+                self.finish_reason, self.stop_reason, last = "stop", stop, True
+        if last:
+            self.finish()
+        elif self.streamed:
+            self.outbox.append(
+                Update(self, len(self.tokens), self.detokenizer.settled if self.detokenizer else 0)
+            )
+
+    def shown(self, tokens: list[int]) -> list[int]:
+        """The newest `tokens` without a stop token, which is left out of the text."""
+        hidden = tokens[-1] in self.stop_ids and not self.sampling.include_stop_str_in_output
+        return tokens[:-1] if hidden else tokens
+
+
+class Beam(Generation):
+    """Wants the likeliest next tokens. It keeps its pages afterwards, for the beams that extend it."""
+
+    def __init__(
+        self, index: int, prompt: list[int], tokens: list[int], top_count: int, parent: "Beam | None"
+    ) -> None:
+        super().__init__(index, prompt, _ONE_TOKEN, len(prompt) + 1)
+        self.tokens += tokens
+        self.length += len(tokens)
+        self.max_length += len(tokens)
+        self.features, self.top_count = Features.ALL, top_count
+        self.parent = parent
+
+    def accept(self, token: int, logprob: float, sampling_logprob: float) -> None:
+        self.finish()  # The search chooses from `top_logprobs`; the drawn token is of no use.
+
+
+_ONE_TOKEN = Sampling(max_tokens=1, temperature=0)

@@ -1,0 +1,38 @@
+"""What callers get back."""
+
+import dataclasses
+
+from jaxllm.engine.request import FinishReason
+
+
+@dataclasses.dataclass(frozen=True)
+class Completion:
+    """`tokens` ends with the token that stopped it; `text` leaves out a stop token or a stop string."""
+
+    text: str
+    tokens: list[int]
+    logprobs: list[float]  # The model's own, before penalties, temperature and filters.
+    sampling_logprobs: list[float]  # Under the distribution that each token was drawn from.
+    top_logprobs: list[dict[int, float]] | None  # The likeliest tokens at each position, best first.
+    prompt_tokens: list[int]
+    cached_tokens: int  # How many of the prompt's tokens came from the prefix cache.
+    finish_reason: FinishReason
+    stop_reason: int | str | None  # The stop id or string; None for the checkpoint's EOS.
+
+    def __repr__(self) -> str:
+        return f"Completion({self.text!r}, {len(self.tokens)} tokens, finish_reason={self.finish_reason!r})"
+
+
+@dataclasses.dataclass(frozen=True)
+class Piece:
+    """What a stream has added since its last piece. The text can lag behind the tokens."""
+
+    text: str
+    tokens: list[int]
+    logprobs: list[float]
+    sample: int  # Which of the `n` samples this belongs to.
+    completion: Completion | None  # The whole result, in the sample's last piece.
+
+    @property
+    def finish_reason(self) -> FinishReason | None:
+        return self.completion.finish_reason if self.completion else None

@@ -1,0 +1,163 @@
+"""Launches the scheduler's plans on the device, and hands the results to their requests."""
+
+import itertools
+import math
+from collections.abc import Collection, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Float32, Int32
+
+from jaxllm.cache import Pages, allocate_pages
+from jaxllm.engine.compiler import Compiler
+from jaxllm.engine.layout import Draw, pack_draws
+from jaxllm.engine.limits import Limits
+from jaxllm.engine.options import Features
+from jaxllm.engine.penalties import History, empty_history, history_of
+from jaxllm.engine.programs import COPIES_AT_ONCE, Leaves
+from jaxllm.engine.request import Generation, Request, Scoring
+from jaxllm.engine.scheduler import Chunk, Plan
+from jaxllm.engine.shapes import Score, Shapes
+from jaxllm.model.parameters import Model
+
+_NOT_FINITE = (
+    "the model's logits are not finite: its weights are damaged, or its activations overflow its dtype"
+)
+
+
+def device_memory(model: Model) -> tuple[int, int] | None:
+    """The total and free bytes of the model's fullest device; None on CPU."""
+    reports = [device.memory_stats() for device in model.mesh.local_devices]
+    sizes = [(each["bytes_limit"], each["bytes_limit"] - each["bytes_in_use"]) for each in reports if each]
+    return min(sizes, key=lambda size: size[1], default=None)
+
+
+class Launched(NamedTuple):
+    """A step that may still be running."""
+
+    drawn: list[Generation]
+    results: Int32[Array, "rows columns"] | None
+    scored: list[Chunk]
+    scores: Float32[Array, " tokens"] | None
+
+    def deliver(self) -> Iterator[Request]:
+        """Waits for the step and gives out its results. Yields each request that took one."""
+        if self.results is not None:
+            results = np.asarray(self.results)[: len(self.drawn)]
+            top = (results.shape[1] - 3) // 2
+            ids, floats = results[:, : 1 + top], results[:, 1 + top :].view(np.float32)
+            columns = zip(self.drawn, ids[:, 0].tolist(), *floats[:, :2].T.tolist(), strict=True)
+            for row, (request, token, logprob, sampling_logprob) in enumerate(columns):
+                if request.finished:
+                    continue  # It stopped or was cancelled while this step ran.
+                if math.isnan(logprob):
+                    request.finish(FloatingPointError(f"prompt {request.index}: {_NOT_FINITE}"))
+                elif math.isnan(sampling_logprob):
+                    request.finish(ValueError(f"prompt {request.index}: the options leave no token to draw"))
+                else:
+                    if count := request.top_count:
+                        pairs = zip(
+                            ids[row, 1:][:count].tolist(), floats[row, 2:][:count].tolist(), strict=True
+                        )
+                        request.top_logprobs.append(dict(pairs))
+                    request.accept(token, logprob, sampling_logprob)
+                yield request
+        for scoring, start, size, row in self.scored:
+            if isinstance(scoring, Scoring) and not scoring.finished:
+                scores = np.asarray(self.scores)[row : row + size]
+                if np.isnan(scores).any():
+                    scoring.finish(FloatingPointError(f"prompt {scoring.index}: {_NOT_FINITE}"))
+                else:
+                    scoring.accept(start, scores.tolist())
+                yield scoring
+
+
+class Runner:
+    """Owns the engine's device memory. Nothing here waits for the device."""
+
+    def __init__(self, model: Model, limits: Limits, vocab: int) -> None:
+        self._limits, self._vocab = limits, vocab
+        self.shapes = Shapes(limits, vocab)
+        self.release()
+        pages = self._allocate_pages(model)
+        self.borrow(model)
+        self.compiler = Compiler(model, pages, limits.max_batch, vocab)
+        self._previous = jax.device_put(np.zeros(limits.max_batch, np.int32), self.compiler.replicated)
+
+    @property
+    def ready(self) -> bool:
+        return bool(self._pages)
+
+    def borrow(self, model: Model) -> None:
+        self._weights: Leaves = tuple(jax.tree.leaves(model))
+        if not self.ready:
+            self._allocate_pages(model)
+
+    def release(self) -> None:
+        self._weights = ()
+        self._pages: Leaves = ()
+        self._history: History | None = None
+        self._draws: dict[Generation, Draw] = {}  # The previous draw's requests, in the order of its rows.
+
+    def allocate_history(self) -> History:
+        def zeros(shape: tuple[int, ...], dtype: Any) -> Array:
+            return jnp.zeros(shape, dtype, device=self.compiler.replicated)
+
+        if self._history is None:
+            self._history = empty_history(self._limits.max_batch, self._vocab, zeros=zeros)
+        return self._history
+
+    def launch(self, plan: Plan) -> Launched:
+        body = self.shapes.body(plan)
+        if body not in self.compiler.compiled:
+            self.compiler.compile([*self.shapes.needed(plan), *self.shapes.needed_next(plan)])
+        packed = body.pack(plan, dict(zip(self._draws, itertools.count())))
+        for first in range(0, len(plan.copies), COPIES_AT_ONCE):
+            pairs = plan.copies[first : first + COPIES_AT_ONCE]
+            pairs += [(0, self._limits.pages)] * (COPIES_AT_ONCE - len(pairs))
+            self._pages = self.compiler["copy"](self._pages, np.array(pairs, np.int32))
+        self._pages, hidden, last = self.compiler[body](self._weights, self._pages, self._previous, packed)
+        scored = [chunk for chunk in plan.chunks if isinstance(chunk.request, Scoring)]
+        results = self._draw(plan, last) if plan.draws else None
+        return Launched(list(plan.draws), results, scored, self._score(scored, hidden) if scored else None)
+
+    def _allocate_pages(self, model: Model) -> Pages:
+        pages = allocate_pages(model, self._limits.pages, self._limits.page_size, self._limits.kv_dtype)
+        self._pages = tuple(jax.tree.leaves(pages))
+        return pages
+
+    def _prepare_draws(self, requests: Collection[Generation]) -> None:
+        """A request keeps its row of the history for as long as it is in every draw."""
+        kept = {request: self._draws[request] for request in requests if request in self._draws}
+        if len(kept) < len(requests):
+            free = set(range(self._limits.max_batch)).difference(draw.slot for draw in kept.values())
+            kept = {request: kept.get(request) or self._start_drawing(request, free) for request in requests}
+        self._draws = kept
+
+    def _start_drawing(self, request: Generation, free_slots: set[int]) -> Draw:
+        if not request.sampling.adjusts_logits:
+            return Draw.of(request, self._limits.max_batch)
+        slot, row = free_slots.pop(), history_of(request, self._vocab)
+        self._history = self.compiler["write_history"](self.allocate_history(), np.int32(slot), row)
+        return Draw.of(request, slot)
+
+    def _draw(self, plan: Plan, hidden: Float[Array, "max_batch hidden"]) -> Int32[Array, "rows columns"]:
+        self._prepare_draws(plan.draws)
+        head = self.shapes.head(plan)
+        packed = pack_draws(self._draws, head.rows, self._limits.max_batch)
+        history = self.allocate_history() if head.features == Features.ALL else None
+        history, self._previous, results = self.compiler[head](self._weights, history, hidden, packed)
+        self._history = history or self._history
+        results.copy_to_host_async()
+        return results
+
+    def _score(self, chunks: list[Chunk], hidden: Float[Array, "tokens hidden"]) -> Float32[Array, " tokens"]:
+        targets = np.zeros(len(hidden), np.int32)
+        for request, start, size, row in chunks:
+            following = request.tokens[start + 1 : start + size + 1]
+            targets[row : row + len(following)] = following
+        scores = self.compiler[Score(len(hidden))](self._weights, hidden, targets)
+        scores.copy_to_host_async()
+        return scores

@@ -1,0 +1,227 @@
+"""Which tokens of which requests each step computes, and in which pages."""
+
+import dataclasses
+from array import array
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from jaxllm.engine.limits import Limits
+from jaxllm.engine.pool import PagePool
+from jaxllm.engine.request import Beam, Generation, Request, Scoring
+
+
+class Chunk(NamedTuple):
+    """`size` tokens of a request from position `start`, at `row` of the step's flat run of tokens."""
+
+    request: Request
+    start: int
+    size: int
+    row: int
+
+
+@dataclasses.dataclass
+class Plan:
+    """One step. First copy pages, then compute the chunks, then draw a token from each row in `draws`."""
+
+    copies: list[tuple[int, int]] = dataclasses.field(default_factory=list)
+    chunks: list[Chunk] = dataclasses.field(default_factory=list)
+    draws: dict[Generation, int] = dataclasses.field(default_factory=dict)
+    tokens: int = 0
+
+
+@dataclasses.dataclass
+class Counters:
+    steps: int = 0
+    tokens_prefilled: int = 0
+    tokens_reused: int = 0
+    tokens_generated: int = 0
+    preemptions: int = 0
+
+
+class Scheduler:
+    """First come, first served. When pages run out, the newest request gives up its own and waits again.
+
+    A plan counts as done once it is made: steps run in order on the device, so the next one can be planned,
+    and a page given to someone else, before this one has finished.
+    """
+
+    def __init__(self, limits: Limits) -> None:
+        self.limits = limits
+        self.pool = PagePool(limits.pages)
+        self.counters = Counters()
+        self.waiting: OrderedDict[Request, None] = OrderedDict()
+        self.running: dict[Request, None] = {}  # Oldest first.
+        self.parked: dict[Request, None] = {}  # Finished beams, whose pages stay while nobody needs them.
+
+    def add(self, request: Request) -> None:
+        parent = None
+        if isinstance(request, Beam):
+            parent, request.parent = request.parent, None
+        if parent is None or parent not in self.parked or not self._fork(parent, request):
+            self.waiting[request] = None
+
+    def park(self, beam: Beam) -> None:
+        if beam in self.running:
+            del self.running[beam]
+            self.parked[beam] = None
+        else:
+            self.remove(beam)
+
+    def remove(self, request: Request) -> None:
+        """Take back whatever a request holds, in any state and any number of times."""
+        request.finished = True
+        for queue in (self.waiting, self.running, self.parked):
+            queue.pop(request, None)
+        self._release(request)
+        while request.forks:
+            self._wait_first(request.forks.pop())
+
+    def clear(self, error: Exception | None = None) -> None:
+        """Empty the queues and the prefix cache. Unfinished requests end with `error`."""
+        while requests := [*self.waiting, *self.running, *self.parked]:
+            for request in requests:
+                if not request.finished:
+                    request.finish(error)
+                self.remove(request)
+        self.pool.forget()
+
+    def schedule(self) -> Plan:
+        plan = Plan()
+        budget = self.limits.max_batch_tokens
+        preemptions = self.counters.preemptions
+        for request in list(self.running):
+            due = request.cached < request.length < request.max_length
+            if due and plan.tokens < budget and request in self.running and self._grow(request, plan):
+                self._place(request, plan)
+        while self.waiting and plan.tokens < budget and self.counters.preemptions == preemptions:
+            request = next(iter(self.waiting))
+            if not self._admit(request):
+                break
+            self._place(request, plan)
+        self.counters.steps += bool(plan.chunks)
+        return plan
+
+    def _admit(self, request: Request) -> bool:
+        """Give a waiting request the pages for all its tokens, if there is room."""
+        size, pool = self.limits.page_size, self.pool
+        batch = len(self.running) + len(request.forks)
+        if self.running and batch >= self.limits.max_batch:
+            return False
+        # The last token is always computed, for its logits; a scored prompt needs those of every token.
+        reusable = 0 if isinstance(request, Scoring) else (request.length - 1) // size
+        found = pool.match(request.digest(page, size) for page in range(reusable))
+        missing = -(-request.length // size) - len(found)
+        # A spare page for each of the others, or this request would soon be preempted for them.
+        spare = batch if self.running else 0
+        while missing + spare + sum(pool.references[page] == 0 for page in found) > pool.available:
+            if not self.parked:
+                return False
+            self.remove(next(iter(self.parked)))
+        pool.share(found)
+        request.pages = array("i", found + [pool.allocate() for _ in range(missing)])
+        request.cached, request.published = len(found) * size, len(found)
+        if request.reused is None:
+            request.reused = request.cached
+            self.counters.tokens_reused += request.cached
+        del self.waiting[request]
+        self.running[request] = None
+        return True
+
+    def _grow(self, request: Request, plan: Plan) -> bool:
+        """See that the request's next token falls in a page of its own. False if it was preempted instead."""
+        pages, pool = request.pages, self.pool
+        place = request.cached // self.limits.page_size
+        while place == len(pages) or pool.references[pages[place]] > 1:
+            if not pool.available:
+                if self._reclaim() is request:
+                    return False
+            elif place == len(pages):
+                pages.append(pool.allocate())
+            else:
+                shared, pages[place] = pages[place], pool.allocate()
+                plan.copies.append((shared, pages[place]))
+                pool.release([shared])
+        return True
+
+    def _reclaim(self) -> Request:
+        """Take the pages of a parked beam, or else of the newest request."""
+        if self.parked:
+            self.remove(victim := next(iter(self.parked)))
+            return victim
+        victim, _ = self.running.popitem()
+        self._release(victim)
+        self._wait_first(victim)
+        self.counters.preemptions += 1
+        return victim
+
+    def _place(self, request: Request, plan: Plan) -> None:
+        start = request.cached
+        size = min(request.length - start, self.limits.max_batch_tokens - plan.tokens)
+        plan.chunks.append(Chunk(request, start, size, plan.tokens))
+        plan.tokens += size
+        request.cached += size
+        self._publish(request)
+        complete = request.cached == request.length
+        self.counters.tokens_prefilled += size - (complete and request.length > len(request.prompt))
+        if complete and isinstance(request, Generation):
+            self._draw(request, plan)
+            forks, request.forks = request.forks, []
+            for fork in forks:
+                if isinstance(fork, Generation) and not fork.finished and self._fork(request, fork):
+                    self._draw(fork, plan)
+                else:
+                    self._wait_first(fork)
+
+    def _draw(self, request: Generation, plan: Plan) -> None:
+        plan.draws[request] = plan.tokens - 1
+        request.length += 1
+
+    def _fork(self, parent: Request, child: Request) -> bool:
+        """Start `child` on its parent's pages. Whoever writes to a shared one first copies it."""
+        if len(self.running) >= self.limits.max_batch:
+            return False
+        self.pool.share(parent.pages)
+        child.pages = parent.pages[:]
+        child.cached, child.published, child.reused = parent.cached, parent.published, parent.reused
+        self.running[child] = None
+        return True
+
+    def _publish(self, request: Request) -> None:
+        """Offer the full pages whose tokens the host knows.
+
+        A later request in the same step may already use them: each layer writes all new keys before any
+        are read.
+        """
+        size = self.limits.page_size
+        full = min(request.cached, len(request.tokens)) // size
+        while request.published < full and self.limits.prefix_cache:
+            self.pool.publish(request.pages[request.published], request.digest(request.published, size))
+            request.published += 1
+
+    def _release(self, request: Request) -> None:
+        self._publish(request)
+        self.pool.release(request.pages)
+        request.pages = array("i")
+        request.cached = request.published = 0
+
+    def _wait_first(self, request: Request) -> None:
+        if not request.finished:
+            self.waiting[request] = None
+            self.waiting.move_to_end(request, last=False)
+
+
+def rehearse(limits: Limits, requests: Sequence[Request]) -> Iterator[Plan]:
+    """The steps that an idle engine would take if every sample ran to its greatest length."""
+    scheduler, previous = Scheduler(limits), Plan()
+    for request in requests:
+        scheduler.add(request)
+    while scheduler.running or scheduler.waiting:
+        plan = scheduler.schedule()
+        if plan.chunks:
+            yield plan
+        for drawn in previous.draws:
+            drawn.tokens.append(drawn.key % 2**31)  # Any token will do, if samples differ in it.
+            if len(drawn.tokens) == drawn.max_length:
+                scheduler.remove(drawn)
+        previous = plan

@@ -1,0 +1,77 @@
+"""The few shapes that programs are compiled for, and which of them a step uses."""
+
+from typing import Literal, NamedTuple
+
+from jaxllm.engine.layout import Body
+from jaxllm.engine.limits import Limits
+from jaxllm.engine.options import MAX_TOP_LOGPROBS, Features
+from jaxllm.engine.scheduler import Plan
+
+# Powers of two, and the midpoints too from where padding costs real time.
+_BUCKETS = (1, 4, 8, 16, 32, 64, 128, *(size << shift for shift in range(16) for size in (256, 384)))
+_SMALLEST_MIXED = 32
+
+
+class Head(NamedTuple):
+    """The shape of a draw. Only ids below `vocab` are drawn, and `top` of the likeliest are reported."""
+
+    rows: int
+    features: Features
+    top: int
+    vocab: int
+
+
+class Score(NamedTuple):
+    tokens: int
+
+
+Program = Body | Head | Score | Literal["copy", "write_history"]
+
+
+class Shapes:
+    """A step's shape depends on its plan, never on what is compiled, so a call always gives the same bits."""
+
+    def __init__(self, limits: Limits, vocab: int) -> None:
+        def bodies(smallest: int, largest: int, decode: bool) -> list[Body]:
+            sizes = [size for size in _BUCKETS if smallest <= size < largest] + [largest]
+            return [
+                Body(size, decode, limits.max_batch, -(-limits.max_len // limits.page_size)) for size in sizes
+            ]
+
+        self._decode = bodies(1, limits.max_batch, decode=True)
+        self._mixed = bodies(_SMALLEST_MIXED, limits.max_batch_tokens, decode=False)
+        self._vocab = vocab
+
+    def body(self, plan: Plan) -> Body:
+        return _smallest(self._decode if plan.tokens == len(plan.chunks) else self._mixed, plan.tokens)
+
+    def head(self, plan: Plan) -> Head:
+        features = max([request.features for request in plan.draws])
+        top = max([request.top_count for request in plan.draws]) if features == Features.ALL else 0
+        return self._head(_smallest(self._decode, len(plan.draws)).tokens, features, top)
+
+    def needed(self, plan: Plan) -> list[Program]:
+        needed: list[Program] = [self.body(plan)]
+        if plan.draws:
+            needed.append(self.head(plan))
+        if plan.copies:
+            needed.append("copy")
+        return needed
+
+    def needed_next(self, plan: Plan) -> list[Program]:
+        """The decode body that is likely to follow, to be compiled beside this step's and not after it."""
+        continuing = sum(request.length < request.max_length for request in plan.draws)
+        return [_smallest(self._decode, continuing)] if continuing else []
+
+    def all(self) -> list[Program]:
+        bodies = self._decode + self._mixed
+        heads = [self._head(body.tokens, features) for features in Features for body in self._decode]
+        return [*bodies, *heads, *(Score(body.tokens) for body in bodies), "copy", "write_history"]
+
+    def _head(self, rows: int, features: Features, top: int = 0) -> Head:
+        top = min(max(top, MAX_TOP_LOGPROBS), self._vocab) if features == Features.ALL else 0
+        return Head(rows, features, top, self._vocab)
+
+
+def _smallest(bodies: list[Body], tokens: int) -> Body:
+    return next(body for body in bodies if body.tokens >= tokens)

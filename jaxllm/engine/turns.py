@@ -1,0 +1,55 @@
+"""Who may step the engine now. There is no background thread: the callers take turns."""
+
+import contextlib
+import signal
+import threading
+from collections.abc import Iterator
+
+
+class Turns:
+    """A lock whose waiters can also wake when a turn ends, since it may have done their work for them."""
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._taken = False
+
+    @contextlib.contextmanager
+    def try_take(self, *, patient: bool) -> Iterator[bool]:
+        """Yields whether this thread has the turn. If not, and `patient`, another's turn has just ended."""
+        with _interrupts_held():
+            with self._changed:
+                mine, self._taken = not self._taken, True
+                if patient and not mine:
+                    self._changed.wait()
+            try:
+                yield mine
+            finally:
+                if mine:
+                    with self._changed:
+                        self._taken = False
+                        self._changed.notify_all()
+
+    @contextlib.contextmanager
+    def take(self) -> Iterator[None]:
+        while True:
+            with self.try_take(patient=True) as mine:
+                if mine:
+                    yield
+                    return
+
+
+@contextlib.contextmanager
+def _interrupts_held() -> Iterator[None]:
+    """Delays Ctrl-C, which in the middle of a step would lose the donated cache or some of its pages."""
+    handler = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    held = []
+    signal.signal(signal.SIGINT, lambda *arguments: held.append(arguments))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if held:
+            handler(*held[0])

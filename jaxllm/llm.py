@@ -1,0 +1,231 @@
+"""`LLM`: text in and text out, through the engine."""
+
+import os
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float32
+
+from jaxllm.cache import PAGE_SIZE
+from jaxllm.checkpoint.hub import locate
+from jaxllm.checkpoint.loading import load
+from jaxllm.engine.beams import Search, run_searches
+from jaxllm.engine.core import Engine, Stats
+from jaxllm.engine.generations import Generations
+from jaxllm.engine.limits import EngineOptions, Limits
+from jaxllm.engine.options import Sampling, check_integer, check_number
+from jaxllm.engine.request import Scoring
+from jaxllm.engine.results import Completion, Piece
+from jaxllm.model.parameters import Model
+from jaxllm.tokenizer import (
+    Conversation,
+    Prompt,
+    encode_conversations,
+    encode_prompts,
+    has_tokenizer,
+    is_conversation,
+    load_tokenizer,
+)
+
+OnResult = Callable[[int, Completion], Any]
+
+_PROGRESS_AFTER_SECONDS = 2
+
+
+class LLM:
+    """A model with a tokenizer, a scheduler and a KV cache. Several threads may call it at once.
+
+    `source` is a hub id or a folder, with any of `load`'s options, or a `Model`, whose weights are shared.
+    docs/engine.md describes the options and their defaults.
+    """
+
+    def __init__(
+        self,
+        source: str | os.PathLike | Model,
+        *,
+        tokenizer: Any = None,
+        max_len: int | None = None,
+        max_batch: int | None = None,
+        max_batch_tokens: int | None = None,
+        cache_tokens: int | None = None,
+        page_size: int = PAGE_SIZE,
+        kv_dtype: str | None = None,
+        prefix_cache: bool = True,
+        progress: bool = True,
+        **load_options: Any,
+    ) -> None:
+        options = EngineOptions(
+            max_len=max_len,
+            max_batch=max_batch,
+            max_batch_tokens=max_batch_tokens,
+            cache_tokens=cache_tokens,
+            page_size=page_size,
+            kv_dtype=kv_dtype,
+            prefix_cache=prefix_cache,
+        )
+        if isinstance(source, Model):
+            if load_options:
+                raise ValueError(
+                    f"{', '.join(load_options)} cannot be given with a model that is already loaded"
+                )
+            model = source
+        else:
+            folder = locate(source, load_options.pop("revision", None))
+            model = load(folder, **load_options)
+            if tokenizer is None and has_tokenizer(folder):
+                tokenizer = folder
+        self.tokenizer = None if tokenizer is None else load_tokenizer(tokenizer)
+        self.progress = progress
+        self._decode = None if self.tokenizer is None else self.tokenizer.backend_tokenizer.decode
+        self._vocab_size = drawable = model.config.vocab_size
+        if self.tokenizer is not None:  # A head is often padded beyond the tokenizer's ids.
+            drawable = min(drawable, max(self.tokenizer.get_vocab().values()) + 1)
+        self._engine = Engine(model, options, drawable)
+
+    @property
+    def model(self) -> Model:
+        return self._engine.model
+
+    @property
+    def limits(self) -> Limits:
+        """The sizes in force: `max_len`, `max_batch`, `max_batch_tokens`, `pages`, `page_size`."""
+        return self._engine.limits
+
+    @property
+    def stats(self) -> Stats:
+        return self._engine.stats
+
+    def generate(
+        self,
+        prompts: str | Sequence[Prompt],
+        *,
+        sampling: Sampling | Sequence[Sampling] | None = None,
+        on_result: OnResult | None = None,
+        **options: Any,
+    ) -> list[Completion]:
+        """`n` adjacent completions of each prompt, a string or a list of ids. `options` are `Sampling`'s.
+
+        `on_result(index, completion)` is called as each one finishes, with its index in the returned list.
+        """
+        ids = encode_prompts(self.tokenizer, prompts, self._vocab_size)
+        generations = Generations(self._engine, self._decode, ids, sampling, options)
+        results: dict[int, Completion] = {}
+        with closing(generations.completions()) as steps, self._bar(len(generations.requests)) as advance:
+            for finished in steps:
+                for index, completion in finished:
+                    results[index] = completion
+                    if on_result:
+                        on_result(index, completion)
+                advance(len(finished))
+        return [results[index] for index in range(len(results))]
+
+    def chat(
+        self,
+        conversations: Conversation | Sequence[Conversation],
+        *,
+        tools: Sequence[Any] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> list[Completion]:
+        """The assistant's next turn in one conversation or in each of a list. `options` are `generate`'s."""
+        ids = encode_conversations(self.tokenizer, conversations, tools, chat_template_kwargs)
+        return self.generate(ids, **options)
+
+    def stream(
+        self,
+        prompt: Prompt | Conversation,
+        *,
+        sampling: Sampling | None = None,
+        tools: Sequence[Any] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> Generator[Piece, None, None]:
+        """A piece for each new token of one prompt or conversation. Dropping it cancels the rest."""
+        prompts: Any = [prompt]
+        if is_conversation(prompt):
+            prompts = encode_conversations(self.tokenizer, prompts, tools, chat_template_kwargs)
+        elif tools or chat_template_kwargs:
+            raise ValueError("tools and chat_template_kwargs need a conversation, not a prompt")
+        ids = encode_prompts(self.tokenizer, prompts, self._vocab_size)
+        return Generations(self._engine, self._decode, ids, sampling, options, streamed=True).pieces()
+
+    def score(self, prompts: str | Sequence[Prompt]) -> list[Float32[np.ndarray, " length-1"]]:
+        """For each prompt, the logprob of every token but the first."""
+        requests = [Scoring(index, ids) for index, ids in enumerate(self._checked(prompts, 0))]
+        with closing(self._engine.run(requests)) as steps, self._bar(len(requests)) as advance:
+            for finished in steps:
+                advance(len(finished))
+        return [np.array(request.logprobs, np.float32) for request in requests]
+
+    def beam_search(
+        self,
+        prompts: str | Sequence[Prompt],
+        *,
+        width: int = 4,
+        max_tokens: int = 32,
+        length_penalty: float = 1.0,
+    ) -> list[list[Completion]]:
+        """`width` completions a prompt, best first by `sum(logprobs) / len(tokens) ** length_penalty`."""
+        check_integer("width", width, 1, self._engine.vocab)
+        check_integer("max_tokens", max_tokens, 1)
+        check_number("length_penalty", length_penalty, -10, 10)
+        limits, eos = self.limits, self.model.config.eos_token_ids
+        searches = [
+            Search(index, ids, width, min(max_tokens, limits.max_len - len(ids)), length_penalty, eos)
+            for index, ids in enumerate(self._checked(prompts, max_tokens))
+        ]
+        together = max(1, limits.max_batch // width)
+        with self._bar(len(searches)) as advance:
+            for first in range(0, len(searches), together):
+                run_searches(self._engine, group := searches[first : first + together])
+                advance(len(group))
+        return [search.completions(self._decode) for search in searches]
+
+    def warmup(
+        self,
+        prompts: str | Sequence[Prompt] | None = None,
+        *,
+        sampling: Sampling | Sequence[Sampling] | None = None,
+        **options: Any,
+    ) -> None:
+        """Compiles the programs for every length, batch size and sampling option, in parallel.
+
+        Given the arguments of a `generate` call, it compiles only what that needs if nothing stops early.
+        """
+        if prompts is None:
+            if sampling or options:
+                raise ValueError("warmup takes sampling options only together with prompts")
+            self._engine.warmup(None)
+        else:
+            ids = encode_prompts(self.tokenizer, prompts, self._vocab_size)
+            self._engine.warmup(Generations(self._engine, self._decode, ids, sampling, options).leaders)
+
+    def update(self, model: Model) -> None:
+        """Borrows new weights of the same structure. Nothing is recompiled; the prefix cache is emptied."""
+        if not isinstance(model, Model):
+            raise ValueError(f"update() needs a Model, got {type(model).__name__}")
+        self._engine.update(model)
+
+    def release(self) -> None:
+        """Frees the KV cache and lets go of the weights, until the next `update`."""
+        self._engine.update(None)
+
+    def _checked(self, prompts: str | Sequence[Prompt], new: int) -> list[list[int]]:
+        encoded = encode_prompts(self.tokenizer, prompts, self._vocab_size)
+        for index, ids in enumerate(encoded):
+            self.limits.check_prompt(index, len(ids), new)
+        return encoded
+
+    @contextmanager
+    def _bar(self, total: int) -> Iterator[Callable[[int], Any]]:
+        if total < 2 or not self.progress:
+            yield lambda finished: None
+            return
+        from tqdm.auto import tqdm  # Its import looks for a notebook, and may warn about widgets.
+
+        with tqdm(
+            total=total, unit=" sequences", delay=_PROGRESS_AFTER_SECONDS, miniters=0, smoothing=0
+        ) as bar:
+            yield bar.update
