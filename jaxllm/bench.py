@@ -1,0 +1,139 @@
+"""Named workloads, timed by the wall clock through `LLM.generate`, on random weights of a real shape."""
+
+import contextlib
+import dataclasses
+import resource
+import statistics
+import sys
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Literal
+
+import jax
+import numpy as np
+from jax.experimental.compilation_cache import compilation_cache
+
+from jaxllm.checkpoint.loading import init
+from jaxllm.llm import LLM
+from jaxllm.model.parameters import Model
+
+LLAMA, QWEN = "llama-3.1-8b", "qwen3-8b"
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    model: str
+    prompts: int
+    prompt_tokens: int
+    new_tokens: int
+    quantize: str | None = "int4"
+    kv_dtype: str | None = None
+    n: int = 1
+    top_p: float | None = None
+    repeats: int = 1  # The median is reported.
+    start: Literal["warm", "cold", "cached"] = "warm"  # "cached": nothing compiled but what is on disk.
+
+
+WORKLOADS = {
+    "cold-start": Workload(LLAMA, 1, 128, 8, start="cold"),
+    "cached-start": Workload(LLAMA, 1, 128, 8, start="cached"),
+    "single": Workload(LLAMA, 1, 128, 256, repeats=3),
+    "rollouts": Workload(LLAMA, 32, 2048, 256, n=16, top_p=0.95),
+    "single-bf16": Workload(LLAMA, 1, 128, 256, quantize=None, repeats=3),
+    "first-token": Workload(QWEN, 1, 128, 1, repeats=21),
+    "prefill": Workload(QWEN, 1, 8192, 1, repeats=5),
+    **{f"batch-{size}": Workload(QWEN, size, 128, 1024) for size in (16, 64, 256)},
+    **{f"prompts-{size}": Workload(QWEN, size, 32, 16) for size in (1000, 10000)},
+    **{f"batch-{size}-int8": Workload(QWEN, size, 128, 1024, kv_dtype="int8") for size in (64, 256)},
+}
+
+
+def run_workloads(
+    workloads: Iterable[tuple[str, Workload]], init_options: Mapping[str, Any], llm_options: Mapping[str, Any]
+) -> Iterator[dict[str, Any]]:
+    """Each workload's result, as it finishes. Neighbours share a model and an engine where they can."""
+    rng = np.random.default_rng(0)
+    model = llm = last = None
+    for name, workload in workloads:
+        if last is None or (last.model, last.quantize) != (workload.model, workload.quantize):
+            model = llm = None  # Frees the device first.
+            model = init(workload.model, jax.random.key(0), quantize=workload.quantize, **init_options)
+            jax.block_until_ready(model)
+        assert model is not None
+        if llm is None or last is None or last.kv_dtype != workload.kv_dtype or workload.start != "warm":
+            llm = LLM(model, kv_dtype=workload.kv_dtype, progress=False, **llm_options)
+        last = workload
+        yield {"name": name, **dataclasses.asdict(workload), **_measure(llm, workload, rng), **_memory(model)}
+
+
+def _measure(llm: LLM, workload: Workload, rng: np.random.Generator) -> dict[str, Any]:
+    def fresh_prompts(count: int = workload.prompts) -> list[list[int]]:
+        return rng.integers(llm.model.config.vocab_size, size=(count, workload.prompt_tokens)).tolist()
+
+    options: dict[str, Any] = {"n": workload.n, "top_p": workload.top_p, "ignore_eos": True, "seed": 0}
+    compiled = preemptions = 0
+    if workload.start == "warm":
+        llm.warmup(fresh_prompts(), max_tokens=workload.new_tokens, **options)
+        # A program's first call loads it. A run that lasts until all prompts are in calls the same ones.
+        prompts = min(workload.prompts, llm.limits.max_batch)
+        steps = prompts * workload.prompt_tokens // llm.limits.max_batch_tokens + 3
+        llm.generate(fresh_prompts(prompts), max_tokens=min(steps, workload.new_tokens), **options)
+        compiled, preemptions = llm.stats.programs_compiled, llm.stats.preemptions
+    else:
+        jax.clear_caches()
+
+    times = []
+    with _without_compilation_cache() if workload.start == "cold" else contextlib.nullcontext():
+        for batch in [fresh_prompts() for _ in range(workload.repeats)]:
+            started = time.perf_counter()
+            completions = llm.generate(batch, max_tokens=workload.new_tokens, **options)
+            times.append(time.perf_counter() - started)
+    tokens, seconds = sum(len(completion.tokens) for completion in completions), statistics.median(times)
+    if tokens != workload.prompts * workload.n * workload.new_tokens:
+        raise ValueError(f"max_len is {llm.limits.max_len}, too short for this workload")
+    return {
+        "seconds": seconds,
+        "tokens_per_second": tokens / seconds,
+        "programs_compiled": llm.stats.programs_compiled - compiled,
+        "preemptions": llm.stats.preemptions - preemptions,
+        "cache_tokens": llm.limits.pages * llm.limits.page_size,
+    }
+
+
+@contextlib.contextmanager
+def _without_compilation_cache() -> Iterator[None]:
+    def enable(enabled: bool) -> None:
+        jax.config.update("jax_enable_compilation_cache", enabled)
+        compilation_cache.reset_cache()
+
+    before = jax.config.values["jax_enable_compilation_cache"]
+    enable(False)
+    try:
+        yield
+    finally:
+        enable(before)
+
+
+def _memory(model: Model) -> dict[str, Any]:
+    """The device, the model's bytes on it, and the process's peaks so far."""
+    device = model.mesh.local_devices[0]
+    rss_unit = 1 if sys.platform == "darwin" else 1024
+    return {
+        "device": device.device_kind,
+        "kernels": model.kernels,
+        "model_bytes": sum(array.addressable_shards[0].data.nbytes for array in jax.tree.leaves(model)),
+        "peak_device_bytes": (device.memory_stats() or {}).get("peak_bytes_in_use"),
+        "peak_host_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * rss_unit,
+    }
+
+
+def summary(result: Mapping[str, Any]) -> str:
+    notes = [
+        f"{result[key]} {key.replace('_', ' ')}"
+        for key in ("programs_compiled", "preemptions")
+        if result[key]
+    ]
+    return (
+        f"{result['name']:15}{result['tokens_per_second']:10,.1f} tok/s{result['seconds'] * 1e3:11,.1f} ms   "
+        + ", ".join([f"model {result['model_bytes'] / 1e9:.2f} GB on {result['device']}", *notes])
+    )
