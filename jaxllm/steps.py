@@ -15,6 +15,8 @@ from jaxllm.model.contexts import Paged, WholeSequences
 from jaxllm.model.parameters import Model
 from jaxllm.model.transformer import on_shards, transform, unembed
 from pallas_kernels.attention import locate_rows
+from pallas_kernels.backend import TOKEN_MULTIPLE
+from pallas_kernels.padding import pad_to, round_up
 
 REPLICATED = PartitionSpec()
 
@@ -34,8 +36,11 @@ def to_logits(model: Model, hidden: Float[Array, "rows hidden"]) -> Float32[Arra
 
 
 def _local_step(model: Model, pages: Pages, tokens: Array, batch: RaggedBatch) -> tuple[Array, Pages]:
-    context = Paged(locate_rows(batch, tokens.shape[0]).position, batch, model.kernels)
-    return transform(model, tokens, context, pages)
+    # Padded once here, and not before each of the kernel's calls.
+    padded = pad_to(tokens, round_up(len(tokens), TOKEN_MULTIPLE[model.kernels]))
+    context = Paged(locate_rows(batch, len(padded)).position, batch, model.kernels)
+    hidden, pages = transform(model, padded, context, pages)
+    return hidden[: len(tokens)], pages
 
 
 def append_rows(

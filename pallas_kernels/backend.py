@@ -9,6 +9,7 @@ from jax.typing import DTypeLike
 Backend = Literal["hopper", "xla"]
 
 OLDEST_JAX_FOR_HOPPER = (0, 11, 2)
+TOKEN_MULTIPLE = {"hopper": 8, "xla": 1}  # A back end pads other numbers of tokens.
 
 
 def choose_backend(device: jax.Device, dtype: DTypeLike, requested: str = "auto") -> Backend:

@@ -15,6 +15,8 @@ from pallas_kernels.matmul.reference import Activation, apply_gate
 
 def normalize(x: Float[Array, "... size"], norm: Norm, eps: float) -> Float32[Array, "... size"]:
     x = x.astype(jnp.float32)
+    if norm.bias is not None:
+        return normalize(x - x.mean(-1, keepdims=True), Norm(norm.scale), eps) + norm.bias
     return x * lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + eps) * norm.scale
 
 
@@ -52,14 +54,26 @@ def project(
 
 
 def project_and_reduce(
-    x: Float[Array, "tokens inputs"], linear: Linear, axis: Axis, placement: Placement
+    x: Float[Array, "tokens inputs"],
+    linear: Linear,
+    axis: Axis,
+    placement: Placement,
+    residual: Float[Array, "tokens hidden"] | None = None,
 ) -> Float[Array, "tokens hidden"]:
-    """The projection of an `x` whose columns are split along `axis`, summed over the devices."""
+    """The projection of an `x` whose columns are split along `axis`, summed over the devices, plus `residual`."""
     split = axis in placement.split_axes
     if split and linear.order is not None:
         x = lax.all_gather(x, MODEL, axis=1, tiled=True)
-    (y,) = project(x, [linear.replace(bias=None)], placement, out_dtype=residual_dtype(placement))
-    return _add_bias(lax.psum(y, MODEL) if split else y, linear)
+    (y,) = matmul(
+        _reorder(x.astype(placement.dtype), linear),
+        [linear.weight],
+        backend=placement.kernels,
+        residual=None if split else residual,
+        out_dtype=residual_dtype(placement),
+    )
+    if split:
+        y = lax.psum(y, MODEL) if residual is None else residual + lax.psum(y, MODEL)
+    return _add_bias(y, linear)
 
 
 def residual_dtype(placement: Placement) -> DTypeLike:

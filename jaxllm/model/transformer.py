@@ -1,6 +1,7 @@
 """The one transformer, over a flat run of tokens. It runs inside `shard_map`."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
@@ -12,10 +13,12 @@ from jaxtyping import Array, Float, Float32, Int32
 
 from jaxllm.model.config import Config, LayerConfig
 from jaxllm.model.layers import embed, normalize, project, project_and_reduce, residual_dtype
-from jaxllm.model.parameters import Layer, Linear, Model, partition_specs
+from jaxllm.model.parameters import Layer, Linear, Model, Norm, partition_specs
 from jaxllm.model.placement import MODEL, Placement
 from jaxllm.model.rope import rotate
 from pallas_kernels.attention import Scoring
+
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {"silu": jax.nn.silu, "gelu_tanh": jax.nn.gelu}
 
 
 class Context(Protocol):
@@ -23,6 +26,11 @@ class Context(Protocol):
 
     @property
     def positions(self) -> Int32[Array, " tokens"]: ...
+
+    @property
+    def horizons(self) -> Int32[Array, " tokens"] | None:
+        """The length that each token's sequence may reach, for RoPE that depends on it."""
+        ...
 
     def attend(self, q: Array, k: Array, v: Array, state: Any, scoring: Scoring) -> tuple[Array, Any]:
         """Attention's output, and the layer's new state."""
@@ -40,7 +48,7 @@ def transform(
     model: Model, tokens: Int32[Array, " tokens"], context: Context, states: Sequence[Any]
 ) -> tuple[Float[Array, "tokens hidden"], tuple[Any, ...]]:
     """The residual stream after the last block, and each layer's new state."""
-    x = embed(model.embedding, tokens, model.placement).astype(residual_dtype(model.placement))
+    x = enter(model, tokens, context.positions)
     new_states = []
     for layer, spec, state in zip(model.layers, model.config.layers, states, strict=True):
         x, state = _block(x, layer, state, context, spec, model.config, model.placement)
@@ -48,13 +56,24 @@ def transform(
     return x, tuple(new_states)
 
 
+def enter(
+    model: Model, tokens: Int32[Array, " tokens"], positions: Int32[Array, " tokens"]
+) -> Float[Array, "tokens hidden"]:
+    """The residual stream before the first block."""
+    x = embed(model.embedding, tokens, model.placement).astype(residual_dtype(model.placement))
+    if model.position_embedding is not None:
+        x += model.position_embedding.at[positions].get(mode="clip")
+    return x * model.config.embedding_scale
+
+
 def unembed(model: Model, x: Float[Array, "rows hidden"]) -> Float32[Array, "rows vocab"]:
-    x = normalize(x, model.final_norm, model.config.norm_eps)
+    x = normalize(x, model.final_norm, model.config.norm_eps) * model.config.logit_scale
     head = Linear(model.embedding) if model.head is None else model.head
     (logits,) = project(x, [head], model.placement, out_dtype=jnp.float32)
     if "vocab" in model.placement.split_axes:
         logits = lax.all_gather(logits, MODEL, axis=1, tiled=True)
-    return logits
+    cap = model.config.logit_cap
+    return logits if cap is None else cap * jnp.tanh(logits / cap)
 
 
 def local_kv_heads(spec: LayerConfig, placement: Placement) -> int:
@@ -73,14 +92,49 @@ def _block(
     config: Config,
     placement: Placement,
 ) -> tuple[Float[Array, "tokens hidden"], Any]:
+    x, state = add_attention(x, layer, state, context, spec, config, placement)
+    return add_mlp(x, layer, spec, config, placement), state
+
+
+def add_attention(
+    x: Float[Array, "tokens hidden"],
+    layer: Layer,
+    state: Any,
+    context: Context,
+    spec: LayerConfig,
+    config: Config,
+    placement: Placement,
+) -> tuple[Float[Array, "tokens hidden"], Any]:
     normed = normalize(x, layer.attention_norm, config.norm_eps)
     q, k, v = _queries_keys_values(normed, layer, context, spec, config, placement)
     attended, state = context.attend(q, k, v, state, spec.scoring)
-    x += project_and_reduce(attended.reshape(x.shape[0], -1), layer.o, "heads", placement)
+    branch = project_and_reduce(attended.reshape(x.shape[0], -1), layer.o, "heads", placement)
+    return _add_branch(x, branch, layer.attention_out_norm, config), state
 
-    normed = normalize(x, layer.mlp_norm, config.norm_eps)
-    (gated,) = project(normed, [layer.gate, layer.up], placement, gate=jax.nn.silu)
-    return x + project_and_reduce(gated, layer.down, "mlp", placement), state
+
+def add_mlp(
+    x: Float[Array, "tokens hidden"], layer: Layer, spec: LayerConfig, config: Config, placement: Placement
+) -> Float[Array, "tokens hidden"]:
+    activations = mlp_activations(normalize(x, layer.mlp_norm, config.norm_eps), layer, spec, placement)
+    branch = project_and_reduce(activations, layer.down, "mlp", placement)
+    return _add_branch(x, branch, layer.mlp_out_norm, config)
+
+
+def mlp_activations(
+    x: Float[Array, "tokens hidden"], layer: Layer, spec: LayerConfig, placement: Placement
+) -> Float[Array, "tokens mlp"]:
+    activation = ACTIVATIONS[spec.activation]
+    if layer.gate is None:
+        return activation(project(x, [layer.up], placement, out_dtype=jnp.float32)[0])
+    return project(x, [layer.gate, layer.up], placement, gate=activation)[0]
+
+
+def _add_branch(x: Array, branch: Array, norm: Norm | None, config: Config) -> Array:
+    if norm is not None:
+        branch = normalize(branch, norm, config.norm_eps)
+    if config.branch_scale != 1:
+        branch = branch.astype(jnp.float32) * config.branch_scale
+    return x + branch.astype(x.dtype)
 
 
 def _queries_keys_values(
@@ -98,5 +152,8 @@ def _queries_keys_values(
         k, v = (lax.dynamic_slice_in_dim(y, head, 1, axis=1) for y in (k, v))
     if layer.q_norm is not None and layer.k_norm is not None:
         q, k = normalize(q, layer.q_norm, config.norm_eps), normalize(k, layer.k_norm, config.norm_eps)
-    q, k = (rotate(y, context.positions, spec.rope).astype(v.dtype) for y in (q, k))
-    return q, k, v
+    if spec.rope is not None:
+        q, k = (rotate(y, context.positions, context.horizons, spec.rope) for y in (q, k))
+    if spec.log_n_base is not None:
+        q *= jnp.maximum(jnp.log1p(context.positions) / math.log(spec.log_n_base), 1)[:, None, None]
+    return q.astype(v.dtype), k.astype(v.dtype), v

@@ -122,9 +122,9 @@ def paged_attention(
         out *= _per_row(1 / jnp.maximum(total, -1 / MASKED), dim)
         scatter_rows(outputs[0], out_rows, out.astype(outputs[0].dtype))
         if t.splits > 1:
-            scatter_rows(outputs[1], out_rows, _per_row(peak * to_log2 + jnp.log2(total), 8))
+            scatter_rows(outputs[1], out_rows, _per_row(peak * to_log2 + jnp.log2(total), dim))
 
-    partial = [jax.ShapeDtypeStruct((t.splits * tokens * heads, size), jnp.float32) for size in (dim, 8)]
+    partial = [jax.ShapeDtypeStruct((t.splits * tokens * heads, dim), jnp.float32)] * 2
     (outputs,) = plgpu.kernel(
         kernel,
         out_type=[partial if t.splits > 1 else [jax.ShapeDtypeStruct((tokens * heads, dim), q.dtype)]],
@@ -222,10 +222,10 @@ def _add_values(
 
 
 def _merge_splits(
-    outs: Float32[Array, "splits*rows dim"], log2_totals: Float32[Array, "splits*rows 8"], splits: int
+    outs: Float32[Array, "splits*rows dim"], log2_totals: Float32[Array, "splits*rows dim"], splits: int
 ) -> Float32[Array, "rows dim"]:
-    # Unrolled, so that XLA makes it one elementwise kernel.
-    logs = jnp.split(log2_totals[:, :1], splits)
+    # Unrolled and with no broadcast, or XLA makes it several kernels.
+    logs = jnp.split(log2_totals, splits)
     peak = functools.reduce(jnp.maximum, logs)
     weights = [jnp.exp2(log - peak) for log in logs]
     return sum(weight * out for weight, out in zip(weights, jnp.split(outs, splits), strict=True)) / sum(

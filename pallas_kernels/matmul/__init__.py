@@ -31,31 +31,41 @@ def matmul(
     *,
     backend: Backend,
     gate: Activation | None = None,
+    residual: Float[Array, "tokens outputs"] | None = None,
     out_dtype: DTypeLike | None = None,
 ) -> tuple[Float[Array, "tokens _"], ...]:
     """The product of `x` with each weight, in one launch where the weights are of one kind.
 
     With `gate`, there are two weights and one result: `gate(first product) * second product`.
+    With `residual`, there is one weight, and the result is `residual + product`.
     """
     for weight in weights:
         if weight.shape[1] != x.shape[1]:
             raise ValueError(f"x has {x.shape[1]} inputs, but a weight has {weight.shape[1]}")
+    if gate and (len(weights) != 2 or weights[0].shape != weights[1].shape):
+        raise ValueError("a gate needs two weights of one shape")
+    if residual is not None and [residual.shape] != [(len(x), weight.shape[0]) for weight in weights]:
+        raise ValueError("a residual needs one weight, and the shape of the product")
     run = _hopper_matmul if backend == "hopper" else reference.matmul
-    return run(x, tuple(weights), gate, out_dtype or x.dtype)
+    return run(x, tuple(weights), residual, gate, out_dtype or x.dtype)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(2, 3))
+@functools.partial(jax.custom_jvp, nondiff_argnums=(3, 4))
 def _hopper_matmul(
-    x: Array, weights: tuple[Weight, ...], gate: Activation | None, out_dtype: DTypeLike
+    x: Array,
+    weights: tuple[Weight, ...],
+    residual: Array | None,
+    gate: Activation | None,
+    out_dtype: DTypeLike,
 ) -> tuple[Array, ...]:
     from pallas_kernels.matmul import hopper, tiling  # Mosaic GPU is not importable everywhere.
 
     if len({tiling.kind_of(weight) for weight in weights}) > 1:
-        products = tuple(_hopper_matmul(x, (weight,), None, out_dtype)[0] for weight in weights)
+        products = tuple(_hopper_matmul(x, (weight,), None, None, out_dtype)[0] for weight in weights)
         return reference.apply_gate(products, gate)
     if not tiling.suits_kernel(x, weights[0]):
-        return reference.matmul(x, weights, gate, out_dtype)
-    return hopper.matmul(x, weights, gate, out_dtype)
+        return reference.matmul(x, weights, residual, gate, out_dtype)
+    return hopper.matmul(x, weights, residual, gate, out_dtype)
 
 
 @_hopper_matmul.defjvp

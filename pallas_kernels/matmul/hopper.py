@@ -11,6 +11,7 @@ in pairs, and the second hands its product to the first.
 
 import functools
 import itertools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +24,7 @@ from jaxtyping import Array, BFloat16, Float, Float32
 from pallas_kernels import mosaic
 from pallas_kernels.matmul.records import DEPTH, ROWS
 from pallas_kernels.matmul.reference import Activation
-from pallas_kernels.matmul.registers import dequantize, store_transposed
+from pallas_kernels.matmul.registers import dequantize, load_transposed, store_transposed
 from pallas_kernels.matmul.tiling import Tiling, choose_tiling
 from pallas_kernels.matmul.weight import PackedWeight, Weight
 from pallas_kernels.mosaic import BF16_TILES, F32_TILES, WGMMA, Index, Ref
@@ -34,6 +35,7 @@ from pallas_kernels.padding import pad_to, round_up
 def matmul(
     x: BFloat16[Array, "tokens inputs"],
     weights: tuple[Weight, ...],
+    residual: Float[Array, "tokens outputs"] | None,
     gate: Activation | None,
     out_dtype: DTypeLike,
     tiling: Tiling | None = None,
@@ -49,6 +51,7 @@ def matmul(
     def kernel(
         x_gmem: Ref,
         w_gmems: list[Ref],
+        residual_gmem: Ref,
         out_gmem: Ref,
         x_then_products: Ref,
         w_smem: Ref,
@@ -66,6 +69,7 @@ def matmul(
         tile = lax.axis_index("tiles") * t.warpgroups + wg
         out_tile = lax.min(lax.div(tile, 2), tiles // 2 - 1) if gate else lax.min(tile, tiles - 1)
         tile = out_tile + lax.rem(wg, 2) * (tiles // 2) if gate else out_tile
+        own_outputs = token_span, pl.ds(out_tile * ROWS, ROWS)
         steps = jnp.clip(all_steps - part * part_steps, 0, part_steps)
 
         def span(step: Index, length: int) -> pl.Slice:
@@ -116,10 +120,12 @@ def matmul(
         y = pl.run_scoped(accumulate, plgpu.ACC((ROWS, t.tokens), jnp.float32))
 
         def store(y: Float32[Array, "ROWS tokens"]) -> None:
-            store_transposed(y, out_gmem.at[token_span, pl.ds(out_tile * ROWS, ROWS)], packed is not None)
+            store_transposed(y, out_gmem.at[own_outputs], packed is not None)
 
         def finish() -> None:
             total = y
+            if residual is not None:
+                total += load_transposed(residual_gmem.at[own_outputs], packed is not None)
             if t.split > 1:
                 plgpu.barrier_wait(summed)
                 for other in range(t.split - 1):
@@ -142,9 +148,10 @@ def matmul(
 
     token_tiles = pl.cdiv(tokens, t.tokens)
     out_tiles = first_tiles[:2] if gate else first_tiles
+    out_shape = token_tiles * t.tokens, out_tiles[-1] * ROWS
     out = plgpu.kernel(
         kernel,
-        out_type=jax.ShapeDtypeStruct((token_tiles * t.tokens, out_tiles[-1] * ROWS), out_dtype),
+        out_type=jax.ShapeDtypeStruct(out_shape, out_dtype),
         scratch_types=_scratch(t, record, packed is not None, gate is not None),
         grid=(token_tiles, pl.cdiv(tiles, t.warpgroups)),
         grid_names=("tokens", "tiles"),
@@ -157,12 +164,15 @@ def matmul(
     )(
         pad_to(x, round_up(tokens, 8), round_up(inputs, 64)),
         [w.arrays[0].reshape(len(w.arrays[0]), -1) if isinstance(w, PackedWeight) else w for w in weights],
+        None if residual is None else pad_to(residual, *out_shape),
     )
     starts = [first * ROWS for first in out_tiles[:-1]]
     return tuple(out[:tokens, start : start + w.shape[0]] for start, w in zip(starts, weights, strict=False))
 
 
-def _store_gated(y: Float32[Array, "ROWS tokens"], gate: Activation, products: Ref, store) -> None:
+def _store_gated(
+    y: Float32[Array, "ROWS tokens"], gate: Activation, products: Ref, store: Callable[[Array], None]
+) -> None:
     pair, is_gate = lax.div(lax.axis_index("warpgroup"), 2), lax.rem(lax.axis_index("warpgroup"), 2) == 0
     mosaic.block_barrier()  # The products take the place of the tokens.
 

@@ -34,6 +34,7 @@ def unpack(weight: PackedWeight) -> Codes:
 def matmul(
     x: Float[Array, "tokens inputs"],
     weights: tuple[Weight, ...],
+    residual: Float[Array, "tokens outputs"] | None,
     gate: Activation | None,
     out_dtype: DTypeLike,
 ) -> tuple[Float[Array, "tokens _"], ...]:
@@ -47,6 +48,8 @@ def matmul(
             preferred_element_type=out_dtype,
         )
 
+    if residual is not None:
+        return ((residual + product(weights[0])).astype(out_dtype),)
     return apply_gate(tuple(map(product, weights)), gate)
 
 

@@ -1,5 +1,6 @@
 """Moving the matmul's operands into registers and its result out, a thread at a time."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -7,7 +8,7 @@ import numpy as np
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
-from jaxlib.mlir.dialects import arith, memref, vector
+from jaxlib.mlir.dialects import arith, vector
 from jaxtyping import Array, BFloat16, Float32
 
 from pallas_kernels.matmul.records import DEPTH, ROWS, stored_group, value_words
@@ -75,28 +76,63 @@ def dequantize(record: Ref, weight: PackedWeight) -> BFloat16[Array, "ROWS DEPTH
     return run(record)
 
 
+def load_transposed(source: Ref, rows_paired: bool) -> Float32[Array, "ROWS tokens"]:
+    """Reads `source.T` from global memory. `rows_paired` puts its rows in a record's order."""
+    result = plgpu.ShapeDtypeStruct(source.shape[::-1], jnp.float32, layout=WGMMA)
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(),), return_type=result)
+    def run(_: Any, source: ir.Value) -> mgpu.FragmentedArray:
+        element, f32 = ir.MemRefType(source.type).element_type, ir.F32Type.get()
+        registers = np.empty(mgpu.WGMMA_LAYOUT.registers_shape(result.shape), object)
+        for column_tile, halves in enumerate(registers.reshape(-1, 2)):
+            columns = []
+            for token in _own_tokens(column_tile):
+                values = []
+                for row, count in _own_rows(rows_paired):
+                    run_type, alignment = (
+                        ir.VectorType.get((count,), element),
+                        count * mgpu.bytewidth(element),
+                    )
+                    loaded = vector.load(run_type, source, [token, row], alignment=alignment)
+                    values += [vector.extract(loaded, [], [i]) for i in range(count)]
+                columns.append(values if element == f32 else [arith.extf(f32, value) for value in values])
+            for half, values in enumerate(zip(*columns, strict=True)):
+                halves[half] = _join(values)
+        return mgpu.FragmentedArray(_registers=registers, _layout=mgpu.WGMMA_LAYOUT, _is_signed=None)
+
+    return run(source)
+
+
 def store_transposed(y: Float32[Array, "ROWS tokens"], out: Ref, rows_paired: bool) -> None:
     """Writes `y.T` to global memory. `rows_paired` says that its rows are in a record's order."""
 
     @plgpu.inline_mgpu(arg_types=(WGMMA, plgpu.RefType()))
     def run(_: Any, y: mgpu.FragmentedArray, out: ir.Value) -> None:
         element = ir.MemRefType(out.type).element_type
-        row_pair = arith.divui(thread_in_warpgroup(), index(4))
         for column_tile, halves in enumerate(y.registers.reshape(-1, 2)):
-            for column in range(2):
-                token = arith.addi(first_column(), index(8 * column_tile + column))
-                values = [vector.extract(half, [], [column]) for half in halves]
-                pair = vector.from_elements(ir.VectorType.get((2,), y.mlir_dtype), values)
-                if element != y.mlir_dtype:
-                    pair = arith.truncf(ir.VectorType.get((2,), element), pair)
-                if rows_paired:
-                    at = [token, arith.muli(row_pair, index(2))]
-                    vector.store(pair, out, at, alignment=2 * mgpu.bytewidth(element))
-                    continue
-                # Warp w holds the rows from 16 w, and a thread's two are eight apart.
-                row = arith.addi(row_pair, arith.andi(row_pair, index(~7)))
-                for half in range(2):
-                    at = [token, arith.addi(row, index(8 * half))]
-                    memref.store(vector.extract(pair, [], [half]), out, at)
+            for column, token in enumerate(_own_tokens(column_tile)):
+                values = (vector.extract(half, [], [column]) for half in halves)
+                for row, count in _own_rows(rows_paired):
+                    stored = _join([next(values) for _ in range(count)])
+                    if element != y.mlir_dtype:
+                        stored = arith.truncf(ir.VectorType.get((count,), element), stored)
+                    vector.store(stored, out, [token, row], alignment=count * mgpu.bytewidth(element))
 
     run(y, out)
+
+
+def _own_tokens(column_tile: int) -> list[ir.Value]:
+    return [arith.addi(first_column(), index(8 * column_tile + column)) for column in range(2)]
+
+
+def _own_rows(rows_paired: bool) -> list[tuple[ir.Value, int]]:
+    """This thread's two outputs, as the start and the length of each run of them."""
+    row_pair = arith.divui(thread_in_warpgroup(), index(4))
+    if rows_paired:
+        return [(arith.muli(row_pair, index(2)), 2)]
+    row = arith.addi(row_pair, arith.andi(row_pair, index(~7)))  # Warp w holds the 16 rows from 16 w.
+    return [(row, 1), (arith.addi(row, index(8)), 1)]
+
+
+def _join(values: Sequence[ir.Value]) -> ir.Value:
+    return vector.from_elements(ir.VectorType.get((len(values),), values[0].type), list(values))

@@ -22,6 +22,7 @@ class Product:
     group: int = 128
     scale_dtype: str = "bfloat16"
     gate: str | None = None
+    residual: bool = False
     out_dtype: str = "bfloat16"
 
     def weight(self, rng, outputs):
@@ -39,7 +40,8 @@ class Product:
     def arguments(self):
         rng = np.random.default_rng(0)
         x = rng.normal(size=(self.tokens, self.inputs)).astype(jnp.bfloat16)
-        return x, [self.weight(rng, outputs) for outputs in self.outputs]
+        residual = rng.normal(size=(self.tokens, self.outputs[0])).astype(jnp.dtype(self.out_dtype))
+        return x, [self.weight(rng, outputs) for outputs in self.outputs], residual if self.residual else None
 
     @property
     def options(self):
@@ -50,7 +52,7 @@ PRODUCTS = {
     "one token, three weights": Product(1, 4096, (512, 128, 128)),
     "inputs and outputs that fill no tile": Product(3, 200, (72, 8, 100), group=32),
     "a short last group": Product(9, 576, (576, 192), scale_dtype="float16"),
-    "an odd number of records": Product(16, 29568, (128,), group=64, scale_dtype="float16"),
+    "an odd number of records": Product(16, 29568, (128,), group=64, scale_dtype="float16", residual=True),
     "one record": Product(8, 64, (64,), group=64),
     "per channel": Product(24, 1000, (320,), group=1000, scale_dtype="float32"),
     "groups of 16": Product(40, 384, (192,), group=16),
@@ -61,8 +63,10 @@ PRODUCTS = {
     "gated chunk": Product(100, 896, (4864, 4864), gate="silu"),
     "gated prefill": Product(1100, 640, (1216, 1216), gate="silu", group=32),
     "a chunk": Product(128, 2048, (1024, 64)),
-    "a long chunk": Product(250, 1536, (576,), out_dtype="float32"),
+    "a long chunk": Product(250, 1536, (576,), out_dtype="float32", residual=True),
     "prefill": Product(2051, 1152, (1088, 192), scale_dtype="float16"),
+    "prefill with a residual": Product(777, 384, (200,), residual=True),
+    "float with a residual": Product(7, 1536, (576,), bits=16, residual=True),
     "int8": Product(4, 1280, (192,), bits=8, scale_dtype="float16"),
     "int8 per channel, gated": Product(300, 576, (136, 136), bits=8, group=576, gate="silu"),
     "float head": Product(1, 576, (49152 // 4 + 8,), bits=16, out_dtype="float32"),

@@ -16,9 +16,11 @@ LEFT_TO_XLA = {"groups too small for the kernel", "float that fills no tile"}
 @pytest.mark.parametrize("name", [name for name in PRODUCTS if name not in LEFT_TO_XLA])
 def test_matmul_compiles(name):
     case = PRODUCTS[name]
-    x, weights = case.arguments()
+    x, weights, residual = case.arguments()
     weights = [jax.eval_shape(lambda w: pack(w, "hopper"), w) if isinstance(w, Codes) else w for w in weights]
-    compiled = compile_for_h100(lambda x, w: matmul(x, w, backend="hopper", **case.options), x, weights)
+    compiled = compile_for_h100(
+        lambda x, w, r: matmul(x, w, backend="hopper", residual=r, **case.options), x, weights, residual
+    )
     assert compiled.as_text().count('custom_call_target="mosaic_gpu') == 1
 
 

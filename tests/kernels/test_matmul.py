@@ -34,10 +34,16 @@ def relative_error(actual, expected, axis=None):
 @pytest.mark.parametrize("name", PRODUCTS)
 def test_products_match_float64(name, backend):
     case = PRODUCTS[name]
-    x, weights = case.arguments()
-    run = jax.jit(lambda x, weights: matmul(x, packed(weights, backend), backend=backend, **case.options))
+    x, weights, residual = case.arguments()
+    run = jax.jit(
+        lambda x, weights: matmul(
+            x, packed(weights, backend), backend=backend, residual=residual, **case.options
+        )
+    )
     actual = run(x, weights)
     expected = [x.astype(np.float64) @ in_float64(weight).T for weight in weights]
+    if case.residual:
+        expected[0] += residual
     if case.gate:
         expected = [ACTIVATIONS[case.gate](expected[0]) * expected[1]]
     for y, reference, again in zip(actual, expected, run(x, weights), strict=True):
@@ -50,7 +56,7 @@ def test_products_match_float64(name, backend):
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("bits", [4, 8])
 def test_float16_scales_are_not_rounded_first(backend, bits):
-    _, (codes,) = Product(256, 256, (64,), bits=bits, scale_dtype="float16").arguments()
+    _, (codes,), _ = Product(256, 256, (64,), bits=bits, scale_dtype="float16").arguments()
     (rows,) = matmul(jnp.eye(256, dtype=jnp.bfloat16), [pack(codes, backend)], backend=backend)
     rounded_once = in_float64(codes).astype(jnp.bfloat16)
     assert (np.asarray(rows).T == rounded_once).mean() > 0.99
@@ -58,8 +64,8 @@ def test_float16_scales_are_not_rounded_first(backend, bits):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_weights_of_different_kinds_share_a_call(backend):
-    x, (first,) = Product(5, 256, (128,)).arguments()
-    _, (second,) = Product(5, 256, (128,), bits=16).arguments()
+    x, (first,), _ = Product(5, 256, (128,)).arguments()
+    _, (second,), _ = Product(5, 256, (128,), bits=16).arguments()
     (y,) = matmul(jnp.asarray(x), packed([first, second], backend), backend=backend, gate=jax.nn.silu)
     gates, values = (x.astype(np.float64) @ in_float64(weight).T for weight in (first, second))
     assert relative_error(y, ACTIVATIONS["silu"](gates) * values) < 1e-2
@@ -67,7 +73,7 @@ def test_weights_of_different_kinds_share_a_call(backend):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_gradient_flows_through_a_packed_weight(backend):
-    x, (codes,) = Product(5, 256, (128,)).arguments()
+    x, (codes,), _ = Product(5, 256, (128,)).arguments()
     weight = pack(codes, backend)
     gradient = jax.grad(lambda x: matmul(x, [weight], backend=backend)[0].astype(jnp.float32).sum())(x)
     assert relative_error(gradient, np.ones((5, 128)) @ in_float64(codes)) < 4e-3
