@@ -122,7 +122,9 @@ def _prefill_and_fork(
     shared, own = -(-length // PAGE_SIZE), -(-max_tokens // PAGE_SIZE) + 1
     pages = local_pages(model, batch * (shared + n * own), PAGE_SIZE, kv_dtype)
     prompt_table = jnp.arange(batch * shared, dtype=jnp.int32).reshape(batch, shared)
-    logits, pages = append_rows(model, pages, prompt_table, prompts, jnp.zeros_like(lengths), lengths)
+    logits, pages = append_rows(
+        model, pages, prompt_table, prompts, jnp.zeros_like(lengths), lengths, lengths + max_tokens
+    )
 
     first_shared = prompt_table[:, :1].repeat(n, axis=0)
     first_own = batch * shared + own * jnp.arange(batch * n, dtype=jnp.int32)[:, None]
@@ -166,7 +168,9 @@ def _decode_loop(
         step, pages, out = state
         last = lax.dynamic_slice_in_dim(out.tokens, step - 1, 1, axis=1)
         new = (~(out.stopped | out.failed)).astype(jnp.int32)
-        logits, pages = append_rows(model, pages, page_table, last, prompt_lengths + step - 1, new)
+        logits, pages = append_rows(
+            model, pages, page_table, last, prompt_lengths + step - 1, new, prompt_lengths + max_tokens
+        )
         return step + 1, pages, record(step, logits, out)
 
     ids, floats = (jnp.zeros((len(keys), max_tokens), dtype) for dtype in (jnp.int32, jnp.float32))

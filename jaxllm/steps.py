@@ -22,12 +22,19 @@ REPLICATED = PartitionSpec()
 
 
 def ragged_step(
-    model: Model, pages: Pages, tokens: Int32[Array, " tokens"], batch: RaggedBatch
+    model: Model,
+    pages: Pages,
+    tokens: Int32[Array, " tokens"],
+    batch: RaggedBatch,
+    horizons: Int32[Array, " sequences"] | None = None,
 ) -> tuple[Float[Array, "tokens hidden"], Pages]:
-    """Runs a flat run of tokens and appends them to their sequences' pages. Call it under `jit`."""
+    """Runs a flat run of tokens and appends them to their sequences' pages. Call it under `jit`.
+
+    `horizons` are the lengths that the sequences may reach, which some kinds of RoPE need.
+    """
     pool = pages_spec(model.placement)
-    step = on_shards(_local_step, model, (pool, REPLICATED, REPLICATED), (REPLICATED, pool))
-    return step(pages, tokens, batch)
+    step = on_shards(_local_step, model, (pool, REPLICATED, REPLICATED, REPLICATED), (REPLICATED, pool))
+    return step(pages, tokens, batch, horizons)
 
 
 def to_logits(model: Model, hidden: Float[Array, "rows hidden"]) -> Float32[Array, "rows vocab"]:
@@ -35,10 +42,15 @@ def to_logits(model: Model, hidden: Float[Array, "rows hidden"]) -> Float32[Arra
     return on_shards(unembed, model, (REPLICATED,), REPLICATED)(hidden)
 
 
-def _local_step(model: Model, pages: Pages, tokens: Array, batch: RaggedBatch) -> tuple[Array, Pages]:
+def _local_step(
+    model: Model, pages: Pages, tokens: Array, batch: RaggedBatch, horizons: Array | None
+) -> tuple[Array, Pages]:
     # Padded once here, and not before each of the kernel's calls.
     padded = pad_to(tokens, round_up(len(tokens), TOKEN_MULTIPLE[model.kernels]))
-    context = Paged(locate_rows(batch, len(padded)).position, batch, model.kernels)
+    rows = locate_rows(batch, len(padded))
+    context = Paged(
+        rows.position, batch, model.kernels, None if horizons is None else horizons[rows.sequence]
+    )
     hidden, pages = transform(model, padded, context, pages)
     return hidden[: len(tokens)], pages
 
@@ -50,13 +62,14 @@ def append_rows(
     tokens: Int32[Array, "batch length"],
     cached: Int32[Array, " batch"],
     new: Int32[Array, " batch"],
+    horizons: Int32[Array, " batch"],
     all_logits: bool = False,
 ) -> tuple[Float32[Array, "batch *length vocab"], Pages]:
     """The step on right-padded rows, inside `shard_map`. Logits are 0 where there is no token."""
     rows, length = tokens.shape
     starts = jnp.arange(rows, dtype=jnp.int32) * length
     batch = RaggedBatch(page_table, starts, cached, new, length)
-    hidden, pages = _local_step(model, pages, tokens.reshape(-1), batch)
+    hidden, pages = _local_step(model, pages, tokens.reshape(-1), batch, horizons)
     if all_logits:
         logits, real = unembed(model, hidden).reshape(rows, length, -1), jnp.arange(length) < new[:, None]
     else:
@@ -128,7 +141,8 @@ def _append(
         fits = (new >= 0) & (new <= length) & (cached + new <= cache.max_len)
         new = jnp.where(fits, new, 0)
         page_table = jnp.arange(pages[0].entries.shape[0], dtype=jnp.int32).reshape(rows, -1)
-        logits, pages = append_rows(model, pages, page_table, tokens, cached, new, all_logits)
+        horizons = jnp.full(rows, cache.max_len, jnp.int32)
+        logits, pages = append_rows(model, pages, page_table, tokens, cached, new, horizons, all_logits)
         return jnp.where(fits.reshape(-1, *[1] * (logits.ndim - 1)), logits, jnp.nan), pages, cached + new
 
     axis = model.placement.row_axis(tokens.shape[0])

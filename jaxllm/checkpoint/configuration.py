@@ -1,21 +1,45 @@
 """From a Hugging Face config.json to a Config."""
 
+import copy
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from jaxllm.checkpoint.families import FAMILIES, Settings
+from jaxllm.checkpoint.families import FAMILIES, Family, Settings
 from jaxllm.checkpoint.files import read_json
-from jaxllm.checkpoint.frequencies import read_rope
+from jaxllm.checkpoint.frequencies import longest_sequence, make_rope, rope_parameters
 from jaxllm.inputs import check_count
-from jaxllm.model.config import Config, LayerConfig
+from jaxllm.model.config import Config, LayerConfig, Origin
 from pallas_kernels.attention import Scoring
 
 ConfigSource = str | os.PathLike | Mapping[str, Any] | Config
 
 # A wheel has the shapes inside the package; a checkout has them beside it.
 SHAPE_FOLDERS = tuple(parent / "configs" for parent in Path(__file__).parents[1:3])
+
+SIZES = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "max_position_embeddings")
+OPTIONAL_SIZES = ("intermediate_size", "num_key_value_heads", "head_dim")
+MAY_BE_OFF = ("sliding_window", "max_window_layers", "attn_logit_softcapping", "final_logit_softcapping")
+ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh"}
+LAYER_TYPES = ("full_attention", "sliding_attention")
+
+# Keys that would change the result, each with the one value besides null that is implemented.
+NOT_IMPLEMENTED = {
+    "add_cross_attention": False,
+    "alibi": False,
+    "apply_residual_connection_post_layernorm": False,
+    "dual_chunk_attention_config": {},
+    "is_causal": True,
+    "is_encoder_decoder": False,
+    "num_experts": 0,
+    "num_local_experts": 0,
+    "per_layer_config": {},
+    "rope_interleaved": False,
+    "sparse_config": {},
+    "use_bidirectional_attention": False,
+    "visual": {},
+}
 
 
 def named_shapes() -> dict[str, Path]:
@@ -25,13 +49,12 @@ def named_shapes() -> dict[str, Path]:
 
 def read_config(source: ConfigSource) -> Config:
     """The Config of a shape's name, a config.json, its folder or its contents. No weights are read."""
-    return source if isinstance(source, Config) else to_config(read_settings(source))
-
-
-def read_settings(source: str | os.PathLike | Mapping[str, Any]) -> Settings:
-    """config.json, with the EOS ids that a folder's generation_config.json adds."""
+    if isinstance(source, Config):
+        return source
     if isinstance(source, Mapping):
-        return dict(source)
+        return _to_config(copy.deepcopy(dict(source)), None)
+    if not isinstance(source, str | os.PathLike):
+        raise ValueError(f"a configuration is a name, a path or a dictionary, not {type(source).__name__}")
     path = Path(source).expanduser()
     if not path.exists():
         if str(source) not in (shapes := named_shapes()):
@@ -40,62 +63,113 @@ def read_settings(source: str | os.PathLike | Mapping[str, Any]) -> Settings:
             )
         path = shapes[str(source)]
     if not path.is_dir():
-        return read_json(path)
+        return _to_config(read_json(path), path.parent.absolute())
     if not (path / "config.json").exists():
         raise FileNotFoundError(f"{path} has no config.json")
     settings = read_json(path / "config.json")
     if (generation := path / "generation_config.json").exists():
-        settings["eos_token_id"] = list(dict.fromkeys(_eos_ids(settings) + _eos_ids(read_json(generation))))
-    return settings
+        ids = tuple(dict.fromkeys(_eos_ids(settings) + _eos_ids(read_json(generation))))
+        if ids != _eos_ids(settings):
+            settings["eos_token_id"] = list(ids)
+    return _to_config(settings, path.absolute())
 
 
-def to_config(settings: Settings) -> Config:
+def _to_config(settings: Settings, folder: Path | None) -> Config:
+    settings = _text_model(settings)
     name = settings.get("model_type")
-    if name not in FAMILIES:
+    if not isinstance(name, str) or name not in FAMILIES:
         raise ValueError(
             f"the architecture {name!r} is not supported; model_type may be {', '.join(FAMILIES)}"
         )
     family = FAMILIES[name]
-    s = {**family.defaults, **settings}
-    s |= family.traits(s)
-    for key in ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"):
-        check_count(f"{key} in the configuration", s.get(key))
-    if s["hidden_act"] != "silu":
-        raise ValueError(f"the activation {s['hidden_act']!r} is not supported")
-    return Config(
-        family=name,
-        vocab_size=s["vocab_size"],
-        hidden_size=s["hidden_size"],
-        max_len=s["max_position_embeddings"],
-        layers=tuple(_layer(s, index) for index in range(s["num_hidden_layers"])),
-        norm_eps=s["rms_norm_eps"],
-        tied_head=s["tie_word_embeddings"],
-        eos_token_ids=_eos_ids(s),
-    )
+    aliased = {
+        ours: settings[theirs] for theirs, ours in family.aliases.items() if settings.get(theirs) is not None
+    }
+    s = {**family.defaults, **settings, **aliased}
+    try:
+        _check(s, family)
+        return Config(
+            family=name,
+            vocab_size=s["vocab_size"],
+            hidden_size=s["hidden_size"],
+            layers=tuple(_layer(s, family, index) for index in range(s["num_hidden_layers"])),
+            max_len=longest_sequence(rope_parameters(s, "full_attention"), s["max_position_embeddings"]),
+            norm_eps=s["rms_norm_eps"],
+            tied_head=bool(s["tie_word_embeddings"]),
+            eos_token_ids=_eos_ids(s),
+            origin=Origin(settings, folder),
+            **family.model(s),
+        )
+    except KeyError as error:
+        raise ValueError(f"the configuration has no {error.args[0]}") from None
 
 
-def _layer(s: Settings, index: int) -> LayerConfig:
+def _text_model(settings: Settings) -> Settings:
+    """Gemma 3's language model, out of its multimodal wrapper."""
+    if settings.get("model_type") != "gemma3":
+        return settings
+    text = {
+        **settings.get("text_config", {}),
+        "model_type": "gemma3_text",
+        "architectures": ["Gemma3ForCausalLM"],
+    }
+    eos = list(dict.fromkeys(_eos_ids(settings) + _eos_ids(text)))
+    outer = ("quantization_config", "dtype", "torch_dtype", "tie_word_embeddings")
+    return text | {key: settings[key] for key in outer if key in settings} | {"eos_token_id": eos}
+
+
+def _check(s: Settings, family: Family) -> None:
+    for key, implemented in NOT_IMPLEMENTED.items():
+        if s.get(key) not in (None, implemented):
+            raise ValueError(f"the configuration has {key}={s[key]!r}, which is not supported")
+    for key in (*SIZES, *(key for key in OPTIONAL_SIZES if s.get(key) is not None)):
+        check_count(f"{key} in the configuration", s[key])
+    for key, default in family.defaults.items():
+        value = s[key]
+        if isinstance(default, bool):
+            if value not in (True, False, None):
+                raise ValueError(f"{key} in the configuration must be true or false, not {value!r}")
+        elif isinstance(default, str) or (key in MAY_BE_OFF + OPTIONAL_SIZES and value in (None, 0)):
+            continue
+        elif not (isinstance(value, int | float) and value > 0):
+            raise ValueError(f"{key} in the configuration must be a positive number, not {value!r}")
+    if s["hidden_act"] not in list(ACTIVATIONS):
+        raise ValueError(f"the activation {s['hidden_act']!r} is not supported; {', '.join(ACTIVATIONS)} are")
+    if (types := s.get("layer_types")) and len(types) != s["num_hidden_layers"]:
+        raise ValueError(
+            f"layer_types names {len(types)} layers, but num_hidden_layers is {s['num_hidden_layers']}"
+        )
+
+
+def _layer(s: Settings, family: Family, index: int) -> LayerConfig:
+    traits = family.layer(s, index)
     heads = s["num_attention_heads"]
-    head_dim = s.get("head_dim") or s["hidden_size"] // heads
-    slides = (
-        s["layer_types"][index] == "sliding_attention"
-        if s.get("layer_types")
-        else s.get("slides", lambda _: True)(index)
+    kv_heads, head_dim = s.get("num_key_value_heads") or heads, s.get("head_dim") or s["hidden_size"] // heads
+    if heads % kv_heads:
+        raise ValueError(
+            f"num_key_value_heads is {kv_heads}, which does not divide the {heads} attention heads"
+        )
+    layer_type = LAYER_TYPES[traits.pop("slides", False)]
+    if s.get("layer_types") and (layer_type := s["layer_types"][index]) not in LAYER_TYPES:
+        raise ValueError(f"layers of type {layer_type!r} are not supported")
+    window = traits.pop("window", None) or None
+    scoring = Scoring(
+        traits.pop("scale", head_dim**-0.5),
+        window if layer_type == "sliding_attention" else None,
+        traits.pop("soft_cap", None) or None,
     )
-    return LayerConfig(
-        heads=heads,
-        kv_heads=s.get("num_key_value_heads") or heads,
-        head_dim=head_dim,
-        mlp_size=s["intermediate_size"],
-        rope=read_rope(s, head_dim),
-        scoring=Scoring(head_dim**-0.5, s.get("window") if slides else None),
-        qkv_bias=s.get("qkv_bias", False),
-        o_bias=s.get("o_bias", False),
-        mlp_bias=s.get("biased_mlp", False),
-        qk_norm=s.get("qk_norm", False),
-    )
+    if "rope" not in traits:
+        parameters = rope_parameters(s, layer_type) | traits.pop("rope_parameters", {})
+        traits["rope"] = make_rope(parameters, head_dim, s["max_position_embeddings"])
+    if "mlp_size" not in traits:
+        traits["mlp_size"] = s["intermediate_size"]
+    traits["activation"] = ACTIVATIONS[s["hidden_act"]]
+    return LayerConfig(heads, kv_heads, head_dim, scoring=scoring, **traits)
 
 
 def _eos_ids(settings: Settings) -> tuple[int, ...]:
-    ids = settings.get("eos_token_id")
-    return () if ids is None else tuple(ids) if isinstance(ids, list | tuple) else (ids,)
+    given = settings.get("eos_token_id")
+    ids = () if given is None else tuple(given) if isinstance(given, list | tuple) else (given,)
+    if not all(isinstance(token, int) for token in ids):
+        raise ValueError(f"eos_token_id must be an integer or a list of them, not {given!r}")
+    return ids

@@ -14,6 +14,8 @@ import safetensors
 
 INDEX = "model.safetensors.index.json"
 WEIGHTS = "model.safetensors"
+MANIFEST, ORBAX_FOLDER = "jaxllm.json", "orbax"
+BLOCK_BYTES = 128 * 2**20
 CONFIG_FILES = ("config.json", "generation_config.json", "quantize_config.json", "quant_config.json")
 TOKENIZER_FILES = (
     "tokenizer.json",
@@ -35,6 +37,7 @@ DTYPES = {
     "BF16": jnp.bfloat16,
     "I64": np.int64,
     "I32": np.int32,
+    "U32": np.uint32,
     "I8": np.int8,
     "U8": np.uint8,
     "BOOL": np.bool_,
@@ -54,9 +57,11 @@ class Tensor:
             tuple(array.shape), array.dtype, lambda start, stop: np.array(np.asarray(array)[start:stop])
         )
 
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
+    def blocks(self) -> list[tuple[int, int]]:
+        """Ranges of rows, each of at most BLOCK_BYTES."""
+        rows, fit = self.shape[0], max(BLOCK_BYTES // (math.prod(self.shape[1:]) * self.dtype.itemsize), 1)
+        step = rows if rows <= fit else 2 ** int(math.log2(fit))  # A power of two divides over the devices.
+        return [(start, min(start + step, rows)) for start in range(0, rows, step)]
 
     def read(self) -> np.ndarray:
         return self.read_rows(0, self.shape[0])
@@ -87,6 +92,15 @@ class Tensors:
         self.untaken.discard(name)
         return tensor
 
+    def take_words(self, name: str, *shape: int | None) -> Tensor:
+        """Packed values, as unsigned words."""
+        tensor = self.take(name, *shape, integer=True)
+        if tensor.dtype.itemsize != 4:
+            raise ValueError(f"{name} holds {tensor.dtype}, not 32-bit words")
+        return Tensor(
+            tensor.shape, np.dtype(np.uint32), lambda *rows: tensor.read_rows(*rows).view(np.uint32)
+        )
+
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
@@ -113,11 +127,11 @@ def read_index(folder: Path) -> dict[str, str]:
     return files
 
 
-def open_tensors(folder: Path) -> Tensors:
+def open_tensors(folder: Path) -> dict[str, Tensor]:
     if (folder / INDEX).exists():
         index = read_index(folder)
         files = {file: _open_file(folder / file) for file in sorted(set(index.values()))}
-        return Tensors({name: files[file][name] for name, file in index.items() if name in files[file]})
+        return {name: files[file][name] for name, file in index.items() if name in files[file]}
     paths = [folder / WEIGHTS] if (folder / WEIGHTS).exists() else sorted(folder.glob("*.safetensors"))
     if not paths:
         raise ValueError(
@@ -125,7 +139,7 @@ def open_tensors(folder: Path) -> Tensors:
         )
     if len(paths) > 1:
         raise ValueError(f"{folder} has {len(paths)} .safetensors files, but no {INDEX} to say which to read")
-    return Tensors(_open_file(paths[0]))
+    return _open_file(paths[0])
 
 
 def _open_file(path: Path) -> dict[str, Tensor]:

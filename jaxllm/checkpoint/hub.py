@@ -7,7 +7,16 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from jaxllm.checkpoint.configuration import read_config
-from jaxllm.checkpoint.files import CONFIG_FILES, INDEX, TOKENIZER_FILES, WEIGHTS, read_index
+from jaxllm.checkpoint.files import (
+    CONFIG_FILES,
+    INDEX,
+    MANIFEST,
+    ORBAX_FOLDER,
+    TOKENIZER_FILES,
+    WEIGHTS,
+    read_index,
+)
+from jaxllm.checkpoint.formats import read_format
 
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
@@ -24,8 +33,10 @@ def locate(source: str | os.PathLike, revision: str | None = None) -> Path:
     if not isinstance(source, str) or not HUB_ID.fullmatch(source):
         raise FileNotFoundError(f"there is no folder {source}")
 
-    folder = _download(source, revision, (*CONFIG_FILES, *TOKENIZER_FILES, INDEX))
-    read_config(folder)  # A model that cannot run is refused before its weights are fetched.
+    folder = _download(source, revision, (*CONFIG_FILES, *TOKENIZER_FILES, INDEX, MANIFEST))
+    read_format(read_config(folder).origin)  # A model that cannot run is refused before its weights come.
+    if (folder / MANIFEST).exists():
+        return _download(source, folder.name, [f"{ORBAX_FOLDER}/*"])
     indexed = (folder / INDEX).exists()
     wanted = set(read_index(folder).values()) if indexed else {WEIGHTS}
     if missing := [glob.escape(name) for name in wanted if not (folder / name).exists()]:

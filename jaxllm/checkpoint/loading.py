@@ -1,22 +1,21 @@
 """`load` and `init`: the two ways to get a model."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Mapping
 from typing import Any
 
+import jax
 import numpy as np
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 from jaxtyping import Array, Key
 
-from jaxllm.checkpoint.configuration import ConfigSource, read_config, read_settings, to_config
-from jaxllm.checkpoint.families import FAMILIES
-from jaxllm.checkpoint.files import open_tensors
+from jaxllm.checkpoint.configuration import ConfigSource, read_config
+from jaxllm.checkpoint.files import Tensor, open_tensors
 from jaxllm.checkpoint.formats import read_format
 from jaxllm.checkpoint.hub import locate
-from jaxllm.checkpoint.transfer import Job, run_jobs, send_floats, send_words, upload
-from jaxllm.model.assembly import assemble
-from jaxllm.model.parameters import Model, Norm, NormSpec, Spec, TableSpec
+from jaxllm.checkpoint.importing import import_model
+from jaxllm.model.parameters import Model
 from jaxllm.model.placement import place
 from jaxllm.model.random_weights import random_model
 from jaxllm.quantization.rounding import choose_rounding
@@ -40,8 +39,9 @@ def init(
 
 
 def load(
-    source: str | os.PathLike,
+    source: str | os.PathLike | Mapping[str, Any],
     *,
+    config: ConfigSource | None = None,
     mesh: Mesh | str | None = None,
     dtype: DTypeLike | None = None,
     quantize: str | None = None,
@@ -49,47 +49,26 @@ def load(
     revision: str | None = None,
     kernels: str = "auto",
 ) -> Model:
-    """The model of a hub id or a folder. `quantize` rounds a float checkpoint's projections as they arrive."""
+    """The model of a hub id or a folder, or of Hugging Face tensor names mapped to arrays, with `config`.
+
+    `quantize` rounds a float checkpoint's projections as they arrive, so the float model is never held.
+    """
     rounding = choose_rounding(quantize, group_size)
+    if isinstance(source, Mapping) != (config is not None):
+        raise ValueError("config= goes with a mapping of tensors, and only with that")
+    if isinstance(source, Mapping):
+        assert config is not None
+        config = read_config(config)
+        return import_model(config, _from_arrays(source), place(config, mesh, dtype, kernels), rounding)
     folder = locate(source, revision)
-    settings = read_settings(folder)
-    config, format = to_config(settings), read_format(settings.get("quantization_config"))
-    placement, family, tensors = (
-        place(config, mesh, dtype, kernels),
-        FAMILIES[config.family],
-        open_tensors(folder),
-    )
-    jobs: dict[str, Job] = {}
+    config = read_config(folder)
+    placement = place(config, mesh, dtype, kernels)
+    read_format(config.origin)  # Says more about a format that is refused than its tensors do.
+    return import_model(config, open_tensors(folder), placement, rounding)
 
-    def plan(path: str, spec: Spec) -> None:
-        module = family.module(path)
-        if isinstance(spec, NormSpec):
-            scale = tensors.take(f"{module}.weight", spec.size)
-            jobs[path] = lambda: lambda: Norm(upload(scale.read().astype(np.float32), placement, None))
-            return
-        if isinstance(spec, TableSpec):
-            table = tensors.take(f"{module}.weight", *spec.shape)
-            jobs[path] = lambda: send_floats(table, spec, placement)
-            return
-        bias = tensors.take(f"{module}.bias", spec.shape[0]) if spec.bias else None
-        words = (
-            format.open(tensors, module, *spec.shape)
-            if format and f"{module}.{format.marker}" in tensors
-            else None
-        )
-        weight: Any = None if words else tensors.take(f"{module}.weight", *spec.shape)
 
-        def job() -> Callable:
-            finish = (
-                send_words(words(), spec, placement)
-                if words
-                else send_floats(weight, spec, placement, None if path == "head" else rounding)
-            )
-            vector = bias and upload(bias.read().astype(np.float32), placement, spec.axes[0])
-            return lambda: finish().replace(bias=vector)
-
-        jobs[path] = job
-
-    assemble(config, placement, plan)
-    parts = run_jobs(jobs)
-    return assemble(config, placement, lambda path, _: parts[path])
+def _from_arrays(arrays: Mapping[str, Any]) -> dict[str, Tensor]:
+    for name, array in arrays.items():
+        if not isinstance(array, np.ndarray | jax.Array):
+            raise ValueError(f"{name} must be a NumPy or JAX array, not {type(array).__name__}")
+    return {name: Tensor.of(array) for name, array in arrays.items()}

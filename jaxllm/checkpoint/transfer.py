@@ -8,19 +8,17 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array
 from tqdm.auto import tqdm
 
 from jaxllm.checkpoint.files import Tensor
-from jaxllm.checkpoint.formats import Words
+from jaxllm.checkpoint.words import Words
 from jaxllm.model.assembly import place_linear, place_table
 from jaxllm.model.parameters import Linear, LinearSpec, TableSpec
 from jaxllm.model.placement import Axis, Placement
 from jaxllm.quantization.rounding import Rounding
 
 PARTS_IN_FLIGHT = 12
-BLOCK_BYTES = 128 * 2**20
 
 # Runs in a worker thread. What it returns runs in the caller's, in order, because every device and
 # every host must launch programs that communicate in the same order.
@@ -53,16 +51,7 @@ def send_floats(
     tensor: Tensor, spec: TableSpec | LinearSpec, placement: Placement, rounding: Rounding | None = None
 ) -> Callable[[], Any]:
     """The table, or a Linear with no bias."""
-    rows = tensor.shape[0]
-    step = (
-        rows
-        if tensor.nbytes <= BLOCK_BYTES
-        else 2 ** int(np.log2(max(rows * BLOCK_BYTES // tensor.nbytes, 1)))
-    )
-    blocks = [
-        upload(tensor.read_rows(start, min(start + step, rows)), placement, *spec.axes)
-        for start in range(0, rows, step)
-    ]
+    blocks = [upload(tensor.read_rows(*rows), placement, *spec.axes) for rows in tensor.blocks()]
     if len(blocks) == 1 and blocks[0].dtype == placement.dtype and rounding is None:
         return lambda: blocks[0] if isinstance(spec, TableSpec) else Linear(blocks[0])
     return _compile_ahead(blocks, spec, placement, rounding)
@@ -80,13 +69,14 @@ def send_words(host: Words, spec: LinearSpec, placement: Placement) -> Callable[
 
 
 def _compile_ahead(stored: Any, *static: Any) -> Callable[[], Any]:
-    return functools.partial(_convert.lower(stored, *static).compile(), stored)
+    return functools.partial(convert.lower(stored, *static).compile(), stored)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
-def _convert(
+def convert(
     stored: Words | list[Array], spec: TableSpec | LinearSpec, placement: Placement, rounding: Rounding | None
-) -> Array | Linear:
+) -> Any:
+    """The table or Linear, with no bias, of packed words or of a float matrix's blocks of rows."""
     if isinstance(stored, Words):
         assert isinstance(spec, LinearSpec)
         return place_linear(stored.to_codes(spec.shape[1]), spec, placement, order=stored.order)

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array
 
 from jaxllm.model.config import Config
@@ -18,18 +18,30 @@ from pallas_kernels.matmul import Codes, PackedWeight, pack, unpack
 
 def assemble(config: Config, placement: Placement, make: Callable[[str, Spec], Any]) -> Model:
     """Builds a model a part at a time: `make("layers.0.q", spec)` returns that part, placed."""
-    return jax.tree.map_with_path(
-        lambda path, spec: make(jax.tree_util.keystr(path, simple=True, separator="."), spec),
-        describe(config, placement),
-    )
+    structure = jax.tree.structure(describe(config, placement))
+    return structure.unflatten(make(path, spec) for path, spec in specs_by_path(config, placement).items())
+
+
+def disassemble(model: Model) -> dict[str, tuple[Spec, Any]]:
+    """The spec and the value of each part, by its path."""
+    parts = jax.tree.structure(describe(model.config, model.placement)).flatten_up_to(model)
+    specs = specs_by_path(model.config, model.placement)
+    return {path: (spec, part) for (path, spec), part in zip(specs.items(), parts, strict=True)}
+
+
+def specs_by_path(config: Config, placement: Placement) -> dict[str, Spec]:
+    leaves = jax.tree.leaves_with_path(describe(config, placement))
+    return {jax.tree_util.keystr(path, simple=True, separator="."): spec for path, spec in leaves}
 
 
 def place_table(table: ArrayLike, spec: TableSpec | LinearSpec, placement: Placement) -> Array:
-    return jax.device_put(table, placement.sharding(*spec.axes)).astype(placement.dtype)
+    return _place(table, placement.dtype, placement, *spec.axes)
 
 
-def place_norm(scale: ArrayLike, placement: Placement) -> Norm:
-    return Norm(_place_vector(scale, None, placement))
+def place_norm(scale: ArrayLike, placement: Placement, bias: ArrayLike | None = None) -> Norm:
+    return Norm(
+        _place(scale, jnp.float32, placement), None if bias is None else _place(bias, jnp.float32, placement)
+    )
 
 
 def place_linear(
@@ -44,14 +56,14 @@ def place_linear(
     quantized = isinstance(weight, Codes)
     return Linear(
         _pack_shards(weight, spec, placement) if quantized else place_table(weight, spec, placement),
-        None if bias is None else _place_vector(bias, outputs, placement),
-        None if order is None else jax.device_put(order, placement.sharding(inputs)),
+        None if bias is None else _place(bias, jnp.float32, placement, outputs),
+        None if order is None else _place(order, jnp.int32, placement, inputs),
         weight.group_size if isinstance(weight, Codes) else None,
     )
 
 
-def _place_vector(vector: ArrayLike, axis: Axis | None, placement: Placement) -> Array:
-    return jax.device_put(vector, placement.sharding(axis)).astype(jnp.float32)
+def _place(array: ArrayLike, dtype: DTypeLike, placement: Placement, *axes: Axis | None) -> Array:
+    return jax.lax.with_sharding_constraint(jnp.asarray(array, dtype), placement.sharding(*axes))
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))

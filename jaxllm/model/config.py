@@ -1,6 +1,9 @@
 """What a model is, whatever family's spelling it was read from."""
 
 import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal
 
 from jaxllm.model.rope import Rope
 from pallas_kernels.attention import Scoring
@@ -12,12 +15,24 @@ class LayerConfig:
     kv_heads: int
     head_dim: int
     mlp_size: int
-    rope: Rope
+    rope: Rope | None
     scoring: Scoring
     qkv_bias: bool = False
     o_bias: bool = False
     mlp_bias: bool = False
     qk_norm: bool = False
+    out_norms: bool = False  # Attention's and the MLP's outputs are normalised too.
+    gated: bool = True
+    activation: Literal["silu", "gelu_tanh"] = "silu"
+    log_n_base: int | None = None  # The nth query is multiplied by the logarithm of n, once that passes 1.
+
+
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    """What saving a model needs: its config.json, and the folder that has its tokenizer."""
+
+    settings: Mapping[str, Any]
+    folder: Path | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,3 +45,14 @@ class Config:
     norm_eps: float
     tied_head: bool = False
     eos_token_ids: tuple[int, ...] = ()
+    layer_norm: bool = False  # LayerNorm in place of RMSNorm.
+    learned_positions: bool = False
+    embedding_scale: float = 1.0
+    branch_scale: float = 1.0  # On what attention and the MLP add to the residual stream.
+    logit_scale: float = 1.0
+    logit_cap: float | None = None
+    origin: Origin | None = dataclasses.field(default=None, compare=False, repr=False)
+
+    def frequency_sets(self, horizon: int) -> tuple[int, ...]:
+        """Equal for two horizons only if their sequences turn keys alike, and so may share pages."""
+        return tuple(layer.rope.frequency_set(horizon) for layer in self.layers if layer.rope)

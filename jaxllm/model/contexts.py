@@ -12,6 +12,7 @@ class Paged(struct.PyTreeNode):
     positions: Int32[Array, " tokens"]
     batch: RaggedBatch
     kernels: Backend = struct.field(pytree_node=False)
+    horizons: Int32[Array, " tokens"] | None = None
 
     def attend(self, q: Array, k: Array, v: Array, state: KVPages, scoring: Scoring) -> tuple[Array, KVPages]:
         pages = write(state, k, v, self.batch)
@@ -25,6 +26,10 @@ class WholeSequences(struct.PyTreeNode):
     @property
     def positions(self) -> Int32[Array, " tokens"]:
         return jnp.tile(jnp.arange(self.length, dtype=jnp.int32), self.rows)
+
+    @property
+    def horizons(self) -> Int32[Array, " tokens"]:
+        return jnp.full(self.rows * self.length, self.length, jnp.int32)
 
     def attend(self, q: Array, k: Array, v: Array, state: None, scoring: Scoring) -> tuple[Array, None]:
         by_row = [x.reshape(self.rows, self.length, *x.shape[1:]) for x in (q, k, v)]

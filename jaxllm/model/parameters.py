@@ -25,7 +25,10 @@ class Linear(struct.PyTreeNode):
 
 
 class Norm(struct.PyTreeNode):
+    """RMSNorm; with a bias, LayerNorm."""
+
     scale: Float32[Array, " size"]
+    bias: Float32[Array, " size"] | None = None
 
 
 class Layer(struct.PyTreeNode):
@@ -37,15 +40,18 @@ class Layer(struct.PyTreeNode):
     k_norm: Norm | None
     o: Linear
     mlp_norm: Norm
-    gate: Linear
+    gate: Linear | None
     up: Linear
     down: Linear
+    attention_out_norm: Norm | None
+    mlp_out_norm: Norm | None
 
 
 class Model(struct.PyTreeNode):
     """A pytree of sharded weights. `head` is None when it is tied to the embedding."""
 
     embedding: Float[Array, "vocab hidden"]
+    position_embedding: Float[Array, "max_len hidden"] | None
     layers: tuple[Layer, ...]
     final_norm: Norm
     head: Linear | None
@@ -87,6 +93,7 @@ class LinearSpec:
 @dataclasses.dataclass(frozen=True)
 class NormSpec:
     size: int
+    bias: bool = False
 
 
 Spec = TableSpec | LinearSpec | NormSpec
@@ -95,32 +102,37 @@ Spec = TableSpec | LinearSpec | NormSpec
 def describe(config: Config, placement: Placement) -> Model:
     """A Model with a Spec in the place of each table, Linear and Norm."""
     shape = (config.vocab_size, config.hidden_size)
+    norm = NormSpec(config.hidden_size, config.layer_norm)
+    positions = TableSpec((config.max_len, config.hidden_size), (None, None))
     parts: dict[str, Any] = {
         "embedding": TableSpec(shape, ("vocab", None)),
-        "layers": tuple(_describe_layer(layer, config.hidden_size) for layer in config.layers),
-        "final_norm": NormSpec(config.hidden_size),
+        "position_embedding": positions if config.learned_positions else None,
+        "layers": tuple(_describe_layer(layer, config.hidden_size, norm) for layer in config.layers),
+        "final_norm": norm,
         "head": None if config.tied_head else LinearSpec(shape, ("vocab", None)),
     }
     return Model(**parts, config=config, placement=placement)
 
 
-def _describe_layer(layer: LayerConfig, hidden: int) -> Layer:
+def _describe_layer(layer: LayerConfig, hidden: int, norm: NormSpec) -> Layer:
     queries, keys = layer.heads * layer.head_dim, layer.kv_heads * layer.head_dim
     head_norm = NormSpec(layer.head_dim) if layer.qk_norm else None
     key_or_value = LinearSpec((keys, hidden), ("kv_heads", None), layer.qkv_bias)
     gate_or_up = LinearSpec((layer.mlp_size, hidden), ("mlp", None), layer.mlp_bias)
     parts: dict[str, Any] = {
-        "attention_norm": NormSpec(hidden),
+        "attention_norm": norm,
         "q": LinearSpec((queries, hidden), ("heads", None), layer.qkv_bias),
         "k": key_or_value,
         "v": key_or_value,
         "q_norm": head_norm,
         "k_norm": head_norm,
         "o": LinearSpec((hidden, queries), (None, "heads"), layer.o_bias),
-        "mlp_norm": NormSpec(hidden),
-        "gate": gate_or_up,
+        "mlp_norm": norm,
+        "gate": gate_or_up if layer.gated else None,
         "up": gate_or_up,
         "down": LinearSpec((hidden, layer.mlp_size), (None, "mlp"), layer.mlp_bias),
+        "attention_out_norm": norm if layer.out_norms else None,
+        "mlp_out_norm": norm if layer.out_norms else None,
     }
     return Layer(**parts)
 

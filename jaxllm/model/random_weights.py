@@ -24,20 +24,21 @@ def random_model(
     """The same weights on every mesh. `quantizer` is applied to the layers' projections."""
 
     def make(path: str, spec: Spec) -> Any:
-        if isinstance(spec, NormSpec):
-            return place_norm(jnp.ones(spec.size), placement)
-        weight = _normal(key, zlib.crc32(path.encode()) >> 1, spec.shape, placement.sharding(*spec.axes))
-        if isinstance(spec, TableSpec):
-            return place_table(weight, spec, placement)
-        bias = jnp.zeros(spec.shape[0]) if spec.bias else None
-        return place_linear(
-            quantizer(weight) if quantizer and path != "head" else weight, spec, placement, bias
-        )
+        salt = zlib.crc32(path.encode()) >> 1
+        return _random_part(key, salt, spec, placement, quantizer if path.startswith("layers.") else None)
 
     return assemble(config, placement, make)
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
-def _normal(key: Key[Array, ""], salt: int, shape: tuple[int, int], sharding: jax.NamedSharding) -> Array:
-    weight = jax.random.normal(jax.random.fold_in(key, salt), shape) * shape[1] ** -0.5
-    return jax.lax.with_sharding_constraint(weight, sharding)
+@functools.partial(jax.jit, static_argnums=(2, 3, 4))
+def _random_part(
+    key: Key[Array, ""], salt: int, spec: Spec, placement: Placement, quantizer: Quantizer | None
+) -> Any:
+    if isinstance(spec, NormSpec):
+        return place_norm(jnp.ones(spec.size), placement, jnp.zeros(spec.size) if spec.bias else None)
+    weight = jax.random.normal(jax.random.fold_in(key, salt), spec.shape) * spec.shape[1] ** -0.5
+    weight = jax.lax.with_sharding_constraint(weight, placement.sharding(*spec.axes))
+    if isinstance(spec, TableSpec):
+        return place_table(weight, spec, placement)
+    bias = jnp.zeros(spec.shape[0]) if spec.bias else None
+    return place_linear(quantizer(weight) if quantizer else weight, spec, placement, bias)

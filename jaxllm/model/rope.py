@@ -1,23 +1,69 @@
-"""Rotary position embeddings."""
+"""Rotary position embeddings.
+
+Some kinds choose their frequencies by a sequence's length. Cached keys cannot be turned again, so the choice
+is made once, from the sequence's horizon: the length that it may reach.
+"""
 
 import dataclasses
+from typing import Any, Literal
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Float, Float32, Int32
 
 
 @dataclasses.dataclass(frozen=True)
+class Stretch:
+    """The frequencies of a sequence whose horizon is beyond `trained_len`."""
+
+    kind: Literal["longrope", "ntk", "stepped_ntk"]
+    trained_len: int
+    factor: float = 1.0
+    long_frequencies: tuple[float, ...] = dataclasses.field(default=(), repr=False)
+
+    def frequencies(
+        self, plain: Float32[np.ndarray, " pairs"], horizons: Int32[Array, "tokens 1 1"]
+    ) -> Float32[Array, "tokens 1 pairs"]:
+        if self.kind == "longrope":
+            return jnp.where(horizons > self.trained_len, np.float32(self.long_frequencies), plain)
+        if self.kind == "ntk":
+            alpha = 1 + self.factor * jnp.maximum(horizons - self.trained_len, 0) / self.trained_len
+        else:  # 1, then 3, 7, 15... with each doubling of the length.
+            alpha = (2 << (32 - lax.clz(jnp.maximum(horizons - 1, 0) // self.trained_len))) - 1.0
+        return plain * alpha ** -np.linspace(0, 1, len(plain), dtype=np.float32)
+
+
+@dataclasses.dataclass(frozen=True)
 class Rope:
-    """Dimension i turns with dimension i + len(frequencies), by position * frequencies[i]."""
+    """Dimension i turns with dimension i + len(frequencies), by position * frequencies[i].
+
+    The turned dimensions are multiplied by `amplitude`. Any after them are left alone.
+    """
 
     frequencies: tuple[float, ...] = dataclasses.field(repr=False)
+    amplitude: float = 1.0
+    stretch: Stretch | None = None
+
+    def frequency_set(self, horizon: int) -> int:
+        if self.stretch is None or horizon <= self.stretch.trained_len:
+            return 0
+        return 1 if self.stretch.kind == "longrope" else horizon
 
 
 def rotate(
-    x: Float[Array, "tokens heads dim"], positions: Int32[Array, " tokens"], rope: Rope
+    x: Float[Array, "tokens heads dim"],
+    positions: Int32[Array, " tokens"],
+    horizons: Int32[Array, " tokens"] | None,
+    rope: Rope,
 ) -> Float32[Array, "tokens heads dim"]:
-    angles = positions[:, None, None].astype(jnp.float32) * np.float32(rope.frequencies)
-    cos, sin = jnp.cos(angles), jnp.sin(angles)
-    first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+    frequencies: Any = np.array(rope.frequencies, np.float32)
+    if rope.stretch is not None:
+        if horizons is None:
+            raise ValueError(f"RoPE of kind {rope.stretch.kind} needs each sequence's horizon")
+        frequencies = rope.stretch.frequencies(frequencies, horizons[:, None, None])
+    angles = positions[:, None, None].astype(jnp.float32) * frequencies
+    cos, sin = jnp.cos(angles) * rope.amplitude, jnp.sin(angles) * rope.amplitude
+    pairs = len(rope.frequencies)
+    first, second, rest = jnp.split(x.astype(jnp.float32), [pairs, 2 * pairs], axis=-1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1)

@@ -108,7 +108,7 @@ def add_attention(
     normed = normalize(x, layer.attention_norm, config.norm_eps)
     q, k, v = _queries_keys_values(normed, layer, context, spec, config, placement)
     attended, state = context.attend(q, k, v, state, spec.scoring)
-    branch = project_and_reduce(attended.reshape(x.shape[0], -1), layer.o, "heads", placement)
+    branch = functools.partial(project_and_reduce, attended.reshape(len(x), -1), layer.o, "heads", placement)
     return _add_branch(x, branch, layer.attention_out_norm, config), state
 
 
@@ -116,7 +116,7 @@ def add_mlp(
     x: Float[Array, "tokens hidden"], layer: Layer, spec: LayerConfig, config: Config, placement: Placement
 ) -> Float[Array, "tokens hidden"]:
     activations = mlp_activations(normalize(x, layer.mlp_norm, config.norm_eps), layer, spec, placement)
-    branch = project_and_reduce(activations, layer.down, "mlp", placement)
+    branch = functools.partial(project_and_reduce, activations, layer.down, "mlp", placement)
     return _add_branch(x, branch, layer.mlp_out_norm, config)
 
 
@@ -129,12 +129,11 @@ def mlp_activations(
     return project(x, [layer.gate, layer.up], placement, gate=activation)[0]
 
 
-def _add_branch(x: Array, branch: Array, norm: Norm | None, config: Config) -> Array:
-    if norm is not None:
-        branch = normalize(branch, norm, config.norm_eps)
-    if config.branch_scale != 1:
-        branch = branch.astype(jnp.float32) * config.branch_scale
-    return x + branch.astype(x.dtype)
+def _add_branch(x: Array, branch: Callable[..., Array], norm: Norm | None, config: Config) -> Array:
+    if norm is None and config.branch_scale == 1:
+        return branch(residual=x)
+    y = branch().astype(jnp.float32) if norm is None else normalize(branch(), norm, config.norm_eps)
+    return x + (y * config.branch_scale).astype(x.dtype)
 
 
 def _queries_keys_values(

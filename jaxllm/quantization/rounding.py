@@ -14,6 +14,7 @@ from pallas_kernels.padding import pad_to, round_up
 BITS = {"int4": 4, "int8": 8}
 GROUP_SIZE = 128
 PER_CHANNEL = -1
+ALREADY_QUANTIZED = "the model is already quantised; quantise the float one that it was made from"
 
 
 @dataclasses.dataclass(frozen=True)

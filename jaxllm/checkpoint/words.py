@@ -1,0 +1,45 @@
+"""A quantised matrix as it travels: still packed in words, which the device unpacks."""
+
+from typing import Literal
+
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jaxtyping import Array, Float, Int32, UInt8, UInt32
+
+from pallas_kernels.matmul import Codes
+from pallas_kernels.matmul.weight import split_lanes
+
+AWQ_SHIFTS = 4 * np.array([0, 4, 1, 5, 2, 6, 3, 7], np.uint32)  # Where a word holds each of its outputs.
+
+# "rows": [outputs, input words]; "columns": [input words, outputs]; "awq": [inputs, output words].
+Layout = Literal["rows", "columns", "awq"]
+
+
+class Words(struct.PyTreeNode):
+    """A quantised matrix with its values still packed as they were on disk."""
+
+    words: UInt32[Array | np.ndarray, "_ _"]
+    scales: Float[Array | np.ndarray, "outputs groups"]
+    zeros: UInt8[Array | np.ndarray, "outputs groups"]
+    layout: Layout = struct.field(pytree_node=False)
+    bits: int = struct.field(pytree_node=False)
+    group_size: int = struct.field(pytree_node=False)
+    order: Int32[Array | np.ndarray, " inputs"] | None = None
+
+    def select(self, outputs: np.ndarray) -> "Words":
+        """These outputs of a fused projection; they come in runs of whole words."""
+        index = outputs[::8] // 8 if self.layout == "awq" else outputs
+        words = self.words.take(index, axis=0 if self.layout == "rows" else 1)
+        return self.replace(words=words, scales=self.scales[outputs], zeros=self.zeros[outputs])
+
+    def to_codes(self, inputs: int) -> Codes:
+        """With the inputs in `order`, in which each group's are adjacent."""
+        words = jnp.asarray(self.words if self.layout == "rows" else self.words.T)
+        if self.layout == "awq":
+            values = (words[:, None] >> AWQ_SHIFTS[:, None] & 15).astype(jnp.uint8).reshape(-1, inputs)
+        else:
+            values = split_lanes(words, self.bits).reshape(words.shape[0], -1)[:, :inputs]
+        if self.order is not None:
+            values = values[:, self.order]
+        return Codes(values, jnp.asarray(self.scales), jnp.asarray(self.zeros), self.bits, self.group_size)
