@@ -1,5 +1,6 @@
 """The engine's loop: plan a step, launch it, and only then read the one before."""
 
+import copy
 import dataclasses
 from collections import deque
 from collections.abc import Generator, Sequence
@@ -97,7 +98,7 @@ class Engine:
                 updates = [outbox.popleft() for _ in range(len(outbox))]
                 for request, _, characters in updates:
                     if request.error:
-                        raise request.error
+                        raise copy.copy(request.error)  # Its own traceback would tie the engine into a cycle.
                     unfinished -= characters is None
                 yield updates
         finally:
@@ -183,5 +184,5 @@ class Engine:
             # The pages may be lost or half written. Every caller is told, and the next call starts afresh.
             self._launched = None
             runner.release()
-            scheduler.clear(error)
+            scheduler.clear(RuntimeError(f"a step failed in another call: {error!r}"))
             raise

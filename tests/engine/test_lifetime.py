@@ -1,0 +1,209 @@
+"""Threads, cancellation, new weights, compilation and memory."""
+
+import gc
+import signal
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import pytest
+
+import jaxllm
+from engine import tiny
+from engine.tiny import PAGE
+from jaxllm.engine.limits import EngineOptions, Limits
+from jaxllm.engine.runner import Runner
+
+GREEDY = {"temperature": 0, "ignore_eos": True}
+
+
+def assert_idle_and_usable(llm):
+    stats = llm.stats
+    assert (stats.pages_in_use, stats.running, stats.waiting) == (0, 0, 0)
+    tiny.assert_right(llm.generate(tiny.prompts(70, 5), max_tokens=3, **GREEDY))
+
+
+def after_launch(monkeypatch, number, action):
+    """Calls `action` just after a step has donated the cache."""
+    launch, count = Runner.launch, iter(range(1, 10**6))
+
+    def launch_then_act(runner, plan):
+        launched = launch(runner, plan)
+        if next(count) == number:
+            action()
+        return launched
+
+    monkeypatch.setattr(Runner, "launch", launch_then_act)
+
+
+def test_the_calls_of_several_threads_share_steps():
+    llm, together = tiny.engine(), threading.Barrier(4)
+
+    def call(prompt):
+        stream = llm.stream(prompt, max_tokens=80, **GREEDY)
+        next(stream)
+        together.wait()
+        return [list(stream)[-1].completion, *llm.generate([prompt], max_tokens=4, **GREEDY)]
+
+    with ThreadPoolExecutor(4) as threads:
+        for completions in threads.map(call, tiny.prompts(3, 9, 20, 33)):
+            tiny.assert_right(completions)
+    assert llm.stats.steps < 2 * 80 and llm.stats.pages_in_use == 0
+
+
+@pytest.mark.parametrize("step", [1, 3, 6], ids=["mid-prefill", "first token", "decoding"])
+def test_ctrl_c_cancels_the_call_and_leaves_the_engine_usable(monkeypatch, step):
+    llm = tiny.engine()
+    after_launch(monkeypatch, step, lambda: signal.raise_signal(signal.SIGINT))
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits none.
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            llm.generate(tiny.prompts(70, 5, 5, 5), n=2, **GREEDY)
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert llm.stats.steps == step
+    assert_idle_and_usable(llm)
+
+
+def test_dropping_a_stream_cancels_it_in_any_state():
+    llm = tiny.engine()
+    for pieces in (0, 1, 5, 8):
+        stream = llm.stream(tiny.prompts(70)[0], max_tokens=8, **GREEDY)
+        for _ in range(pieces):
+            next(stream)
+        if pieces % 2:
+            stream.close()
+            stream.close()
+        del stream
+        assert_idle_and_usable(llm)
+
+
+def test_an_error_in_on_result_cancels_the_rest():
+    llm = tiny.engine()
+    with pytest.raises(ZeroDivisionError):
+        llm.generate(tiny.prompts(*[5] * 9), max_tokens=3, on_result=lambda *_: 1 / 0)
+    assert_idle_and_usable(llm)
+
+
+def test_a_failed_step_reaches_every_caller_and_the_next_call_works(monkeypatch):
+    def fail():
+        raise MemoryError("out of device memory")
+
+    llm = tiny.engine()
+    bystander = llm.stream([5], **GREEDY)
+    next(bystander)
+    after_launch(monkeypatch, 2, fail)
+    with pytest.raises(MemoryError):
+        llm.generate(tiny.prompts(70), n=2)
+    with pytest.raises(RuntimeError, match="out of device memory"):
+        list(bystander)
+    assert_idle_and_usable(llm)
+
+
+def test_update_takes_new_weights_without_compiling_or_a_stale_cache():
+    llm, prompts = tiny.engine(), tiny.prompts(3 * PAGE)
+    other = jax.tree.map(lambda array: array * 0.9, tiny.model())
+    (before,) = llm.generate(prompts, max_tokens=8, **GREEDY)
+    under_way = llm.stream(prompts[0], max_tokens=8, **GREEDY)
+    next(under_way)
+    with tiny.no_compilation():
+        llm.update(other)
+        (after,) = llm.generate(prompts, max_tokens=8, **GREEDY)
+    assert [after] == tiny.engine(other).generate(prompts, max_tokens=8, **GREEDY)
+    assert after.logprobs != before.logprobs and llm.model is other
+    tiny.assert_right([list(under_way)[-1].completion])  # It ended on the weights that it began with.
+
+    with pytest.raises(ValueError, match=r"model\.embedding must be"):
+        llm.update(other.replace(embedding=other.embedding[:-1]))
+    with pytest.raises(ValueError, match="same configuration"):
+        llm.update(other.replace(layers=other.layers[:1]))
+
+
+def device_bytes():
+    return sum(array.nbytes for array in jax.live_arrays())
+
+
+def test_release_and_dropping_free_the_device_without_the_garbage_collector():
+    tiny.engine().generate([[5]], max_tokens=2, presence_penalty=1.0)
+    gc.collect()
+    gc.disable()
+    try:
+        baseline = device_bytes()
+        weights = jax.tree.map(lambda array: array + 0, tiny.model())
+        with_weights = device_bytes()
+        llm = tiny.engine(weights)
+        assert device_bytes() == with_weights  # No copy, and no pool until it is used.
+        llm.generate([[5]], max_tokens=2, presence_penalty=1.0)
+        assert device_bytes() > with_weights
+        borrowed = weakref.ref(weights.embedding)
+        del weights
+        llm.release()
+        assert borrowed() is None and device_bytes() - baseline < 100
+        with pytest.raises(RuntimeError, match="released"):
+            llm.score([[5, 6]])
+        with tiny.no_compilation():
+            llm.update(tiny.model())
+        assert llm.generate([[5]], max_tokens=2, **GREEDY) == tiny.engine().generate(
+            [[5]], max_tokens=2, **GREEDY
+        )
+        del llm
+        assert device_bytes() == baseline
+    finally:
+        gc.enable()
+
+
+def test_nothing_compiles_after_warmup():
+    llm = tiny.engine(max_len=120, tokenizer=tiny.tokenizer())  # Bodies that no other test has compiled.
+    llm.warmup()
+    variants = [
+        {},
+        {"top_p": 0.5, "n": 3},
+        {"top_k": 4, "min_p": 0.1},
+        {"top_logprobs": 7},
+        {"min_tokens": 2},
+    ]
+    with tiny.no_compilation():
+        for count, options in enumerate(variants, 1):
+            llm.generate(tiny.prompts(*range(1, 20 * count, 20), seed=count), max_tokens=4, **options)
+        llm.score(tiny.prompts(1, 50))
+        llm.beam_search(tiny.prompts(7), width=3, max_tokens=3)
+
+
+def test_warmup_for_one_call_compiles_just_its_programs():
+    prompts, options = tiny.prompts(40, 3, 9), {"n": 2, "max_tokens": 6, "top_p": 0.9, "ignore_eos": True}
+    warm, cold = tiny.engine(), tiny.engine()
+    warm.warmup(prompts, **options)
+    compiled = warm.stats.programs_compiled
+    assert warm.stats.steps == 0
+    for llm in (warm, cold):
+        llm.generate(prompts, **options)
+        assert llm.stats.programs_compiled == compiled
+
+
+def test_a_first_call_compiles_two_bodies_and_one_head():
+    llm = tiny.engine()
+    llm.generate(tiny.prompts(20), max_tokens=8, ignore_eos=True)
+    assert llm.stats.programs_compiled == 3
+
+
+def test_default_sizes_follow_the_devices_memory():
+    model = tiny.model().replace(config=jaxllm.read_config("qwen3-8b"))
+    token_bytes = 36 * 2 * 8 * 128 * 4
+    large = Limits.choose(model, EngineOptions(), (64 * 10**9, 58 * 10**9))
+    assert (large.max_batch, large.max_batch_tokens, large.max_len) == (512, 8192, model.config.max_len)
+    assert 45e9 < large.pages * large.page_size * token_bytes < 52e9
+    small = Limits.choose(model, EngineOptions(), (12 * 10**9, 5 * 10**9))
+    assert small.max_len == small.pages * small.page_size < 4e9 / token_bytes
+    with pytest.raises(ValueError, match="nothing for the KV cache"):
+        Limits.choose(model, EngineOptions(), (12 * 10**9, 10**9))
+    with pytest.raises(ValueError, match="cache_tokens=100000 takes"):
+        Limits.choose(model, EngineOptions(cache_tokens=100_000), (12 * 10**9, 5 * 10**9))
+
+
+@pytest.mark.parametrize("progress", [True, False])
+def test_a_long_call_shows_its_progress(monkeypatch, capsys, progress):
+    monkeypatch.setattr("jaxllm.llm._PROGRESS_AFTER_SECONDS", 0)
+    tiny.engine(progress=progress).generate([[5], [6], [7]], max_tokens=2)
+    assert ("3/3" in capsys.readouterr().err) == progress
