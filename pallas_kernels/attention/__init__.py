@@ -4,7 +4,7 @@ from jaxtyping import Array, Float
 
 from pallas_kernels.attention import reference
 from pallas_kernels.attention.batch import RaggedBatch, locate_rows
-from pallas_kernels.attention.pages import HOPPER_HEAD_SIZES, KVPages, empty_pages, write
+from pallas_kernels.attention.pages import KVPages, empty_pages, write
 from pallas_kernels.attention.reference import causal_attention
 from pallas_kernels.attention.scores import Scoring
 from pallas_kernels.backend import Backend
@@ -35,10 +35,9 @@ def paged_attention(
     Rows of `q` that belong to no sequence give undefined values.
     """
     padded = pad_to(q, pages.entries.shape[-1])
-    if backend == "hopper" and padded.shape[-1] in HOPPER_HEAD_SIZES:
-        from pallas_kernels.attention import hopper  # Mosaic GPU is not importable everywhere.
+    run = reference.paged_attention
+    if backend == "hopper":
+        from pallas_kernels.attention import hopper, tiling  # Mosaic GPU is not importable everywhere.
 
-        out = hopper.paged_attention(padded, pages, batch, scoring)
-    else:
-        out = reference.paged_attention(padded, pages, batch, scoring)
-    return out[..., : q.shape[-1]]
+        run = hopper.paged_attention if tiling.suits_kernel(q.shape[1], pages) else run
+    return run(padded, pages, batch, scoring)[..., : q.shape[-1]]

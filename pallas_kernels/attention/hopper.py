@@ -58,6 +58,7 @@ def paged_attention(
         page_table: Ref,
         tile: Tiles,
         outputs: list[Ref],
+        q_smem: Ref,
         slots: KVPages,
         widened: Ref,
         ready: Ref,
@@ -94,7 +95,9 @@ def paged_attention(
         token = lax.div(row, group)
         real, token = token < tile.queries, jnp.minimum(token, tile.queries - 1)
         flat_row = (tile.row + token) * heads + head * group + lax.rem(row, group)
-        queries = gather_rows(q_gmem, flat_row)
+        # Not kept in registers: ptxas 13 reuses them for the second wgmma's operand if that has their shape.
+        q_smem[wg] = gather_rows(q_gmem, flat_row)
+        plgpu.commit_smem()
 
         def visit(step: Index, softmax: Softmax) -> Softmax:
             slot, start = lax.rem(step, t.stages), (first + step) * t.keys
@@ -106,7 +109,7 @@ def paged_attention(
             else:
                 kv = slots.entries.at[slot]
                 pl.when(start + t.keys > end)(lambda: _clear_from(kv.at[1], end - start))
-            products = scoring.cap(_query_key(queries, kv.at[0]))
+            products = scoring.cap(_query_key(q_smem.at[wg], kv.at[0]))
             all_visible = scoring.sees(tile.position, start + t.keys - 1) & scoring.sees(end - 1, start)
             products = lax.cond(
                 all_visible, lambda: products, lambda: _mask(products, tile.position + token, start, scoring)
@@ -138,7 +141,8 @@ def paged_attention(
     )(
         q.reshape(-1, dim),
         jax.tree.map(lambda array: array.reshape(-1, *array.shape[3:]), pages),
-        batch.page_table,
+        # Also makes a new array: XLA passes a slice in place, at an alignment that Mosaic refuses.
+        jnp.clip(batch.page_table, 0, len(pages.entries) - 1),
         plan_tiles(batch, tile_count, tile_size),
     )
     out = _merge_splits(*outputs, t.splits) if t.splits > 1 else outputs[0]
@@ -153,6 +157,7 @@ def _scratch(t: Tiling, dim: int, pieces: int, quantized: bool) -> list:
         entries = plgpu.SMEM((t.stages, *shape), jnp.int8, transforms=int8_tiles)
         slots = KVPages(entries, plgpu.SMEM((t.stages, 2, t.keys), jnp.float32))
     return [
+        plgpu.SMEM((t.warpgroups, WGMMA_ROWS, dim), jnp.bfloat16, transforms=BF16_TILES),
         slots,
         plgpu.SMEM((t.warpgroups, *shape), jnp.bfloat16, transforms=BF16_TILES) if quantized else None,
         plgpu.Barrier(num_arrivals=2 * pieces * len(jax.tree.leaves(slots)), num_barriers=t.stages),
@@ -186,7 +191,7 @@ def _widen(entries: Ref, scales: Ref, target: Ref, count: Index) -> None:
     plgpu.commit_smem()
 
 
-def _query_key(queries: BFloat16[Array, "rows dim"], keys: Ref) -> Float32[Array, "rows keys"]:
+def _query_key(queries: Ref, keys: Ref) -> Float32[Array, "rows keys"]:
     def multiply(acc: Ref) -> Array:
         plgpu.wgmma(acc, queries, keys.transpose((1, 0)))
         return acc[...]

@@ -3,10 +3,8 @@
 import dataclasses
 
 from pallas_kernels.attention.batch import RaggedBatch, most_tiles
-from pallas_kernels.attention.pages import KVPages
+from pallas_kernels.attention.pages import HOPPER_HEAD_SIZES, KVPages
 from pallas_kernels.mosaic import MULTIPROCESSORS, WGMMA_ROWS
-
-LARGEST_GROUP = 2 * WGMMA_ROWS  # Query heads to a KV head: one token's must fit in a block.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,14 +19,23 @@ def choose_tiling(tokens: int, heads: int, pages: KVPages, batch: RaggedBatch) -
     _, kv_heads, _, page_size, dim = pages.entries.shape
     group = heads // kv_heads
     # Prefill reads its keys from L2, which cannot keep up unless two warpgroups share each read.
-    warpgroups = 1 if batch.max_new * group <= WGMMA_ROWS else 2
+    warpgroups = 1 if batch.max_new * group <= WGMMA_ROWS else _most_warpgroups(pages)
     keys = 128 if warpgroups == 2 and dim <= 128 and pages.scales is None else 64
     blocks = most_tiles(batch, tokens, warpgroups * WGMMA_ROWS // group) * kv_heads
     # A split costs a second pass, so each should have several slots' worth of keys at its longest.
     longest = batch.page_table.shape[1] * page_size
     splits = max(1, min(MULTIPROCESSORS // blocks, longest // (8 * keys)))
-    # Where blocks are few, a deeper pipeline stands in for their neighbours in keeping memory busy.
-    stages = 3 if warpgroups == 2 or blocks <= 2 * MULTIPROCESSORS else 2
-    if pages.scales is not None and dim == 256:
-        stages = 2
+    # Where a block has a multiprocessor to itself, it needs a deeper pipeline to keep memory busy.
+    stages = 3 if warpgroups == 1 and blocks <= MULTIPROCESSORS and dim <= 128 else 2
     return Tiling(warpgroups, keys, stages, splits)
+
+
+def suits_kernel(heads: int, pages: KVPages) -> bool:
+    """One token's query heads for a KV head must fit in a block."""
+    _, kv_heads, _, _, dim = pages.entries.shape
+    return dim in HOPPER_HEAD_SIZES and heads // kv_heads <= _most_warpgroups(pages) * WGMMA_ROWS
+
+
+def _most_warpgroups(pages: KVPages) -> int:
+    """Shared memory has room for only one widened copy of the largest int8 slots."""
+    return 1 if pages.scales is not None and pages.entries.shape[-1] == 256 else 2

@@ -1,9 +1,11 @@
 """Which products the Hopper kernel takes, and how it divides them among blocks."""
 
 import dataclasses
+import itertools
 from collections.abc import Hashable
 
 import jax.numpy as jnp
+from jax.experimental.pallas import cdiv
 from jaxtyping import Array
 
 from pallas_kernels.matmul.records import DEPTH, ROWS
@@ -12,6 +14,7 @@ from pallas_kernels.mosaic import MULTIPROCESSORS, SHARED_MEMORY
 from pallas_kernels.padding import round_up
 
 MOST_FLOAT_TOKENS = 64  # Above this, cuBLAS multiplies a float weight faster.
+MOST_ACCUMULATORS = 512  # Tokens times warpgroups: half of a multiprocessor's registers.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,24 +45,44 @@ def _fills_swizzle_tiles(weight: Array) -> bool:
     return weight.shape[0] % 8 == 0 and weight.shape[1] % 64 == 0
 
 
-def record_bytes(weight: Weight) -> int:
-    return 4 * weight.arrays[0].shape[2] if isinstance(weight, PackedWeight) else 2 * ROWS * DEPTH
-
-
-def shared_bytes(tiling: Tiling, weight: Weight) -> int:
-    slot = tiling.records * (2 * tiling.tokens * DEPTH + tiling.warpgroups * record_bytes(weight))
-    partial_sums = tiling.warpgroups * (tiling.split - 1) * ROWS * tiling.tokens * 4
-    return tiling.stages * slot + partial_sums + 1024
-
-
 def choose_tiling(tokens: int, weights: tuple[Weight, ...], gated: bool) -> Tiling:
-    tiles = sum(-(-weight.shape[0] // ROWS) for weight in weights)
-    depth = -(-weights[0].shape[1] // DEPTH)
-    width = round_up(-(-tokens // -(-tokens // 256)), 8)
-    warpgroups = 2 if gated or tokens > 256 else 1
-    split = 1 if tiles > MULTIPROCESSORS or tokens > 128 else min(4 if tokens <= 16 else 2, depth)
-    records = 2 if depth % 2 == 0 and tokens <= 16 and isinstance(weights[0], PackedWeight) else 1
-    tiling = Tiling(width, warpgroups, split, 4, records)
-    while shared_bytes(tiling, weights[0]) > SHARED_MEMORY:
-        tiling = dataclasses.replace(tiling, stages=tiling.stages - 1)
-    return tiling
+    """The tiling that a rough model of the chip expects to be fastest."""
+    tiles = sum(cdiv(weight.shape[0], ROWS) for weight in weights)
+    depth = cdiv(weights[0].shape[1], DEPTH)
+    packed = isinstance(weights[0], PackedWeight)
+    record = 4 * weights[0].arrays[0].shape[2] if packed else 2 * ROWS * DEPTH  # In bytes.
+    estimates = {}
+    for most_tokens, warpgroups, split in itertools.product((256, 128), (1, 2, 4), (1, 2, 4, 8)):
+        token_tiles = cdiv(tokens, most_tokens)
+        width = round_up(cdiv(tokens, token_tiles), 8)
+        if (gated and warpgroups == 1) or warpgroups * width > MOST_ACCUMULATORS or split > depth:
+            continue
+        blocks = token_tiles * cdiv(tiles, warpgroups) * split
+        turns = cdiv(blocks, MULTIPROCESSORS)  # The blocks of the busiest multiprocessor.
+        if split > 2 and width > 8 and 2 * blocks > MULTIPROCESSORS:
+            continue  # Large clusters of large blocks leave multiprocessors empty.
+        slot = 2 * width * DEPTH + warpgroups * record
+        partial_sums = warpgroups * (split - 1) * ROWS * width * 4
+        # As many blocks as registers allow should be resident together, if shared memory allows too.
+        for resident in range(min(turns, max(1, (4 if width <= 128 else 2) // warpgroups)), 0, -1):
+            slots = (SHARED_MEMORY // resident - partial_sums - 2048) // slot
+            if slots >= 3:
+                break
+        else:
+            continue
+        records = 2 if packed and depth % 2 == 0 and slots >= 6 else 1
+        stages = min(slots // records, 2 if split == 8 else 3 if resident * warpgroups * records > 4 else 4)
+        tiling = Tiling(width, warpgroups, split, stages, records)
+        estimates[tiling] = _microseconds(tiling, cdiv(depth, split), turns, resident, slot)
+    return min(estimates, key=estimates.__getitem__)
+
+
+def _microseconds(tiling: Tiling, depth: int, turns: int, resident: int, slot_bytes: int) -> float:
+    """Fitted on an H100. A record takes a warpgroup's latency, or its share of the arithmetic or of L2."""
+    latency = (0.25 + 0.0027 * tiling.tokens) * (1 + 0.3 * (tiling.warpgroups > 1))
+    arithmetic = tiling.warpgroups * (0.16 + 0.0018 * tiling.tokens)
+    rounds = cdiv(turns, resident)
+    bound = max(rounds * latency, turns * arithmetic, turns * slot_bytes / 55e3)
+    return depth * (bound + 0.15 * rounds * latency) + rounds * (
+        2 + (tiling.split > 1) * (0.5 + 0.02 * tiling.tokens)
+    )

@@ -73,11 +73,11 @@ def test_the_last_page_of_a_pool_of_more_than_two_to_the_31_elements(backend):
     batch = RaggedBatch(*map(jnp.array, ([[3, count - 1]], [0], [0], [70])), max_new=70)
 
     @functools.partial(jax.jit, donate_argnums=0)
-    def run(pages, batch):
+    def run(q, pages, batch):
         pages = write(pages, keys, values, batch)
         return paged_attention(q, pages, batch, scoring, backend=backend), pages
 
-    out, pages = run(empty_pages(count, 8, 64, 128, jnp.bfloat16, backend), batch)
+    out, pages = run(q, empty_pages(count, 8, 64, 128, jnp.bfloat16, backend), batch)
     assert pages.entries.size > 2**31
     np.testing.assert_array_equal(pages.entries[-1, :, 0, 5], keys[69])
     np.testing.assert_allclose(np.float64(out), attention_in_float64(q, keys, values, scoring), atol=2e-2)

@@ -46,11 +46,10 @@ def test_products_match_float64(name, backend):
         expected[0] += residual
     if case.gate:
         expected = [ACTIVATIONS[case.gate](expected[0]) * expected[1]]
-    for y, reference, again in zip(actual, expected, run(x, weights), strict=True):
-        assert (y.shape, y.dtype) == (reference.shape, case.out_dtype)
-        # Two roundings to bfloat16 in a product, of 2**-9 each at most, and five with a gate.
-        assert relative_error(y, reference, axis=1) < (1e-2 if case.gate else 4e-3)
-        np.testing.assert_array_equal(y, again)
+    assert [(y.shape, y.dtype) for y in actual] == [(y.shape, case.out_dtype) for y in expected]
+    # Each token's outputs: weights and results are rounded to bfloat16, and a gate compounds that.
+    assert relative_error(np.hstack(actual), np.hstack(expected), axis=1) < (1e-2 if case.gate else 4e-3)
+    np.testing.assert_array_equal(np.hstack(actual), np.hstack(run(x, weights)))
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
