@@ -83,7 +83,8 @@ class Search:
 
     def _beam(self, tokens: list[int], parent: Beam | None) -> Beam:
         # Enough that `width` extensions go on even if every EOS is among the best.
-        return Beam(self.index, self.prompt, tokens, self.width + len(self.eos), parent)
+        top_count = self.width + len(self.eos)
+        return Beam(self.index, self.prompt, tokens, top_count, len(self.prompt) + self.max_tokens, parent)
 
 
 def run_searches(engine: Engine, searches: list[Search]) -> None:

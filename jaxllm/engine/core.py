@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 from collections import deque
 from collections.abc import Generator, Sequence
 from typing import Any
@@ -43,6 +44,8 @@ class Engine:
             describe_arrays(model),
         )
         self._options = options
+        config = model.config
+        self._salt = functools.cache(lambda horizon: repr(config.frequency_sets(horizon)).encode())
         self._turns = Turns()
         self._parts: tuple[Scheduler, Runner] | None = None
         self._launched: Launched | None = None
@@ -86,7 +89,7 @@ class Engine:
         everyone = [each for request in requests for each in (request, *request.forks)]
         outbox: deque[Update] = deque()
         for request in everyone:
-            request.outbox = outbox
+            request.outbox, request.salt = outbox, self._salt(request.horizon)
         unfinished = len(everyone)
         scheduler, runner = self._started()
         try:

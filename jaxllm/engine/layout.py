@@ -24,14 +24,14 @@ class Body(NamedTuple):
 
     @property
     def size(self) -> int:
-        return self.tokens + self.max_batch + self.sequences * (3 + self.table_width)
+        return self.tokens + self.max_batch + self.sequences * (4 + self.table_width)
 
     def unpack(self, packed: Any) -> tuple[Any, ...]:
-        """Tokens, the rows to draw from, each sequence's (start, cached, new), and the page table."""
+        """Tokens, the rows to draw from, each sequence's (start, cached, new, horizon), the page table."""
         rows = self.tokens + self.max_batch
-        spans = rows + 3 * self.sequences
+        spans = rows + 4 * self.sequences
         table = packed[spans:].reshape(self.sequences, self.table_width)
-        return packed[: self.tokens], packed[self.tokens : rows], packed[rows:spans].reshape(3, -1), table
+        return packed[: self.tokens], packed[self.tokens : rows], packed[rows:spans].reshape(4, -1), table
 
     def pack(self, plan: Plan, previous_rows: Mapping[Any, int]) -> Int32[np.ndarray, " size"]:
         """A token that is still on the device is written as -1 minus its row in the previous draw."""
@@ -45,8 +45,8 @@ class Body(NamedTuple):
             table[sequence, : len(request.pages)] = request.pages
         tokens[: len(flat)] = flat
         rows[: len(plan.draws)] = list(plan.draws.values())
-        _, cached, new, starts = zip(*plan.chunks, strict=True)
-        spans[:, : len(plan.chunks)] = starts, cached, new
+        requests, cached, new, starts = zip(*plan.chunks, strict=True)
+        spans[:, : len(plan.chunks)] = starts, cached, new, [request.horizon for request in requests]
         return packed
 
 

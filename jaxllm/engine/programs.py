@@ -36,10 +36,12 @@ def body(
     packed: Int32[Array, " size"],
 ) -> tuple[Leaves, Float[Array, "tokens hidden"], Float[Array, "max_batch hidden"]]:
     """The pages, the last hidden state of every token, and that of the rows to draw from."""
-    tokens, rows, (starts, cached, new), table = shape.unpack(packed)
+    tokens, rows, (starts, cached, new, horizons), table = shape.unpack(packed)
     tokens = jnp.where(tokens < 0, previous[jnp.maximum(-1 - tokens, 0)], tokens)
     batch = RaggedBatch(table, starts, cached, new, max_new=1 if shape.decode else shape.tokens)
-    hidden, pool = ragged_step(trees[0].unflatten(weights), trees[1].unflatten(pages), tokens, batch)
+    hidden, pool = ragged_step(
+        trees[0].unflatten(weights), trees[1].unflatten(pages), tokens, batch, horizons
+    )
     return tuple(jax.tree.leaves(pool)), hidden, hidden[rows]
 
 

@@ -19,6 +19,8 @@ class Request:
         self.index = index  # Of the prompt, in its call.
         self.prompt = prompt
         self.max_length = max_length
+        self.horizon = max_length  # The length by which some kinds of RoPE choose their frequencies.
+        self.salt = b""  # Names those frequencies, since keys turned by others cannot be shared.
         self.tokens = list(prompt)  # Those that the host knows.
         self.length = len(prompt)  # Also counts drawn tokens that are still on the device.
         self.cached = 0  # Tokens in `pages` once the steps launched so far have run.
@@ -34,7 +36,7 @@ class Request:
     def digest(self, page: int, page_size: int) -> bytes:
         """A name for everything that decides the keys and values in a full page."""
         while (known := len(self._digests)) <= page:
-            previous = self._digests[-1] if known else b""
+            previous = self._digests[-1] if known else self.salt
             tokens = array("i", self.tokens[known * page_size : (known + 1) * page_size])
             self._digests.append(hashlib.sha256(previous + tokens.tobytes()).digest())
         return self._digests[page]
@@ -57,6 +59,7 @@ class Scoring(Request):
 
     def __init__(self, index: int, prompt: list[int]) -> None:
         super().__init__(index, prompt, len(prompt) + 1)
+        self.horizon = len(prompt)
         self.logprobs = array("f")
 
     def accept(self, start: int, logprobs: list[float]) -> None:
@@ -125,14 +128,20 @@ class Beam(Generation):
     """Wants the likeliest next tokens. It keeps its pages afterwards, for the beams that extend it."""
 
     def __init__(
-        self, index: int, prompt: list[int], tokens: list[int], top_count: int, parent: "Beam | None"
+        self,
+        index: int,
+        prompt: list[int],
+        tokens: list[int],
+        top_count: int,
+        horizon: int,
+        parent: "Beam | None",
     ) -> None:
         super().__init__(index, prompt, _ONE_TOKEN, len(prompt) + 1)
         self.tokens += tokens
         self.length += len(tokens)
         self.max_length += len(tokens)
         self.features, self.top_count = Features.ALL, top_count
-        self.parent = parent
+        self.horizon, self.parent = horizon, parent
 
     def accept(self, token: int, logprob: float, sampling_logprob: float) -> None:
         self.finish()  # The search chooses from `top_logprobs`; the drawn token is of no use.

@@ -1,6 +1,7 @@
 """However work is batched, chunked, shared or preempted, the results are those of a plain forward pass."""
 
 import dataclasses
+import json
 
 import jax
 import numpy as np
@@ -118,6 +119,20 @@ def test_a_seed_for_the_call_is_folded_with_each_index():
     assert first == again and first[0].tokens not in (first[1].tokens, unseeded[0].tokens)
     own = llm.generate(prompts, sampling=[jaxllm.Sampling(seed=5)] * 2, max_tokens=12, ignore_eos=True)
     assert own[0].tokens == own[1].tokens == first[0].tokens
+
+
+def test_pages_are_not_shared_between_sets_of_rope_frequencies():
+    rope = {"rope_type": "longrope", "original_max_position_embeddings": 48}
+    rope |= {"short_factor": [1.0] * 16, "long_factor": [4.0] * 16}
+    config = json.loads((tiny.CHECKPOINT / "config.json").read_text()) | {"rope_scaling": rope}
+    model = jaxllm.init(config, jax.random.key(0), dtype="float32")
+    llm, prompts = tiny.engine(model), tiny.prompts(40)
+    short, long, longer = (llm.generate(prompts, max_tokens=count, **GREEDY)[0] for count in (8, 9, 20))
+    assert (short.cached_tokens, long.cached_tokens, longer.cached_tokens) == (0, 0, 2 * PAGE)
+    tiny.assert_right([long, longer], source=model)
+    logits = jaxllm.forward(model, [prompts[0] + short.tokens])[0, 39:-1]
+    np.testing.assert_allclose(short.logprobs, special.log_softmax(logits, -1).max(-1), atol=1e-4)
+    assert abs(short.logprobs[0] - long.logprobs[0]) > 1e-2
 
 
 def test_a_pool_full_of_nan_does_no_harm():

@@ -71,7 +71,7 @@ def arrivals(rng, limits, stems):
     if kind < 0.15:
         return [Scoring(0, prompt)]
     if kind < 0.3:
-        return [Beam(0, prompt, [], 2, None)]
+        return [Beam(0, prompt, [], 2, limits.max_len, None)]
     sampling = Sampling(max_tokens=rng.randint(1, 12))
     samples = [
         Generation(0, prompt, sampling, limits.max_len, key=rng.randrange(99), eos=[STOP] * rng.randint(0, 1))
@@ -107,7 +107,7 @@ def simulate(seed):
             tokens = parent.tokens[len(parent.prompt) :]
             if len(tokens) < 3 and len(parent.tokens) + 2 <= limits.max_len:
                 for token in rng.sample(range(7), 2):
-                    everyone.append(Beam(0, parent.prompt, [*tokens, token], 2, parent))
+                    everyone.append(Beam(0, parent.prompt, [*tokens, token], 2, limits.max_len, parent))
                     scheduler.add(everyone[-1])
             scheduler.remove(parent)
 
