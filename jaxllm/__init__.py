@@ -3,11 +3,13 @@
 from jaxllm.cache import init_cache
 from jaxllm.checkpoint.configuration import read_config
 from jaxllm.checkpoint.loading import init, load
+from jaxllm.checkpoint.saving import save
 from jaxllm.engine.options import Sampling
 from jaxllm.engine.results import Completion
 from jaxllm.generation import generate
 from jaxllm.llm import LLM
 from jaxllm.model.placement import make_mesh
+from jaxllm.quantization.quantizing import quantize
 from jaxllm.sampling import sample
 from jaxllm.steps import decode, forward, prefill
 
@@ -23,6 +25,8 @@ __all__ = [
     "load",
     "make_mesh",
     "prefill",
+    "quantize",
     "read_config",
     "sample",
+    "save",
 ]

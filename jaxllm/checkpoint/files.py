@@ -4,10 +4,11 @@ import dataclasses
 import functools
 import json
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import safetensors
@@ -15,7 +16,8 @@ import safetensors
 INDEX = "model.safetensors.index.json"
 WEIGHTS = "model.safetensors"
 MANIFEST, ORBAX_FOLDER = "jaxllm.json", "orbax"
-BLOCK_BYTES = 128 * 2**20
+BLOCK_BYTES = 128 * 2**20  # Read at once.
+PIECE_BYTES = 2 * 2**30  # Written at once.
 CONFIG_FILES = ("config.json", "generation_config.json", "quantize_config.json", "quant_config.json")
 TOKENIZER_FILES = (
     "tokenizer.json",
@@ -114,6 +116,19 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:
     path.write_text(json.dumps(content, indent=2, sort_keys=True) + "\n")
+
+
+def in_pieces(named: Iterable[tuple[str, Any]]) -> Iterator[dict[str, Any]]:
+    """Named trees of arrays, gathered into dictionaries of about PIECE_BYTES."""
+    piece, size = {}, 0
+    for name, tree in named:
+        piece[name] = tree
+        size += sum(array.nbytes for array in jax.tree.leaves(tree))
+        if size >= PIECE_BYTES:
+            yield piece
+            piece, size = {}, 0
+    if piece:
+        yield piece
 
 
 def read_index(folder: Path) -> dict[str, str]:

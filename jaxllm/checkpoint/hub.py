@@ -21,7 +21,7 @@ from jaxllm.checkpoint.formats import read_format
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
-def locate(source: str | os.PathLike, revision: str | None = None) -> Path:
+def locate(source: str | os.PathLike, revision: str | None = None, *, weights: bool = True) -> Path:
     """The local folder of a checkpoint and its tokenizer. From the hub, only what is needed is fetched."""
     path = Path(source).expanduser()
     if path.is_dir():
@@ -34,6 +34,8 @@ def locate(source: str | os.PathLike, revision: str | None = None) -> Path:
         raise FileNotFoundError(f"there is no folder {source}")
 
     folder = _download(source, revision, (*CONFIG_FILES, *TOKENIZER_FILES, INDEX, MANIFEST))
+    if not weights:
+        return folder
     read_format(read_config(folder).origin)  # A model that cannot run is refused before its weights come.
     if (folder / MANIFEST).exists():
         return _download(source, folder.name, [f"{ORBAX_FOLDER}/*"])

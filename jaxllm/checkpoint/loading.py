@@ -10,8 +10,9 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 from jaxtyping import Array, Key
 
+from jaxllm.checkpoint import native
 from jaxllm.checkpoint.configuration import ConfigSource, read_config
-from jaxllm.checkpoint.files import Tensor, open_tensors
+from jaxllm.checkpoint.files import MANIFEST, Tensor, open_tensors
 from jaxllm.checkpoint.formats import read_format
 from jaxllm.checkpoint.hub import locate
 from jaxllm.checkpoint.importing import import_model
@@ -63,6 +64,8 @@ def load(
     folder = locate(source, revision)
     config = read_config(folder)
     placement = place(config, mesh, dtype, kernels)
+    if (folder / MANIFEST).exists():
+        return native.read_model(folder, config, placement, rounding)
     read_format(config.origin)  # Says more about a format that is refused than its tensors do.
     return import_model(config, open_tensors(folder), placement, rounding)
 

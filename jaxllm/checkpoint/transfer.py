@@ -9,13 +9,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
-from tqdm.auto import tqdm
 
 from jaxllm.checkpoint.files import Tensor
 from jaxllm.checkpoint.words import Words
 from jaxllm.model.assembly import place_linear, place_table
 from jaxllm.model.parameters import Linear, LinearSpec, TableSpec
 from jaxllm.model.placement import Axis, Placement
+from jaxllm.progress import progress
 from jaxllm.quantization.rounding import Rounding
 
 PARTS_IN_FLIGHT = 12
@@ -30,21 +30,23 @@ def run_jobs(jobs: Mapping[str, Job]) -> dict[str, Any]:
     waiting = iter(jobs.values())
     with concurrent.futures.ThreadPoolExecutor(PARTS_IN_FLIGHT) as pool:
         started: collections.deque[concurrent.futures.Future] = collections.deque()
-        for path in tqdm(jobs, "Loading", unit="tensor", leave=False, disable=None):
+        for path in progress(jobs, "Loading"):
             while len(started) < PARTS_IN_FLIGHT and (job := next(waiting, None)):
                 started.append(pool.submit(job))
             parts[path] = jax.block_until_ready(started.popleft().result()())
     return parts
 
 
+def fitting_sharding(shape: tuple[int, ...], placement: Placement, *axes: Axis | None) -> jax.NamedSharding:
+    """An axis that does not divide over its devices is left whole."""
+    pairs = zip(axes, shape, strict=False)
+    return placement.sharding(*(axis if size % placement.shards(axis) == 0 else None for axis, size in pairs))
+
+
 def upload(host: Any, placement: Placement, *axes: Axis | None) -> Array:
-    """Each device gets only its share. An axis that does not divide is sent whole."""
-    split = (
-        axis if size % placement.shards(axis) == 0 else None
-        for axis, size in zip(axes, host.shape, strict=False)
-    )
-    array = jax.make_array_from_callback(host.shape, placement.sharding(*split), host.__getitem__)
-    return array.block_until_ready()
+    """Each device gets only its share."""
+    sharding = fitting_sharding(host.shape, placement, *axes)
+    return jax.make_array_from_callback(host.shape, sharding, host.__getitem__).block_until_ready()
 
 
 def send_floats(

@@ -2,13 +2,15 @@
 
 from typing import Literal
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jaxtyping import Array, Float, Int32, UInt8, UInt32
 
 from pallas_kernels.matmul import Codes
-from pallas_kernels.matmul.weight import split_lanes
+from pallas_kernels.matmul.weight import join_lanes, split_lanes
+from pallas_kernels.padding import pad_to, round_up
 
 AWQ_SHIFTS = 4 * np.array([0, 4, 1, 5, 2, 6, 3, 7], np.uint32)  # Where a word holds each of its outputs.
 
@@ -43,3 +45,14 @@ class Words(struct.PyTreeNode):
         if self.order is not None:
             values = values[:, self.order]
         return Codes(values, jnp.asarray(self.scales), jnp.asarray(self.zeros), self.bits, self.group_size)
+
+
+def row_words(values: UInt8[Array, "outputs inputs"], bits: int) -> UInt32[Array, "outputs input_words"]:
+    lanes = 32 // bits
+    return join_lanes(pad_to(values, round_up(values.shape[1], lanes)).reshape(len(values), -1, lanes), bits)
+
+
+@jax.jit
+def awq_words(values: UInt8[Array, "outputs inputs"]) -> UInt32[Array, "inputs output_words"]:
+    lanes = values.T.reshape(values.shape[1], -1, 8)
+    return join_lanes(lanes[..., np.argsort(AWQ_SHIFTS)], 4)

@@ -45,13 +45,18 @@ def choose_rounding(quantize: str | None, group_size: int | None) -> Rounding | 
     return Rounding(BITS[quantize], size)
 
 
+def in_groups(matrix: Float[Array, "outputs inputs"], size: int) -> Float[Array, "outputs groups size"]:
+    """A short last group is filled with zeros, which every group's range includes anyway."""
+    return pad_to(matrix, round_up(matrix.shape[1], size)).reshape(len(matrix), -1, size)
+
+
 @functools.partial(jax.jit, static_argnames=("bits", "group_size"))
 def round_to_nearest(
     weight: Float[Array, "outputs inputs"], bits: int, group_size: int = GROUP_SIZE
 ) -> Codes:
     outputs, inputs = weight.shape
     top = 2**bits - 1
-    groups = pad_to(weight.astype(jnp.float32), round_up(inputs, group_size)).reshape(outputs, -1, group_size)
+    groups = in_groups(weight.astype(jnp.float32), group_size)
     low, high = jnp.minimum(groups.min(-1), 0), jnp.maximum(groups.max(-1), 0)
     # Rounded to bfloat16 before the values are chosen, so the kernel's product loses nothing more.
     scales = jax.lax.reduce_precision((high - low) / top, exponent_bits=8, mantissa_bits=7)

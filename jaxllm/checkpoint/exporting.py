@@ -1,0 +1,134 @@
+"""From a model to safetensors that transformers reads: floats, or int4 in AWQ's GEMM layout."""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import safetensors.numpy
+from jaxtyping import Array
+
+from jaxllm.checkpoint.families import FAMILIES, Settings
+from jaxllm.checkpoint.files import INDEX, WEIGHTS, in_pieces, write_json
+from jaxllm.checkpoint.modules import Slot, slots_by_path
+from jaxllm.checkpoint.words import awq_words
+from jaxllm.model.assembly import disassemble, unpack_linear
+from jaxllm.model.parameters import Linear, LinearSpec, Model, Norm
+from jaxllm.model.placement import FLOAT_DTYPES
+from jaxllm.progress import progress
+from pallas_kernels.matmul import Codes, PackedWeight
+
+Members = list[tuple[Slot, Any]]  # The parts that one module holds.
+
+
+class Export:
+    """Making one checks that the format can hold the model, and gives the `settings` for config.json."""
+
+    def __init__(self, model: Model, settings: Settings) -> None:
+        if jax.process_count() > 1:
+            raise ValueError("format='hf' is written from one host; across hosts, use format='orbax'")
+        self.model, parts = model, disassemble(model)
+        self.modules: dict[str, Members] = {}
+        sizes, floats = [], []
+        for path, slot in slots_by_path(model.config, model.placement).items():
+            spec, part = parts[path]
+            self.modules.setdefault(slot.module, []).append((slot, part))
+            if not isinstance(spec, LinearSpec):
+                continue
+            if obstacle := _obstacle(path, slot, part):
+                raise ValueError(f"format='hf' cannot hold {path}, which {obstacle}; use format='orbax'")
+            if part.group_size:
+                sizes.append((part.group_size, spec.shape[1]))
+            else:
+                floats.append(slot.module)
+        self.dtype = _storage_dtype(model, settings)
+        self.settings = {key: value for key, value in settings.items() if key != "torch_dtype"}
+        self.settings["dtype"] = self.dtype.name
+        # AWQ has one group size, and it must divide every matrix's inputs. Smaller groups lose nothing.
+        self.group_size = None if all(size >= inputs for size, inputs in sizes) else math.gcd(*sum(sizes, ()))
+        if sizes:
+            self.settings["quantization_config"] = {
+                "quant_method": "awq",
+                "version": "gemm",
+                "bits": 4,
+                "group_size": self.group_size or -1,
+                "zero_point": True,
+                "modules_to_not_convert": sorted(set(floats)) or None,
+            }
+
+    def write_weights(self, folder: Path) -> None:
+        files, total = {}, 0
+        for number, piece in enumerate(in_pieces(self._tensors()), 1):
+            file = f"model-{number:05}.safetensors"
+            safetensors.numpy.save_file(piece, folder / file, {"format": "pt"})
+            (folder / file).chmod(folder.stat().st_mode & 0o666)  # The library's file is its owner's alone.
+            files |= dict.fromkeys(piece, file)
+            total += sum(tensor.nbytes for tensor in piece.values())
+        if number == 1:
+            (folder / file).rename(folder / WEIGHTS)
+        else:
+            write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": files})
+
+    def _tensors(self) -> Iterator[tuple[str, np.ndarray]]:
+        for module in progress(self.modules, "Saving"):
+            for name, tensor in self._module_tensors(self.modules[module]).items():
+                yield f"{module}.{name}", np.ascontiguousarray(tensor)
+
+    def _module_tensors(self, members: Members) -> dict[str, Any]:
+        slots, parts = zip(*members, strict=True)
+
+        def fuse(*arrays: Array) -> np.ndarray:
+            if slots[0].rows is None:
+                return np.asarray(arrays[0])
+            return np.concatenate(arrays)[np.argsort(np.concatenate([slot.rows for slot in slots]))]
+
+        if not isinstance(parts[0], Linear | Norm):
+            return {"weight": fuse(*parts).astype(self.dtype)}
+        tensors = {} if parts[0].bias is None else {"bias": fuse(*(part.bias for part in parts))}
+        if isinstance(parts[0], Norm):
+            return tensors | {"weight": fuse(parts[0].scale) - FAMILIES[self.model.config.family].norm_offset}
+        if not parts[0].group_size:
+            weight = fuse(*(part.weight for part in parts)).astype(self.dtype)
+            return tensors | {"weight": weight.T if slots[0].transposed else weight}
+        each = [unpack_linear(part, slot.spec, self.model.placement) for slot, part in members]
+        codes = jax.tree.map(fuse, *(one.regroup(self.group_size or one.group_size) for one in each))
+        return tensors | _awq_tensors(codes, slots[0].module)
+
+
+def _awq_tensors(codes: Codes, module: str) -> dict[str, np.ndarray]:
+    if np.abs(scales := np.asarray(codes.scales, np.float32)).max() > np.finfo(np.float16).max:
+        raise ValueError(f"the scales of {module} overflow the float16 of AWQ; use format='orbax'")
+    return {
+        "qweight": np.asarray(awq_words(codes.values)).view(np.int32),
+        "qzeros": np.asarray(awq_words(codes.zeros)).view(np.int32),
+        "scales": scales.T.astype(np.float16),
+    }
+
+
+def _obstacle(path: str, slot: Slot, linear: Linear) -> str | None:
+    assert isinstance(slot.spec, LinearSpec)
+    obstacles = {"has a bias that its family has not": linear.bias is not None and not slot.spec.bias}
+    if isinstance(linear.weight, PackedWeight):
+        obstacles |= {
+            "has 8 bits": linear.weight.bits != 4,
+            "is in act-order": linear.order is not None,
+            "transformers reads only as floats": path == "head" or slot.transposed,
+            "has outputs that do not fill words of eight": slot.outputs % 8 != 0,
+        }
+    return next((obstacle for obstacle, applies in obstacles.items() if applies), None)
+
+
+def _storage_dtype(model: Model, settings: Settings) -> np.dtype:
+    """The checkpoint's own dtype if that loses nothing: a CPU holds 16-bit weights in float32."""
+    name = settings.get("dtype") or settings.get("torch_dtype")
+    if name in FLOAT_DTYPES and model.dtype == jnp.float32:
+        floats = [
+            part.weight if isinstance(part, Linear) else part for _, part in disassemble(model).values()
+        ]
+        matrices = (np.asarray(matrix) for matrix in floats if isinstance(matrix, jax.Array))
+        if all((matrix.astype(jnp.dtype(name)) == matrix).all() for matrix in matrices):
+            return jnp.dtype(name)
+    return model.dtype
