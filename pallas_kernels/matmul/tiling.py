@@ -52,7 +52,9 @@ def choose_tiling(tokens: int, weights: tuple[Weight, ...], gated: bool) -> Tili
     packed = isinstance(weights[0], PackedWeight)
     record = 4 * weights[0].arrays[0].shape[2] if packed else 2 * ROWS * DEPTH  # In bytes.
     estimates = {}
-    for most_tokens, warpgroups, split in itertools.product((256, 128), (1, 2, 4), (1, 2, 4, 8)):
+    # Float weights need no unpacking, so a few warpgroups keep memory busy.
+    choices = ((1, 2, 4), (1, 2, 4, 8)) if packed else ((1, 2), (1, 2))
+    for most_tokens, warpgroups, split in itertools.product((256, 128), *choices):
         token_tiles = cdiv(tokens, most_tokens)
         width = round_up(cdiv(tokens, token_tiles), 8)
         if (gated and warpgroups == 1) or warpgroups * width > MOST_ACCUMULATORS or split > depth:
