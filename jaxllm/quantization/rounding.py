@@ -58,8 +58,9 @@ def round_to_nearest(
     top = 2**bits - 1
     groups = in_groups(weight.astype(jnp.float32), group_size)
     low, high = jnp.minimum(groups.min(-1), 0), jnp.maximum(groups.max(-1), 0)
-    # Rounded to bfloat16 before the values are chosen, so the kernel's product loses nothing more.
-    scales = jax.lax.reduce_precision((high - low) / top, exponent_bits=8, mantissa_bits=7)
+    # Rounded to bfloat16 before the values are chosen, so the kernel's product loses nothing more; and
+    # upwards, so that the steps still span the group.
+    scales = jax.lax.reduce_precision((high - low) / top * (1 + 2**-8), exponent_bits=8, mantissa_bits=7)
     steps = jnp.where(scales > 0, scales, 1)
     zeros = jnp.clip(jnp.round(-low / steps), 0, top)
     values = jnp.clip(jnp.round(groups / steps[..., None]) + zeros[..., None], 0, top)

@@ -1,0 +1,192 @@
+"""Folders as people have them: each loads right, or gives an error that names the cause."""
+
+import json
+import shutil
+from fnmatch import fnmatch
+
+import huggingface_hub
+import jax
+import numpy as np
+import pytest
+import safetensors.numpy
+from checkpoints import (
+    CHECKPOINTS,
+    assert_close,
+    assert_is_checkpoint,
+    expected,
+    logprobs,
+    settings_of,
+    tensors_of,
+    write_variant,
+)
+
+import jaxllm
+from jaxllm.checkpoint import files
+from jaxllm.checkpoint.hub import locate
+
+EMBEDDING, HEAD, UP = "model.embed_tokens.weight", "lm_head.weight", "model.layers.1.mlp.up_proj.weight"
+
+
+def load(source, **options):
+    return jaxllm.load(source, dtype="float32", **options)
+
+
+def write_shards(folder):
+    write_variant(folder, "qwen3", tensors={EMBEDDING: np.zeros((3, 3))})  # Left as a stray file.
+    tensors = tensors_of("qwen3")
+    index = {name: f"part-{number % 2}.safetensors" for number, name in enumerate(tensors)}
+    for file in set(index.values()):
+        safetensors.numpy.save_file(
+            {name: tensors[name] for name in index if index[name] == file}, folder / file
+        )
+    (folder / files.INDEX).write_text(json.dumps({"weight_map": index}))
+    return folder
+
+
+def test_the_index_decides_which_files_are_read(tmp_path):
+    assert_is_checkpoint(load(write_shards(tmp_path)), "qwen3")
+    (tmp_path / "part-1.safetensors").unlink()
+    with pytest.raises(ValueError, match=r"part-1\.safetensors is missing"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize("file", ["../model.safetensors", str(CHECKPOINTS / "qwen3/model.safetensors"), 7])
+def test_an_index_cannot_point_outside_its_folder(file, tmp_path):
+    folder = write_variant(write_variant(tmp_path, "qwen3") / "inner", "qwen3")
+    (folder / files.INDEX).write_text(json.dumps({"weight_map": dict.fromkeys(tensors_of("qwen3"), file)}))
+    with pytest.raises(ValueError, match="not a file of that folder"):
+        load(folder)
+
+
+def test_large_tensors_travel_in_blocks(monkeypatch):
+    monkeypatch.setattr(files, "BLOCK_BYTES", 20_000)
+    model = load(CHECKPOINTS / "qwen3", mesh=jaxllm.make_mesh(model=min(jax.device_count(), 2)))
+    assert_is_checkpoint(model, "qwen3")
+    assert model.embedding.sharding.is_equivalent_to(model.placement.sharding("vocab", None), 2)
+
+
+def test_a_config_saved_by_a_windows_editor(tmp_path):
+    path = write_variant(tmp_path, "qwen3") / "config.json"
+    path.write_text(json.dumps(settings_of("qwen3"), indent=2), encoding="utf-8-sig", newline="\r\n")
+    assert jaxllm.read_config(tmp_path) == jaxllm.read_config(CHECKPOINTS / "qwen3")
+
+
+def test_eos_ids_come_from_both_files(tmp_path):
+    (write_variant(tmp_path, "qwen3") / "generation_config.json").write_text('{"eos_token_id": [7, 2]}')
+    assert jaxllm.read_config(tmp_path).eos_token_ids == (2, 7)
+
+
+def test_a_tied_head_is_shared_unless_a_different_one_is_stored(tmp_path):
+    table = tensors_of("qwen3")[EMBEDDING]
+    for dropped in ("^$", "embed_tokens"):
+        model = load(write_variant(tmp_path, "qwen3", tensors={HEAD: table}, drop_tensors=dropped))
+        assert model.head is None
+        assert_is_checkpoint(model, "qwen3")
+    tokens, recorded = expected("qwen3")
+    assert_close(
+        logprobs(load(write_variant(tmp_path, "qwen3", tensors={HEAD: table[::-1]})), tokens),
+        recorded[:, ::-1],
+    )
+
+
+def test_a_mapping_of_arrays_is_copied():
+    tensors = {name: np.array(tensor, np.float32) for name, tensor in tensors_of("qwen3").items()}
+    model = load(tensors | {UP: jax.device_put(tensors[UP].copy())}, config=CHECKPOINTS / "qwen3/config.json")
+    for tensor in tensors.values():
+        tensor[:] = 0
+    assert_is_checkpoint(model, "qwen3")
+
+
+def test_a_residual_stream_beyond_float16():
+    tensors = {name: np.array(tensor, np.float32) for name, tensor in tensors_of("llama3-rope").items()}
+    tensors["model.layers.0.mlp.down_proj.weight"] *= 5e4
+    tensors = {name: tensor.astype(np.float16) for name, tensor in tensors.items()}
+    tokens, _ = expected("llama3-rope")
+    half, full = (
+        logprobs(jaxllm.load(tensors, config=settings_of("llama3-rope"), dtype=dtype), tokens)
+        for dtype in ("float16", "float32")
+    )
+    assert np.abs(half - full).max() < 0.05
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"settings": {"model_type": "mamba"}}, "architecture 'mamba' is not supported.*llama"),
+        ({"drop_tensors": "1.mlp.up_proj"}, f"no tensor {UP}"),
+        ({"tensors": {UP: np.ones((192, 32))}}, rf"{UP} has shape \[192, 32\].*\[192, 64\]"),
+        ({"tensors": {UP: np.ones((192, 64), np.int8)}}, f"{UP} holds int8"),
+        ({"tensors": {"score.weight": np.ones(3)}}, "no place: score.weight"),
+        ({"settings": {"num_hidden_layers": 1, "layer_types": None}}, "no place: model.layers.1"),
+        ({"settings": {"tie_word_embeddings": False}}, f"no tensor {HEAD}"),
+        ({"settings": {"tie_word_embeddings": "false"}}, "tie_word_embeddings .* true or false"),
+        ({"drop_settings": ["hidden_size"]}, "has no hidden_size"),
+        ({"settings": {"hidden_size": "64"}}, "hidden_size .* positive integer"),
+        ({"settings": {"rms_norm_eps": "1e-6"}}, "rms_norm_eps .* positive number"),
+        ({"settings": {"num_key_value_heads": 3}}, "does not divide"),
+        ({"settings": {"hidden_act": "gelu"}}, "activation 'gelu'"),
+        ({"settings": {"is_causal": False}}, "is_causal=False"),
+        ({"settings": {"dual_chunk_attention_config": {"chunk_size": 8}}}, "dual_chunk_attention_config"),
+        ({"settings": {"layer_types": ["full_attention", "linear_attention"]}}, "'linear_attention'"),
+        ({"settings": {"rope_scaling": {"type": "proportional"}}}, "RoPE of type 'proportional'"),
+        ({"settings": {"rope_scaling": {"type": "linear"}}}, "has no factor"),
+        ({"settings": {"rope_scaling": {"mrope_section": [4, 6, 6]}}}, "mrope_section"),
+    ],
+)
+def test_a_wrong_checkpoint_is_refused(changes, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        load(write_variant(tmp_path, "qwen3", **changes))
+
+
+@pytest.mark.parametrize("kept", [0, 5, 1000, -1])
+def test_a_cut_off_file(kept, tmp_path):
+    path = write_variant(tmp_path, "qwen3") / "model.safetensors"
+    path.write_bytes(path.read_bytes()[:kept])
+    with pytest.raises(ValueError, match=r"model\.safetensors is cut off"):
+        load(tmp_path)
+
+
+def test_missing_files(tmp_path):
+    with pytest.raises(FileNotFoundError, match=r"no folder .*absent"):
+        load(str(tmp_path / "absent"))
+    with pytest.raises(FileNotFoundError, match=r"has no config\.json"):
+        load(tmp_path)
+    with pytest.raises(FileNotFoundError, match=r"named shapes are .*qwen3-8b"):
+        jaxllm.init("qwen3-9b", jax.random.key(0))
+    (write_variant(tmp_path, "qwen3") / "model.safetensors").rename(tmp_path / "pytorch_model.bin")
+    with pytest.raises(ValueError, match="pickled"):
+        load(tmp_path)
+    (tmp_path / "config.json").write_text('{"model_type": ')
+    with pytest.raises(ValueError, match=r"config\.json is not valid JSON"):
+        load(tmp_path)
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """A repository, and the folder that a stand-in for the hub's client downloads it to."""
+    remote, local = write_shards(tmp_path / "remote"), tmp_path / "local"
+    for name in ("tokenizer.json", "modeling.py", "pytorch_model.bin"):
+        (remote / name).touch()
+    local.mkdir()
+
+    def download(hub_id, revision, allow_patterns):
+        for path in remote.iterdir():
+            if any(fnmatch(path.name, pattern) for pattern in allow_patterns):
+                shutil.copy(path, local)
+        return local
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    return remote, local
+
+
+def test_only_what_is_needed_is_downloaded(hub):
+    names = {path.name for path in locate("someone/model").iterdir()}
+    assert names == {"config.json", "tokenizer.json", files.INDEX, "part-0.safetensors", "part-1.safetensors"}
+
+
+def test_a_refused_model_is_not_downloaded(hub):
+    remote, local = hub
+    write_variant(remote, "qwen3", {"quantization_config": {"quant_method": "fp8"}})
+    with pytest.raises(ValueError, match="'fp8' is not supported"):
+        load("someone/model")
+    assert not list(local.glob("*.safetensors"))
