@@ -88,6 +88,7 @@ def _to_config(settings: Settings, folder: Path | None) -> Config:
     s = {**family.defaults, **settings, **aliased}
     try:
         _check(s, family)
+        own_eos = tuple(token for token in family.eos_token_ids if token < s["vocab_size"])
         return Config(
             family=name,
             vocab_size=s["vocab_size"],
@@ -96,7 +97,7 @@ def _to_config(settings: Settings, folder: Path | None) -> Config:
             max_len=longest_sequence(rope_parameters(s, "full_attention"), s["max_position_embeddings"]),
             norm_eps=s["rms_norm_eps"],
             tied_head=bool(s["tie_word_embeddings"]),
-            eos_token_ids=_eos_ids(s),
+            eos_token_ids=tuple(dict.fromkeys(_eos_ids(s) + own_eos)),
             origin=Origin(settings, folder),
             **family.model(s),
         )

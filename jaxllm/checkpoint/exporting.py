@@ -12,7 +12,7 @@ import safetensors.numpy
 from jaxtyping import Array
 
 from jaxllm.checkpoint.families import FAMILIES, Settings
-from jaxllm.checkpoint.files import INDEX, WEIGHTS, in_pieces, write_json
+from jaxllm.checkpoint.files import INDEX, WEIGHTS, in_pieces, to_host, write_json
 from jaxllm.checkpoint.modules import Slot, slots_by_path
 from jaxllm.checkpoint.words import awq_words
 from jaxllm.model.assembly import disassemble, unpack_linear
@@ -60,7 +60,8 @@ class Export:
             }
 
     def write_weights(self, folder: Path) -> None:
-        files, total = {}, 0
+        files: dict[str, str] = {}
+        total = 0
         for number, piece in enumerate(in_pieces(self._tensors()), 1):
             file = f"model-{number:05}.safetensors"
             safetensors.numpy.save_file(piece, folder / file, {"format": "pt"})
@@ -82,8 +83,9 @@ class Export:
 
         def fuse(*arrays: Array) -> np.ndarray:
             if slots[0].rows is None:
-                return np.asarray(arrays[0])
-            return np.concatenate(arrays)[np.argsort(np.concatenate([slot.rows for slot in slots]))]
+                return to_host(arrays[0])
+            order = np.argsort(np.concatenate([slot.rows for slot in slots]))
+            return np.concatenate([to_host(array) for array in arrays])[order]
 
         if not isinstance(parts[0], Linear | Norm):
             return {"weight": fuse(*parts).astype(self.dtype)}
@@ -128,7 +130,7 @@ def _storage_dtype(model: Model, settings: Settings) -> np.dtype:
         floats = [
             part.weight if isinstance(part, Linear) else part for _, part in disassemble(model).values()
         ]
-        matrices = (np.asarray(matrix) for matrix in floats if isinstance(matrix, jax.Array))
+        matrices = (to_host(matrix) for matrix in floats if isinstance(matrix, jax.Array))
         if all((matrix.astype(jnp.dtype(name)) == matrix).all() for matrix in matrices):
             return jnp.dtype(name)
     return model.dtype

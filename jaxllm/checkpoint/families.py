@@ -24,6 +24,7 @@ class Family:
     model: Callable[[Settings], Settings] = lambda _: {}
     names: Mapping[str, str] = dataclasses.field(default_factory=naming.LLAMA.copy)
     aliases: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    eos_token_ids: tuple[int, ...] = ()  # Those that only the family's own code knows.
     norm_offset: float = 0.0  # Added to a norm's stored weight.
     transposed: bool = False  # A layer's float matrices are stored as [inputs, outputs].
     fused_by_kv_head: bool = False  # The fused tensor has each KV head's queries, key and value in turn.
@@ -161,7 +162,7 @@ QWEN1_ALIASES = {
 FAMILIES = {
     "llama": Family(LLAMA, _llama),
     "mistral": Family(MISTRAL, _windowed),
-    "qwen": Family(QWEN1, _qwen1, names=naming.QWEN1, aliases=QWEN1_ALIASES),
+    "qwen": Family(QWEN1, _qwen1, names=naming.QWEN1, aliases=QWEN1_ALIASES, eos_token_ids=(151643, 151645)),
     "qwen2": Family(QWEN2, _qwen2),
     "qwen3": Family(QWEN2 | {"head_dim": 128}, _qwen3),
     "minicpm": Family(TIED | MINICPM_SCALINGS, _attention_bias, _minicpm_model),

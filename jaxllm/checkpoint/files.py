@@ -46,6 +46,11 @@ DTYPES = {
 }
 
 
+def to_host(array: Any) -> np.ndarray:
+    """Through a copy, since JAX keeps what is read from an array for as long as that array lives."""
+    return np.asarray(jax.device_put(array, may_alias=False) if isinstance(array, jax.Array) else array)
+
+
 @dataclasses.dataclass(frozen=True)
 class Tensor:
     shape: tuple[int, ...]
@@ -55,9 +60,7 @@ class Tensor:
     @classmethod
     def of(cls, array: Any) -> "Tensor":
         """Reading copies, so the model shares no memory with `array`."""
-        return cls(
-            tuple(array.shape), array.dtype, lambda start, stop: np.array(np.asarray(array)[start:stop])
-        )
+        return cls(tuple(array.shape), array.dtype, lambda start, stop: np.array(to_host(array)[start:stop]))
 
     def blocks(self) -> list[tuple[int, int]]:
         """Ranges of rows, each of at most BLOCK_BYTES."""

@@ -74,7 +74,8 @@ def _norm(tensors: Tensors, slot: Slot, offset: float, placement: Placement) -> 
 
     def job() -> Callable[[], Norm]:
         norm = Norm(
-            upload(_vector(scale, slot) + offset, placement), bias and upload(_vector(bias, slot), placement)
+            upload(_vector(scale, slot) + offset, placement),
+            upload(_vector(bias, slot), placement) if bias else None,
         )
         return lambda: norm
 

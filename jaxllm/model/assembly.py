@@ -18,13 +18,14 @@ from pallas_kernels.matmul import Codes, PackedWeight, pack, unpack
 
 def assemble(config: Config, placement: Placement, make: Callable[[str, Spec], Any]) -> Model:
     """Builds a model a part at a time: `make("layers.0.q", spec)` returns that part, placed."""
-    structure = jax.tree.structure(describe(config, placement))
-    return structure.unflatten(make(path, spec) for path, spec in specs_by_path(config, placement).items())
+    parts = [make(path, spec) for path, spec in specs_by_path(config, placement).items()]
+    return jax.tree.unflatten(jax.tree.structure(describe(config, placement)), parts)
 
 
 def disassemble(model: Model) -> dict[str, tuple[Spec, Any]]:
     """The spec and the value of each part, by its path."""
-    parts = jax.tree.structure(describe(model.config, model.placement)).flatten_up_to(model)
+    structure: Any = jax.tree.structure(describe(model.config, model.placement))
+    parts = structure.flatten_up_to(model)
     specs = specs_by_path(model.config, model.placement)
     return {path: (spec, part) for (path, spec), part in zip(specs.items(), parts, strict=True)}
 
@@ -53,9 +54,10 @@ def place_linear(
 ) -> Linear:
     """Column i of `weight` multiplies input `order[i]`."""
     outputs, inputs = spec.axes
-    quantized = isinstance(weight, Codes)
     return Linear(
-        _pack_shards(weight, spec, placement) if quantized else place_table(weight, spec, placement),
+        _pack_shards(weight, spec, placement)
+        if isinstance(weight, Codes)
+        else place_table(weight, spec, placement),
         None if bias is None else _place(bias, jnp.float32, placement, outputs),
         None if order is None else _place(order, jnp.int32, placement, inputs),
         weight.group_size if isinstance(weight, Codes) else None,

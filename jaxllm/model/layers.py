@@ -1,6 +1,7 @@
 """The pieces of a block. They run inside `shard_map`, on one device's share of the weights."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
@@ -43,7 +44,7 @@ def project(
 ) -> tuple[Float[Array, "tokens _"], ...]:
     """Projections of a whole `x`; with `gate`, the one result `gate(first) * second`."""
     x = x.astype(placement.dtype)
-    options = {"backend": placement.kernels, "out_dtype": out_dtype}
+    options: dict[str, Any] = {"backend": placement.kernels, "out_dtype": out_dtype}
     if any(linear.order is not None for linear in linears):
         products = tuple(matmul(_reorder(x, linear), [linear.weight], **options)[0] for linear in linears)
     elif all(linear.bias is None for linear in linears):
@@ -60,7 +61,7 @@ def project_and_reduce(
     placement: Placement,
     residual: Float[Array, "tokens hidden"] | None = None,
 ) -> Float[Array, "tokens hidden"]:
-    """The projection of an `x` whose columns are split along `axis`, summed over the devices, plus `residual`."""
+    """`residual` plus the projection of an `x` whose columns are split along `axis`, summed over devices."""
     split = axis in placement.split_axes
     if split and linear.order is not None:
         x = lax.all_gather(x, MODEL, axis=1, tiled=True)

@@ -39,7 +39,7 @@ def calibrate(model: Model, rows: Int32[np.ndarray, "rows length"], rounding: Ro
         for row, x in enumerate(streams):
             streams[row], inputs = _observe(x, layer, layouts.layers[index], spec, config, placement)
             moments = {source: _accumulate(moments.get(source), inputs[source]) for source in READERS}
-        if not all(np.isfinite(magnitudes).all() for _, magnitudes in moments.values()):
+        if not all(jnp.isfinite(magnitudes).all() for _, magnitudes in moments.values()):
             raise ValueError(f"the activations of layer {index} are not finite in {placement.dtype}")
         layers.append(_quantize_layer(layer, moments, specs.layers[index], spec, placement, rounding))
     quantized = model.replace(layers=tuple(layers))

@@ -47,12 +47,13 @@ def quantize(
     chosen = [
         path for path, (_, part) in parts.items() if isinstance(part, Linear) and (head or path != "head")
     ]
-    if any(parts[path][1].group_size for path in chosen):
+    floats = [path for path in chosen if not parts[path][1].group_size]
+    if not floats or (calibration is not None and floats != chosen):
         raise ValueError(ALREADY_QUANTIZED)
     if calibration is not None:
         return calibrate(model, _rows(calibration, tokenizer, model.config), rounding, head)
     rounded = {
-        path: _round(*parts[path], model.placement, rounding) for path in progress(chosen, "Quantising")
+        path: _round(*parts[path], model.placement, rounding) for path in progress(floats, "Quantising")
     }
     return assemble(model.config, model.placement, lambda path, _: rounded.get(path, parts[path][1]))
 

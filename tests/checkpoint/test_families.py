@@ -219,3 +219,8 @@ def test_qwen_1_tokenizer_gives_the_ids_of_tiktoken():
         "<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n"
         "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
     )
+
+
+def test_qwen_1_stops_at_the_end_of_a_turn():
+    settings = {"model_type": "qwen", **SIZES, **QWEN1, "vocab_size": 151936, "eos_token_id": 151643}
+    assert jaxllm.read_config(settings).eos_token_ids == (151643, 151645)

@@ -86,6 +86,19 @@ def test_compressed_tensors_with_unpacked_zero_points():
     assert_same_weights(load(CT, tensors), load(CT))
 
 
+def test_compressed_tensors_in_act_order():
+    tensors = tensors_of(ACT_ORDER)
+    for module in [name.removesuffix(".qweight") for name in tensors if name.endswith(".qweight")]:
+        tensors |= {
+            f"{module}.weight_packed": tensors.pop(f"{module}.qweight").T,
+            f"{module}.weight_scale": tensors.pop(f"{module}.scales").T,
+            f"{module}.weight_zero_point": tensors.pop(f"{module}.qzeros").T + 0x11111111,
+            f"{module}.weight_g_idx": tensors.pop(f"{module}.g_idx"),
+        }
+    quantization = settings_of(CT)["quantization_config"] | scheme(weights={"actorder": "group"})
+    assert_same_weights(load(ACT_ORDER, tensors, **quantization), load(ACT_ORDER))
+
+
 def gptq_module(module, outputs, inputs, bits, group, random):
     """The tensors of a random GPTQ v2 module, and the float weight that they mean."""
     groups = np.arange(inputs) // group

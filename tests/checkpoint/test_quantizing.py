@@ -111,3 +111,9 @@ def test_init_gives_the_same_weights_on_every_mesh():
     one, two = (jaxllm.init(CHECKPOINTS / "gpt2", jax.random.key(3), mesh=mesh) for mesh in meshes)
     jax.tree.map(np.testing.assert_array_equal, jax.tree.leaves(one), jax.tree.leaves(two))
     assert not np.array_equal(one.layers[0].q.weight, one.layers[1].q.weight)
+
+
+def test_the_head_of_a_quantised_checkpoint_can_follow():
+    model = jaxllm.quantize(load("awq-gemm-g64"), "int8", head=True)
+    assert (model.head.weight.bits, model.layers[0].q.weight.bits) == (8, 4)
+    assert divergence(model, "awq-gemm-g64") < 1e-3
