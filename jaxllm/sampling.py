@@ -1,10 +1,13 @@
 """Drawing tokens from logits, with exact filters and no sort of the vocabulary."""
 
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, ArrayLike, Float, Int, Key, UInt32
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, Key, UInt32
 
 PerRow = ArrayLike | list[float] | list[int] | tuple[float, ...]
 """One value for all rows, or one for each."""
@@ -14,7 +17,7 @@ _SEARCH_BITS = 4  # Bits of a threshold that one pass over the vocabulary settle
 _GREEDY_BELOW = 1e-30  # Dividing by a smaller temperature could overflow.
 
 _RANGES = {
-    "temperature": ("a finite number, 0 or more", lambda x: (x >= 0) & np.isfinite(x)),
+    "temperature": ("between 0 and 1e30", lambda x: (x >= 0) & (x <= 1e30)),
     "top_k": ("an integer from -1 to 2**31 - 1", lambda x: (x >= -1) & (x < 2**31) & (x == np.floor(x))),
     "top_p": ("above 0 and at most 1", lambda x: (x > 0) & (x <= 1)),
     "min_p": ("between 0 and 1", lambda x: (x >= 0) & (x <= 1)),
@@ -67,7 +70,7 @@ def sample(
 
 
 @jax.jit
-def _sample(logits: Float[Array, "B V"], key: Key[Array, ""], *options: PerRow) -> Int[Array, " B"]:
+def _sample(logits: Float[Array, "B V"], key: Key[Array, ""], *options: Any) -> Int[Array, " B"]:
     return draw(logits, jax.random.split(key, logits.shape[0]), *options)[0]
 
 
@@ -78,46 +81,62 @@ def draw(
     top_k: PerRow | None = None,
     top_p: PerRow | None = None,
     min_p: PerRow | None = None,
+    vocab: int | None = None,
 ) -> tuple[Int[Array, " B"], Float[Array, " B"], Float[Array, " B"]]:
     """Return tokens, their logprobs under `logits`, and their logprobs under the distribution drawn from.
 
-    A row's draw depends only on its own key. A row with a NaN, a +inf or no finite logit gives a valid id and
-    NaN logprobs.
+    A row's draw depends only on its own key, and is below `vocab` if that is given. A row with a NaN, a +inf
+    or no finite logit gives a valid id and NaN logprobs.
     """
-    rows, vocab = logits.shape
+    rows, vocab = len(logits), vocab or logits.shape[1]
 
     def column(value: PerRow) -> Float[Array, "B 1"]:
         return jnp.broadcast_to(jnp.asarray(value, jnp.float32), (rows,))[:, None]
 
-    # Thresholds compare bits, so every pass must read the same logits and not recompute them.
+    # The barriers make every pass read the same bits, where XLA might recompute them with other rounding.
     logits = lax.optimization_barrier(logits.astype(jnp.float32))
-    best = logits.max(-1, keepdims=True)
+    allowed = jnp.where(jnp.arange(logits.shape[1]) < vocab, logits, -jnp.inf)
+    peaks = _per_chunk(jnp.max, allowed)
+    best = peaks.max(-1, keepdims=True)
     greedy = column(temperature) < _GREEDY_BELOW
-    scores = (logits - best) / jnp.where(greedy, 1.0, column(temperature))
-    ranks = _ordered_bits(logits)
+    scores = (allowed - best) / jnp.where(greedy, 1.0, column(temperature))
     if min_p is not None:
         scores = jnp.where(scores >= jnp.log(column(min_p)), scores, -jnp.inf)
     if top_k is not None:
-        floor = _threshold(ranks, jnp.ones_like(scores), column(top_k))
-        scores = jnp.where((ranks >= floor) | (column(top_k) < 1), scores, -jnp.inf)
+        kept = _leading(_ordered_bits(allowed), jnp.ones_like(scores), column(top_k))
+        scores = jnp.where(kept | (column(top_k) < 1), scores, -jnp.inf)
     if top_p is not None:
-        weights = jnp.exp(scores)
+        weights = lax.optimization_barrier(jnp.exp(scores))
         # The best token weighs 1, so a target of at least 1 keeps it however small top_p is.
-        floor = _threshold(ranks, weights, jnp.maximum(column(top_p) * weights.sum(-1, keepdims=True), 1.0))
-        scores = jnp.where((ranks >= floor) | (column(top_p) >= 1), scores, -jnp.inf)
+        target = jnp.maximum(column(top_p) * weights.sum(-1, keepdims=True), 1.0)
+        kept = _leading(lax.bitcast_convert_type(weights, jnp.uint32), weights, target)
+        scores = jnp.where(kept | (column(top_p) >= 1), scores, -jnp.inf)
 
-    drawn, drawn_logprobs = jax.vmap(_categorical)(keys, _chunks(scores))
-    tokens = jnp.where(greedy[:, 0], logits.argmax(-1), jnp.minimum(drawn, vocab - 1)).astype(jnp.int32)
+    # Gumbel-max twice, for a chunk and then a token in it: exact, with far less noise to generate.
+    masses = _per_chunk(_sum_exp, scores)
+    noise = jax.vmap(lambda key: jax.random.gumbel(key, (_CHUNK + peaks.shape[1],), jnp.float32, "high"))(
+        keys
+    )
+    chunk = jnp.where(greedy, peaks, jnp.log(masses) + noise[:, _CHUNK:]).argmax(-1)
+    inside = _chunks(scores)[jnp.arange(rows), chunk]
+    place = (inside + jnp.where(greedy, 0.0, noise[:, :_CHUNK])).argmax(-1)
+    tokens = jnp.minimum(chunk * _CHUNK + place, vocab - 1).astype(jnp.int32)
     logprobs = token_logprobs(logits, tokens)
-    sampling_logprobs = jnp.where(greedy[:, 0], 0.0, drawn_logprobs)
-    return tokens, logprobs, jnp.where(jnp.isnan(logprobs), jnp.nan, sampling_logprobs)
+    sampling_logprobs = jnp.where(
+        greedy[:, 0], 0.0, inside[jnp.arange(rows), place] - jnp.log(masses.sum(-1))
+    )
+    return (
+        tokens,
+        logprobs,
+        jnp.where(jnp.isnan(logprobs) | jnp.isinf(best[:, 0]), jnp.nan, sampling_logprobs),
+    )
 
 
 def token_logprobs(logits: Float[Array, "B V"], tokens: Int[Array, " B"]) -> Float[Array, " B"]:
     """The log-softmax of each row at one token."""
-    best = logits.max(-1, keepdims=True)
+    best = _per_chunk(jnp.max, logits).max(-1, keepdims=True)
     chosen = jnp.take_along_axis(logits, tokens[:, None], axis=-1) - best
-    return chosen[:, 0] - jnp.log(jnp.exp(logits - best).sum(-1))
+    return chosen[:, 0] - jnp.log(_per_chunk(_sum_exp, logits - best).sum(-1))
 
 
 def best_tokens(logits: Float[Array, "B V"], count: int) -> tuple[Int[Array, "B K"], Float[Array, "B K"]]:
@@ -138,16 +157,13 @@ def _chunks(scores: Float[Array, "B V"]) -> Float[Array, "B chunks chunk"]:
     return padded.reshape(len(scores), -1, _CHUNK)
 
 
-def _categorical(
-    key: Key[Array, ""], scores: Float[Array, "chunks chunk"]
-) -> tuple[Int[Array, ""], Float[Array, ""]]:
-    """Gumbel-max twice, for a chunk and then a token in it: exact, with far less noise to generate."""
-    masses = jnp.exp(scores).sum(-1)
-    noise = jax.random.gumbel(key, (len(masses) + _CHUNK,), jnp.float32, mode="high")
-    chunk = jnp.argmax(jnp.log(masses) + noise[_CHUNK:])
-    inside = scores[chunk]
-    place = jnp.argmax(inside + noise[:_CHUNK])
-    return chunk * _CHUNK + place, inside[place] - jnp.log(masses.sum())
+def _per_chunk(reduce: Callable, scores: Float[Array, "B V"]) -> Float[Array, "B chunks"]:
+    """The barrier keeps XLA from replacing a later reduction of the result by another pass over `scores`."""
+    return lax.optimization_barrier(reduce(_chunks(scores), -1))
+
+
+def _sum_exp(values: Array, axis: int) -> Array:
+    return jnp.exp(values).sum(axis)
 
 
 def _ordered_bits(values: Float[Array, "B V"]) -> UInt32[Array, "B V"]:
@@ -156,10 +172,10 @@ def _ordered_bits(values: Float[Array, "B V"]) -> UInt32[Array, "B V"]:
     return jnp.where(values < 0, ~bits, bits | np.uint32(1 << 31))
 
 
-def _threshold(
+def _leading(
     ranks: UInt32[Array, "B V"], weights: Float[Array, "B V"], target: Float[Array, "B 1"]
-) -> UInt32[Array, "B 1"]:
-    """The greatest rank with at least `target` weight at or above it, or 0; found from its top bits down."""
+) -> Bool[Array, "B V"]:
+    """The fewest top ranks that weigh `target` together, or all. The last is found from its top bits down."""
 
     def refine(floor: UInt32[Array, "B 1"], step: UInt32[Array, ""]) -> tuple[UInt32[Array, "B 1"], None]:
         above = [
@@ -170,5 +186,6 @@ def _threshold(
         digit = (jnp.stack(totals, axis=-1) >= target).sum(-1, keepdims=True, dtype=jnp.uint32)
         return floor + digit * step, None
 
+    # The number of passes is fixed, so a GPU runs them without asking the host whether to go on.
     steps = (1 << np.arange(32 - _SEARCH_BITS, -1, -_SEARCH_BITS)).astype(np.uint32)
-    return lax.scan(refine, jnp.zeros(target.shape, jnp.uint32), jnp.asarray(steps), unroll=True)[0]
+    return ranks >= lax.scan(refine, jnp.zeros(target.shape, jnp.uint32), jnp.asarray(steps))[0]

@@ -30,6 +30,8 @@ class Compiler:
         self.replicated = NamedSharding(model.mesh, PartitionSpec())
         self._trees = jax.tree.structure(model), jax.tree.structure(pages)
         self._weights, self._pages = describe_arrays(model), describe_arrays(pages)
+        head = programs.without_layers(model)
+        self._head = jax.tree.structure(head), describe_arrays(head)
         self._hidden_size, self._hidden_dtype = model.config.hidden_size, residual_dtype(model.placement)
         self._max_batch, self._vocab = max_batch, vocab
 
@@ -64,9 +66,9 @@ class Compiler:
             case Head():
                 tables = history if program.features == Features.ALL else None
                 inputs = hidden(self._max_batch), array((program.rows, DRAW.itemsize // 4))
-                return programs.head.lower(program, self._trees[0], self._weights, tables, *inputs)
+                return programs.head.lower(program, *self._head, tables, *inputs)
             case Score(tokens):
-                return programs.score.lower(self._trees[0], self._weights, hidden(tokens), array((tokens,)))
+                return programs.score.lower(*self._head, hidden(tokens), array((tokens,)))
             case "copy":
                 return programs.copy.lower(self._pages, array((programs.COPIES_AT_ONCE, 2)))
             case "write_history":

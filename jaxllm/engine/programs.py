@@ -4,6 +4,7 @@ The layers take seconds to compile and the head does not, so they are separate p
 only on the number of tokens. Weights come as a flat tuple, which is much quicker to pass than a tree.
 """
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -17,6 +18,7 @@ from jaxllm.engine.layout import DRAW, Body
 from jaxllm.engine.options import Features
 from jaxllm.engine.penalties import History, adjust, record
 from jaxllm.engine.shapes import Head
+from jaxllm.model.parameters import Model
 from jaxllm.sampling import best_tokens, draw, token_logprobs
 from jaxllm.steps import ragged_step, to_logits
 
@@ -24,6 +26,11 @@ Leaves = tuple[Array, ...]
 
 SCORED_AT_ONCE = 256  # Rows of logits.
 COPIES_AT_ONCE = 16
+
+
+def without_layers(model: Model) -> Model:
+    """All that `head` and `score` need. Every array passed to a program costs host time, used or not."""
+    return model.replace(layers=(), config=dataclasses.replace(model.config, layers=()))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=3)
@@ -66,21 +73,23 @@ def head(
     keys = jax.random.wrap_key_data(jnp.stack([draws["key_high"], draws["key_low"]], -1), impl="threefry2x32")
     logits = to_logits(tree.unflatten(weights), hidden[: shape.rows])
     allowed = logits[:, : shape.vocab]
-    tokens, _, sampling_logprobs = draw(
-        allowed if history is None else adjust(allowed, history, draws),
+    tokens, logprobs, sampling_logprobs = draw(
+        logits if history is None else adjust(allowed, history, draws),
         jax.vmap(jax.random.fold_in)(keys, draws["position"]),
         draws["temperature"],
         draws["top_k"] if shape.features >= Features.ALL else None,
         draws["top_p"] if shape.features >= Features.TOP_P else None,
         draws["min_p"],
+        shape.vocab,
     )
-    ids, floats = [tokens], [token_logprobs(logits, tokens), sampling_logprobs]
+    if history is not None:
+        logprobs, history = token_logprobs(logits, tokens), record(history, draws["slot"], tokens)
+    ids, floats = [tokens], [logprobs, sampling_logprobs]
     if shape.top:
         top_tokens, top_logits = best_tokens(allowed, shape.top)
         ids.append(top_tokens)
         floats.append(top_logits - jax.nn.logsumexp(logits, -1, keepdims=True))
     results = jnp.column_stack([*ids, lax.bitcast_convert_type(jnp.column_stack(floats), jnp.int32)])
-    history = None if history is None else record(history, draws["slot"], tokens)
     return history, jnp.pad(tokens, (0, len(hidden) - shape.rows)), results
 
 

@@ -16,7 +16,7 @@ from jaxllm.engine.layout import Draw, pack_draws
 from jaxllm.engine.limits import Limits
 from jaxllm.engine.options import Features
 from jaxllm.engine.penalties import History, empty_history, history_of
-from jaxllm.engine.programs import COPIES_AT_ONCE, Leaves
+from jaxllm.engine.programs import COPIES_AT_ONCE, Leaves, without_layers
 from jaxllm.engine.request import Generation, Request, Scoring
 from jaxllm.engine.scheduler import Chunk, Plan
 from jaxllm.engine.shapes import Score, Shapes
@@ -92,11 +92,12 @@ class Runner:
 
     def borrow(self, model: Model) -> None:
         self._weights: Leaves = tuple(jax.tree.leaves(model))
+        self._head: Leaves = tuple(jax.tree.leaves(without_layers(model)))
         if not self.ready:
             self._allocate_pages(model)
 
     def release(self) -> None:
-        self._weights = ()
+        self._weights = self._head = ()
         self._pages: Leaves = ()
         self._history: History | None = None
         self._draws: dict[Generation, Draw] = {}  # The previous draw's requests, in the order of its rows.
@@ -148,7 +149,7 @@ class Runner:
         head = self.shapes.head(plan)
         packed = pack_draws(self._draws, head.rows, self._limits.max_batch)
         history = self.allocate_history() if head.features == Features.ALL else None
-        history, self._previous, results = self.compiler[head](self._weights, history, hidden, packed)
+        history, self._previous, results = self.compiler[head](self._head, history, hidden, packed)
         self._history = history or self._history
         results.copy_to_host_async()
         return results
@@ -158,6 +159,6 @@ class Runner:
         for request, start, size, row in chunks:
             following = request.tokens[start + 1 : start + size + 1]
             targets[row : row + len(following)] = following
-        scores = self.compiler[Score(len(hidden))](self._weights, hidden, targets)
+        scores = self.compiler[Score(len(hidden))](self._head, hidden, targets)
         scores.copy_to_host_async()
         return scores
