@@ -1,34 +1,47 @@
 """Which implementation of the operations a device gets."""
 
-from typing import Literal
+from typing import Literal, get_args
 
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-Backend = Literal["hopper", "xla"]
+Backend = Literal["hopper", "mma", "tpu", "xla"]  # Fastest first.
 
-OLDEST_JAX_FOR_HOPPER = (0, 11, 2)
-TOKEN_MULTIPLE = {"hopper": 8, "xla": 1}  # A back end pads other numbers of tokens.
+GPU_BACKENDS = ("hopper", "mma")
+OLDEST_JAX_FOR_KERNELS = (0, 11, 2)
+TOKEN_MULTIPLE = {"hopper": 8, "mma": 8, "tpu": 8, "xla": 1}  # A back end pads other numbers of tokens.
+SUBLANES, LANES = 8, 128  # A TPU's vector register.
+_EARLY_TPUS = ("TPU v2", "TPU v3", "TPU v4")  # Too little vector memory for the kernels' blocks.
 
 
 def choose_backend(device: jax.Device, dtype: DTypeLike, requested: str = "auto") -> Backend:
     """The fastest back end for arithmetic in `dtype`, or the requested one if it can run."""
-    if requested not in ("auto", "hopper", "xla"):
-        raise ValueError(f"kernels must be 'auto', 'hopper' or 'xla', not {requested!r}")
-    obstacle = _obstacle_to_hopper(device, dtype)
-    if obstacle and requested == "hopper":
-        raise ValueError(f"the Hopper kernels need {obstacle}")
-    return "xla" if obstacle or requested == "xla" else "hopper"
+    backends = get_args(Backend)
+    if requested not in ("auto", *backends):
+        raise ValueError(f"kernels must be one of auto, {', '.join(backends)}, not {requested!r}")
+    for backend in backends:
+        if requested == backend and (need := unmet_need(backend, device, dtype)):
+            raise ValueError(f"the {backend} kernels need {need}")
+    return next(b for b in backends if requested in ("auto", b) and not unmet_need(b, device, dtype))
 
 
-def _obstacle_to_hopper(device: jax.Device, dtype: DTypeLike) -> str | None:
-    if getattr(device, "compute_capability", None) != "9.0":
+def unmet_need(backend: Backend, device: jax.Device, dtype: DTypeLike) -> str | None:
+    """Why a back end cannot run, if it cannot."""
+    if backend == "xla":
+        return None
+    version = getattr(device, "compute_capability", "")  # AMD's is a name.
+    capability = float(version) if version[:1].isdigit() else 0
+    if backend == "hopper" and capability != 9:
         return f"a GPU of compute capability 9.0, not {device.device_kind}"
+    if backend == "mma" and capability < 8:
+        return f"a GPU of compute capability 8.0 or higher, not {device.device_kind}"
+    if backend == "tpu" and (device.platform != "tpu" or device.device_kind.startswith(_EARLY_TPUS)):
+        return f"a TPU v5 or newer, not {device.device_kind}"
     if dtype != jnp.bfloat16:
         return f"bfloat16 arithmetic, not {jnp.dtype(dtype).name}"
-    if jax.__version_info__ < OLDEST_JAX_FOR_HOPPER:
-        return f"jax {'.'.join(map(str, OLDEST_JAX_FOR_HOPPER))} or newer, not {jax.__version__}"
+    if jax.__version_info__ < OLDEST_JAX_FOR_KERNELS:
+        return f"jax {'.'.join(map(str, OLDEST_JAX_FOR_KERNELS))} or newer, not {jax.__version__}"
     return None
 
 

@@ -1,3 +1,4 @@
+import contextlib
 import functools
 import importlib.util
 import os
@@ -5,6 +6,7 @@ import os
 import huggingface_hub
 import jax
 import pytest
+from tpus import tpu_or_interpreter
 
 jax.config.update("jax_num_cpu_devices", 8)
 # Several test processes can share one GPU.
@@ -29,3 +31,16 @@ def pytest_runtest_setup(item):
         pytest.skip(hub_obstacle())
     if item.get_closest_marker("cuda_compiler") and not importlib.util.find_spec("jax_cuda13_plugin"):
         pytest.skip("needs the `cuda` extra, under Python 3.12 or newer")
+
+
+@pytest.fixture(autouse=True)
+def interpret_the_tpu_backend(request):
+    parameters = getattr(getattr(request.node, "callspec", None), "params", {})
+    with tpu_or_interpreter() if parameters.get("backend") == "tpu" else contextlib.nullcontext():
+        yield
+
+
+@pytest.fixture
+def tpu_kernels_anywhere(monkeypatch):
+    """Lets `kernels="tpu"` through on any device, to be interpreted or exported."""
+    monkeypatch.setattr("pallas_kernels.backend.unmet_need", lambda *_: None)

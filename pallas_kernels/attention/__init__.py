@@ -7,7 +7,7 @@ from pallas_kernels.attention.batch import RaggedBatch, locate_rows
 from pallas_kernels.attention.pages import KVPages, empty_pages, write
 from pallas_kernels.attention.reference import causal_attention
 from pallas_kernels.attention.scores import Scoring
-from pallas_kernels.backend import Backend
+from pallas_kernels.backend import GPU_BACKENDS, Backend
 from pallas_kernels.padding import pad_to
 
 __all__ = [
@@ -34,10 +34,14 @@ def paged_attention(
 
     Rows of `q` that belong to no sequence give undefined values.
     """
-    padded = pad_to(q, pages.entries.shape[-1])
-    run = reference.paged_attention
-    if backend == "hopper":
-        from pallas_kernels.attention import hopper, tiling  # Mosaic GPU is not importable everywhere.
+    if backend == "tpu":
+        from pallas_kernels.attention import tpu  # Other chips need not wait for Pallas to be imported.
 
-        run = hopper.paged_attention if tiling.suits_kernel(q.shape[1], pages) else run
-    return run(padded, pages, batch, scoring)[..., : q.shape[-1]]
+        return tpu.paged_attention(q, pages, batch, scoring)
+    padded = pad_to(q, pages.entries.shape[-1])
+    if backend in GPU_BACKENDS:
+        from pallas_kernels.attention import gpu, tiling  # Mosaic GPU is not importable everywhere.
+
+        if tiling.suits_kernel(q.shape[1], pages, backend):
+            return gpu.paged_attention(padded, pages, batch, scoring, backend)[..., : q.shape[-1]]
+    return reference.paged_attention(padded, pages, batch, scoring)[..., : q.shape[-1]]

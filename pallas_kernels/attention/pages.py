@@ -8,32 +8,41 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32, Shaped
 
 from pallas_kernels.attention.batch import RaggedBatch, locate_rows
-from pallas_kernels.backend import Backend
-from pallas_kernels.padding import pad_to
+from pallas_kernels.backend import LANES, Backend
+from pallas_kernels.padding import pad_to, round_up
 
-HOPPER_HEAD_SIZES = (64, 128, 256)
+GPU_HEAD_SIZES = (64, 128, 256)
 
 
 class KVPages(NamedTuple):
-    """Keys, then values, of each page and head. An int8 pool has a scale for each of them."""
+    """Keys, then values, of each page and head. An int8 pool has a scale for each of them.
 
-    entries: Shaped[Array, "pages kv_heads 2 page_size padded_dim"]
-    scales: Float32[Array, "pages kv_heads 2 page_size"] | None = None
+    A TPU copies only whole rows of 128 lanes. There a key and its value lie side by side in one plane,
+    and a small page's scales lie in a full row, each at its token's position modulo the row's length.
+    """
+
+    entries: Shaped[Array, "pages kv_heads planes page_size width"]
+    scales: Float32[Array, "pages kv_heads 2 slots"] | None = None
 
 
 def empty_pages(
     pages: int, kv_heads: int, page_size: int, dim: int, dtype: DTypeLike, backend: Backend
 ) -> KVPages:
     quantized = dtype == jnp.int8
-    if backend == "hopper":
+    if backend != "xla":
         smallest = 32 if quantized else 16  # Copies move multiples of 128 bytes, scales too.
         if page_size < smallest or page_size & (page_size - 1):
             raise ValueError(
-                f"the Hopper kernels need a page_size that is a power of two from {smallest}, not {page_size}"
+                f"the {backend} kernels need a page_size that is a power of two from {smallest}, not {page_size}"
             )
-        dim = next((size for size in HOPPER_HEAD_SIZES if size >= dim), dim)
-    shape = (pages, kv_heads, 2, page_size)
-    return KVPages(jnp.zeros((*shape, dim), dtype), jnp.zeros(shape, jnp.float32) if quantized else None)
+    planes, slots = 2, page_size
+    if backend == "tpu":
+        planes, slots = 1, max(page_size, LANES)
+        dim = LANES if 2 * dim <= LANES else 2 * round_up(dim, LANES)
+    elif backend != "xla":
+        dim = next((size for size in GPU_HEAD_SIZES if size >= dim), dim)
+    scales = jnp.zeros((pages, kv_heads, 2, slots), jnp.float32) if quantized else None
+    return KVPages(jnp.zeros((pages, kv_heads, planes, page_size, dim), dtype), scales)
 
 
 def write(
@@ -43,19 +52,20 @@ def write(
     batch: RaggedBatch,
 ) -> KVPages:
     """Stores the batch's new tokens; in place when `pages` is donated."""
-    count, kv_heads, _, page_size, dim = pages.entries.shape
+    count, kv_heads, planes, page_size, width = pages.entries.shape
     rows = locate_rows(batch, keys.shape[0])
     page = jnp.where(rows.used, batch.page_table[rows.sequence, rows.position // page_size], count)
-    plane = page[:, None] * 2 * kv_heads + jnp.arange(2 * kv_heads, dtype=jnp.int32)
-    slots = (plane * page_size + (rows.position % page_size)[:, None]).reshape(-1)
 
     def scatter(pool: Array, update: Array) -> Array:
+        per_page, length = kv_heads * pool.shape[2], pool.shape[3]
+        plane = page[:, None] * per_page + jnp.arange(per_page, dtype=jnp.int32)
+        slots = (plane * length + (rows.position % length)[:, None]).reshape(-1)
         # XLA would transpose the whole pool for a scatter over any but its first axis.
         flat = pool.reshape(-1, *pool.shape[4:])
         update = update.astype(pool.dtype).reshape(-1, *pool.shape[4:])
         return flat.at[slots].set(update, mode="drop", unique_indices=True).reshape(pool.shape)
 
-    entries = pad_to(jnp.stack([keys, values], axis=2), dim)
+    entries = pad_to(jnp.stack([keys, values], axis=2), planes * width // 2)
     if pages.scales is None:
         return KVPages(scatter(pages.entries, entries))
     entries = entries.astype(jnp.float32)

@@ -38,8 +38,8 @@ def paged_attention(
 
         def visit(block: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             out, peak, total = state
-            ids = batch.page_table.at[tile.sequence, block * block_pages + jnp.arange(block_pages)]
-            ids = ids.get(mode="clip")
+            columns = block * block_pages + jnp.arange(block_pages)
+            ids = batch.page_table.at[tile.sequence, columns].get(mode="clip")
             entries = pages.entries.at[ids].get(mode="clip")
             if pages.scales is not None:
                 entries = entries * pages.scales.at[ids].get(mode="clip")[..., None]

@@ -1,17 +1,20 @@
-"""Loading and storing scattered rows of global memory, straight from the wgmma layout."""
+"""Attention's work a thread at a time: moving scattered rows, and widening int8."""
 
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
 from jaxlib.mlir.dialects import arith, vector
-from jaxtyping import Array, Float, Int32
+from jaxtyping import Array, BFloat16, Float, Float32, Int8, Int32
 
-from pallas_kernels.mosaic import WGMMA, WGMMA_ROWS, Ref, first_column, index
+from pallas_kernels.mosaic import PER_ROW, WGMMA, WGMMA_ROWS, Ref
+from pallas_kernels.mosaic.threads import first_column, index, multiply_pairs, ptx, word
 
-PER_ROW = WGMMA.reduce(1)
+FOUR_COLUMNS = plgpu.Layout.WGMMA_UPCAST_2X
+WIDENED_UNIT = 2.0**33  # What a 1 in `widen`'s result stands for.
 
 
 def gather_rows(source: Ref, rows: Int32[Array, " 64"]) -> Float[Array, "64 columns"]:
@@ -43,6 +46,29 @@ def scatter_rows(_: Any, target: ir.Value, rows: mgpu.FragmentedArray, values: m
             for tile, pair in enumerate(own):
                 at = [row, arith.addi(first_column(), index(8 * tile))]
                 vector.store(pair, target, at, alignment=_pair_bytes(values.mlir_dtype))
+
+
+def widen(entries: Int8[Array, "64 dim"], scales: Float32[Array, " 64"]) -> BFloat16[Array, "64 dim"]:
+    """`entries * scales / WIDENED_UNIT` in one multiply-add: a byte read as a bfloat16 is its value * 2**-133."""
+    per_row = FOUR_COLUMNS.reduce(1)
+    result = plgpu.ShapeDtypeStruct(entries.shape, jnp.bfloat16, layout=FOUR_COLUMNS)
+
+    @plgpu.inline_mgpu(arg_types=(FOUR_COLUMNS, per_row, per_row), return_type=result)
+    def run(_: Any, entries: mgpu.FragmentedArray, *terms: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        i32 = ir.IntegerType.get_signless(32)
+        registers = np.empty_like(entries.registers)
+        for i, four in enumerate(entries.registers.flat):
+            floats = (mgpu.utils.bitcast(term.registers.flat[i % 2], i32) for term in terms)
+            factor, offset = (ptx("prmt.b32 $0, $1, $1, 0x3232;", each) for each in floats)
+            unsigned = arith.xori(mgpu.utils.bitcast(four, i32), word(0x80808080))
+            pairs = [ptx(f"prmt.b32 $0, $1, 0, {bytes_};", unsigned) for bytes_ in ("0x4140", "0x4342")]
+            wide = vector.from_elements(
+                ir.VectorType.get((2,), i32), [multiply_pairs(p, factor, offset) for p in pairs]
+            )
+            registers.flat[i] = vector.bitcast(ir.VectorType.get((4,), ir.BF16Type.get()), wide)
+        return mgpu.FragmentedArray(_registers=registers, _layout=entries.layout, _is_signed=None)
+
+    return run(entries, scales * (2.0**133 / WIDENED_UNIT), scales * (-128 / WIDENED_UNIT))
 
 
 def _own_rows(rows: mgpu.FragmentedArray) -> list[ir.Value]:

@@ -1,9 +1,10 @@
-"""How the Hopper kernel divides a ragged batch among blocks."""
+"""How the GPU kernel divides a ragged batch among blocks."""
 
 import dataclasses
 
 from pallas_kernels.attention.batch import RaggedBatch, most_tiles
-from pallas_kernels.attention.pages import HOPPER_HEAD_SIZES, KVPages
+from pallas_kernels.attention.pages import GPU_HEAD_SIZES, KVPages
+from pallas_kernels.backend import Backend
 from pallas_kernels.mosaic import MULTIPROCESSORS, WGMMA_ROWS
 
 
@@ -15,11 +16,11 @@ class Tiling:
     splits: int  # Blocks that share one tile's keys out.
 
 
-def choose_tiling(tokens: int, heads: int, pages: KVPages, batch: RaggedBatch) -> Tiling:
+def choose_tiling(tokens: int, heads: int, pages: KVPages, batch: RaggedBatch, backend: Backend) -> Tiling:
     _, kv_heads, _, page_size, dim = pages.entries.shape
     group = heads // kv_heads
     # Prefill reads its keys from L2, which cannot keep up unless two warpgroups share each read.
-    warpgroups = 1 if batch.max_new * group <= WGMMA_ROWS else _most_warpgroups(pages)
+    warpgroups = 1 if batch.max_new * group <= WGMMA_ROWS else _most_warpgroups(pages, backend)
     keys = 128 if warpgroups == 2 and dim <= 128 and pages.scales is None else 64
     blocks = most_tiles(batch, tokens, warpgroups * WGMMA_ROWS // group) * kv_heads
     # A split costs a second pass, so each should have several slots' worth of keys at its longest.
@@ -27,15 +28,17 @@ def choose_tiling(tokens: int, heads: int, pages: KVPages, batch: RaggedBatch) -
     splits = max(1, min(MULTIPROCESSORS // blocks, longest // (8 * keys)))
     # Where a block has a multiprocessor to itself, it needs a deeper pipeline to keep memory busy.
     stages = 3 if warpgroups == 1 and blocks <= MULTIPROCESSORS and dim <= 128 else 2
+    if backend == "mma":
+        stages = 2 if dim <= 128 else 1  # All that 99 KB hold.
     return Tiling(warpgroups, keys, stages, splits)
 
 
-def suits_kernel(heads: int, pages: KVPages) -> bool:
+def suits_kernel(heads: int, pages: KVPages, backend: Backend) -> bool:
     """One token's query heads for a KV head must fit in a block."""
     _, kv_heads, _, _, dim = pages.entries.shape
-    return dim in HOPPER_HEAD_SIZES and heads // kv_heads <= _most_warpgroups(pages) * WGMMA_ROWS
+    return dim in GPU_HEAD_SIZES and heads // kv_heads <= _most_warpgroups(pages, backend) * WGMMA_ROWS
 
 
-def _most_warpgroups(pages: KVPages) -> int:
-    """Shared memory has room for only one widened copy of the largest int8 slots."""
-    return 1 if pages.scales is not None and pages.entries.shape[-1] == 256 else 2
+def _most_warpgroups(pages: KVPages, backend: Backend) -> int:
+    """The widened copy of the largest int8 slots takes the shared memory of one more warpgroup."""
+    return (2 if backend == "hopper" else 1) - (pages.scales is not None and pages.entries.shape[-1] == 256)

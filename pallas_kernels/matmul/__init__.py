@@ -7,8 +7,8 @@ import jax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from pallas_kernels.backend import Backend
-from pallas_kernels.matmul import records, reference
+from pallas_kernels.backend import GPU_BACKENDS, Backend
+from pallas_kernels.matmul import records, reference, tpu_layout
 from pallas_kernels.matmul.reference import Activation, unpack
 from pallas_kernels.matmul.weight import Codes, PackedWeight, Weight
 
@@ -20,8 +20,10 @@ def pack(codes: Codes, backend: Backend) -> PackedWeight:
     if codes.bits not in (4, 8):
         raise ValueError(f"weights must have 4 or 8 bits, not {codes.bits}")
     group = records.stored_group(codes.group_size, codes.values.shape[1])
-    if backend == "hopper" and group >= records.SMALLEST_GROUP:
+    if backend in GPU_BACKENDS and group >= records.SMALLEST_GROUP:
         return records.pack(codes)
+    if backend == "tpu" and group >= records.SMALLEST_GROUP:
+        return tpu_layout.pack(codes)
     return reference.pack(codes)
 
 
@@ -46,30 +48,35 @@ def matmul(
         raise ValueError("a gate needs two weights of one shape")
     if residual is not None and [residual.shape] != [(len(x), weight.shape[0]) for weight in weights]:
         raise ValueError("a residual needs one weight, and the shape of the product")
-    run = _hopper_matmul if backend == "hopper" else reference.matmul
-    return run(x, tuple(weights), residual, gate, out_dtype or x.dtype)
+    operands = x, tuple(weights), residual, gate, out_dtype or x.dtype
+    return reference.matmul(*operands) if backend == "xla" else _kernel_matmul(*operands, backend)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(3, 4))
-def _hopper_matmul(
+@functools.partial(jax.custom_jvp, nondiff_argnums=(3, 4, 5))
+def _kernel_matmul(
     x: Array,
     weights: tuple[Weight, ...],
     residual: Array | None,
     gate: Activation | None,
     out_dtype: DTypeLike,
+    backend: Backend,
 ) -> tuple[Array, ...]:
-    from pallas_kernels.matmul import hopper, tiling  # Mosaic GPU is not importable everywhere.
+    if backend == "tpu":
+        from pallas_kernels.matmul import tpu  # Other chips need not wait for Pallas to be imported.
+
+        return tpu.matmul(x, weights, residual, gate, out_dtype)
+    from pallas_kernels.matmul import gpu, tiling  # Mosaic GPU is not importable everywhere.
 
     if len({tiling.kind_of(weight) for weight in weights}) > 1:
-        products = tuple(_hopper_matmul(x, (weight,), None, None, out_dtype)[0] for weight in weights)
-        return reference.apply_gate(products, gate)
-    if not tiling.suits_kernel(x, weights[0]):
+        products = tuple(_kernel_matmul(x, (w,), None, None, out_dtype, backend)[0] for w in weights)
+        return reference.finish(products, residual, gate)
+    if not tiling.suits_kernel(x, weights[0], backend):
         return reference.matmul(x, weights, residual, gate, out_dtype)
-    return hopper.matmul(x, weights, residual, gate, out_dtype)
+    return gpu.matmul(x, weights, residual, gate, out_dtype, backend)
 
 
-@_hopper_matmul.defjvp
+@_kernel_matmul.defjvp
 def _differentiate_reference(
-    gate: Activation | None, out_dtype: DTypeLike, primals: tuple, tangents: tuple
+    gate: Activation | None, out_dtype: DTypeLike, _: Backend, primals: tuple, tangents: tuple
 ) -> tuple[tuple[Array, ...], tuple[Array, ...]]:
     return jax.jvp(functools.partial(reference.matmul, gate=gate, out_dtype=out_dtype), primals, tangents)

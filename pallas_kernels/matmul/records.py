@@ -8,13 +8,16 @@ with the zero point in its lowest byte, which a 16-bit scale leaves free.
 A thread's two rows of the operand are neighbouring outputs, so that it can store them as one word.
 """
 
+import itertools
 import math
+from collections.abc import Sequence
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jaxtyping import Array, Float, UInt8, UInt32
 
-from pallas_kernels.matmul.weight import Codes, PackedWeight, join_lanes, split_lanes
+from pallas_kernels.matmul.weight import Codes, PackedWeight, Weight, join_lanes, split_lanes
 from pallas_kernels.padding import pad_to
 
 ROWS = 64
@@ -37,6 +40,16 @@ def stored_group(group_size: int, inputs: int) -> int:
     return DEPTH if group_size >= inputs else math.gcd(group_size, DEPTH)
 
 
+def first_tiles(weights: Sequence[Weight]) -> list[int]:
+    """Where each weight's tiles start when their outputs are laid end to end; then their number."""
+    return [0, *itertools.accumulate(-(-weight.shape[0] // ROWS) for weight in weights)]
+
+
+def split_outputs(out: Float[Array, "tokens tiles*ROWS"], weights: Sequence[Weight]) -> tuple[Array, ...]:
+    starts = [tile * ROWS for tile in first_tiles(weights)[:-1]]
+    return tuple(out[:, start : start + w.shape[0]] for start, w in zip(starts, weights, strict=True))
+
+
 def _axes(tiles: int, depth: int, bits: int, group: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
     return (tiles, 4, 8, 2, depth, bits // 2, 4, 8 // bits, 4, 2), (tiles, ROWS, depth, DEPTH // group)
 
@@ -50,31 +63,47 @@ def pack(codes: Codes) -> PackedWeight:
     values = pad_to(codes.values, tiles * ROWS, depth * DEPTH).reshape(value_axes).transpose(_VALUE_ORDER)
     words = join_lanes(values.reshape(tiles, depth, -1, 32 // codes.bits), codes.bits)
 
-    fine = codes.regroup(group)
-    affine = lax.bitcast_convert_type(fine.scales.astype(jnp.float32), jnp.uint32) >> 8 << 8 | fine.zeros
-    affine = pad_to(affine, tiles * ROWS, depth * DEPTH // group).reshape(affine_axes)
+    affine = pad_to(affine_words(codes), tiles * ROWS, depth * DEPTH // group).reshape(affine_axes)
     affine = affine.transpose(_AFFINE_ORDER).reshape(tiles, depth, -1)
 
     packed = lax.bitcast_convert_type(jnp.concatenate([words, affine], -1), jnp.int32)
-    # The kernel has no use for a float32 scale's last byte, but unpacking must give it back.
-    exact_scales = (codes.scales,) if codes.scales.dtype == jnp.float32 else ()
-    return PackedWeight.of(codes, "hopper", (packed, *exact_scales))
+    return PackedWeight.of(codes, "hopper", (packed, *exact_scales(codes)))
 
 
 def unpack(weight: PackedWeight) -> Codes:
-    packed, *exact_scales = weight.arrays
+    packed, *exact = weight.arrays
     outputs, inputs = weight.shape
     tiles, depth, _ = packed.shape
     group = stored_group(weight.group_size, inputs)
     value_axes, affine_axes = _axes(tiles, depth, weight.bits, group)
 
-    def restore(stored: jnp.ndarray, axes: tuple[int, ...], order: tuple[int, ...]) -> jnp.ndarray:
+    def restore(stored: Array, axes: tuple[int, ...], order: tuple[int, ...]) -> Array:
         stored = stored.reshape([axes[axis] for axis in order])
         return stored.transpose(*np.argsort(order)).reshape(tiles * ROWS, -1)[:outputs]
 
     words, affine = jnp.split(lax.bitcast_convert_type(packed, jnp.uint32), [value_words(weight.bits)], -1)
     values = restore(split_lanes(words, weight.bits), value_axes, _VALUE_ORDER)[:, :inputs]
-    affine = restore(affine, affine_axes, _AFFINE_ORDER)[:, np.arange(0, inputs, weight.group_size) // group]
+    return codes_from_affine(weight, values, restore(affine, affine_axes, _AFFINE_ORDER), *exact)
+
+
+def affine_words(codes: Codes) -> UInt32[Array, "outputs stored_groups"]:
+    fine = codes.regroup(stored_group(codes.group_size, codes.values.shape[1]))
+    return lax.bitcast_convert_type(fine.scales.astype(jnp.float32), jnp.uint32) >> 8 << 8 | fine.zeros
+
+
+def exact_scales(codes: Codes) -> tuple[Array, ...]:
+    """A kernel has no use for a float32 scale's last byte, but unpacking must give it back."""
+    return (codes.scales,) if codes.scales.dtype == jnp.float32 else ()
+
+
+def codes_from_affine(
+    weight: PackedWeight,
+    values: UInt8[Array, "outputs inputs"],
+    affine: UInt32[Array, "outputs stored_groups"],
+    exact: Array | None = None,
+) -> Codes:
+    inputs = weight.shape[1]
+    affine = affine[:, np.arange(0, inputs, weight.group_size) // stored_group(weight.group_size, inputs)]
     scales = lax.bitcast_convert_type(affine >> 8 << 8, jnp.float32).astype(weight.scale_dtype)
     zeros = (affine & 0xFF).astype(jnp.uint8)
-    return Codes(values, exact_scales[0] if exact_scales else scales, zeros, weight.bits, weight.group_size)
+    return Codes(values, scales if exact is None else exact, zeros, weight.bits, weight.group_size)

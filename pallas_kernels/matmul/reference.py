@@ -7,7 +7,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from pallas_kernels.backend import precision_for
-from pallas_kernels.matmul import records
+from pallas_kernels.matmul import records, tpu_layout
 from pallas_kernels.matmul.weight import Codes, PackedWeight, Weight, join_lanes, split_lanes
 from pallas_kernels.padding import pad_to, round_up
 
@@ -25,6 +25,8 @@ def unpack(weight: PackedWeight) -> Codes:
     """The inverse of packing, for any layout."""
     if weight.layout == "hopper":
         return records.unpack(weight)
+    if weight.layout == "tpu":
+        return tpu_layout.unpack(weight)
     words, scales, zeros = weight.arrays
     outputs, inputs = weight.shape
     values = split_lanes(words, weight.bits).reshape(outputs, -1)[:, :inputs]
@@ -48,9 +50,13 @@ def matmul(
             preferred_element_type=out_dtype,
         )
 
-    if residual is not None:
-        return ((residual + product(weights[0])).astype(out_dtype),)
-    return apply_gate(tuple(map(product, weights)), gate)
+    return finish(tuple(map(product, weights)), residual, gate)
+
+
+def finish(products: tuple[Array, ...], residual: Array | None, gate: Activation | None) -> tuple[Array, ...]:
+    if residual is None:
+        return apply_gate(products, gate)
+    return ((residual + products[0]).astype(products[0].dtype),)
 
 
 def apply_gate(products: tuple[Array, ...], gate: Activation | None) -> tuple[Array, ...]:

@@ -13,21 +13,10 @@ from jaxtyping import Array, BFloat16, Float32
 
 from pallas_kernels.matmul.records import DEPTH, ROWS, stored_group, value_words
 from pallas_kernels.matmul.weight import PackedWeight
-from pallas_kernels.mosaic import WGMMA, Ref, first_column, index, ptx, thread_in_warpgroup
+from pallas_kernels.mosaic import WGMMA, Ref
+from pallas_kernels.mosaic.threads import first_column, index, multiply_pairs, ptx, thread_in_warpgroup, word
 
-# The low bits of each half of $1 -> two bfloat16s that are the values plus a constant, exactly.
-# Up to seven bits ORed into the mantissa of 128.0 read as 128 + value. An eighth chooses between
-# subtracting 128 and 256.
-_WIDEN = {
-    4: "lop3.b32 $0, $1, 0x000f000f, 0x43004300, 0xea;",
-    8: """{
-        .reg .b32 low, high;
-        lop3.b32 low, $1, 0x007f007f, 0x43004300, 0xea;
-        lop3.b32 high, $1, 0x00800080, 0x43004300, 0xae;
-        sub.rn.bf16x2 $0, low, high;
-    }""",
-}
-# What truncating the scale in $1 to bfloat16 leaves out, in both halves.
+# What truncating the scale in $1 to bfloat16 leaves out, in both halves of $0.
 _SCALE_REMAINDER = """{
     .reg .b32 whole, high;
     and.b32 whole, $1, 0xffffff00;
@@ -37,20 +26,32 @@ _SCALE_REMAINDER = """{
 }"""
 
 
+def _power_of_two(exponent: int, negative: bool = False) -> ir.Value:
+    """In both halves of a word, as bfloat16."""
+    return word((negative << 15 | exponent + 127 << 7) * 0x10001)
+
+
+def _dequantize_pair(packed: ir.Value, shift: int, affine: ir.Value, weight: PackedWeight) -> ir.Value:
+    """The values at bit `shift` of each half of a word -> two bfloat16 weights, each rounded once.
+
+    A byte read as a bfloat16 is exactly its value times 2**-133. So a mask and a multiply-add give
+    (value - zero) / 64. What depends on `affine` alone is computed once: the compiler merges repeats.
+    """
+    byte, bit = divmod(shift, 8)
+    values = arith.andi(arith.shrui(packed, word(8 * byte)), word((2**weight.bits - 1 << bit) * 0x10001))
+    minus_zero = multiply_pairs(ptx("prmt.b32 $0, $1, 0, 0x4040;", affine), _power_of_two(127, negative=True))
+    centred = multiply_pairs(values, _power_of_two(127 - bit), minus_zero)
+    scale = multiply_pairs(ptx("prmt.b32 $0, $1, $1, 0x3232;", affine), _power_of_two(6))
+    if weight.scale_dtype == jnp.bfloat16:
+        return multiply_pairs(centred, scale)
+    remainder = multiply_pairs(ptx(_SCALE_REMAINDER, affine), _power_of_two(6))
+    return multiply_pairs(centred, scale, multiply_pairs(centred, remainder))
+
+
 def dequantize(record: Ref, weight: PackedWeight) -> BFloat16[Array, "ROWS DEPTH"]:
-    """One record in shared memory -> a wgmma operand, each value rounded once."""
+    """One record in shared memory -> a wgmma operand."""
     bits, group = weight.bits, stored_group(weight.group_size, weight.shape[1])
     operand = plgpu.ShapeDtypeStruct((ROWS, DEPTH), jnp.bfloat16, layout=WGMMA)
-
-    def dequantize_pair(word: ir.Value, affine: ir.Value) -> ir.Value:
-        # What depends on `affine` alone is computed once: the compiler merges the repeats.
-        zero = ptx(_WIDEN[bits], ptx("prmt.b32 $0, $1, $1, 0x0000;", affine))
-        scale = ptx("prmt.b32 $0, $1, $1, 0x3232;", affine)
-        centred = ptx("sub.rn.bf16x2 $0, $1, $2;", ptx(_WIDEN[bits], word), zero)
-        if weight.scale_dtype == jnp.bfloat16:
-            return ptx("mul.rn.bf16x2 $0, $1, $2;", centred, scale)
-        correction = ptx("mul.rn.bf16x2 $0, $1, $2;", centred, ptx(_SCALE_REMAINDER, affine))
-        return ptx("fma.rn.bf16x2 $0, $1, $2, $3;", centred, scale, correction)
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(),), return_type=operand)
     def run(_: Any, record: ir.Value) -> mgpu.FragmentedArray:
@@ -63,13 +64,14 @@ def dequantize(record: Ref, weight: PackedWeight) -> BFloat16[Array, "ROWS DEPTH
 
         row_pair = arith.divui(thread, index(4))
         affine = [load(2, value_words(bits) + g * ROWS, row_pair) for g in range(DEPTH // group)]
-        words = [word for offset in range(0, value_words(bits), 512) for word in load(4, offset, thread)]
+        words = [each for offset in range(0, value_words(bits), 512) for each in load(4, offset, thread)]
         registers = np.empty(mgpu.WGMMA_LAYOUT.registers_shape((ROWS, DEPTH)), object)
         for i in range(registers.size):
-            word, place = divmod(i, 16 // bits)
+            which, place = divmod(i, 16 // bits)
             column_tile, half = divmod(i, 2)
-            shifted = arith.shrui(words[word], mgpu.c(bits * place, i32))
-            pair = dequantize_pair(shifted, affine[8 * column_tile // group][half])
+            pair = _dequantize_pair(
+                words[which], bits * place, affine[8 * column_tile // group][half], weight
+            )
             registers.flat[i] = mgpu.utils.bitcast(pair, ir.VectorType.get((2,), ir.BF16Type.get()))
         return mgpu.FragmentedArray(_registers=registers, _layout=mgpu.WGMMA_LAYOUT, _is_signed=None)
 
@@ -96,8 +98,8 @@ def load_transposed(source: Ref, rows_paired: bool) -> Float32[Array, "ROWS toke
                     loaded = vector.load(run_type, source, [token, row], alignment=alignment)
                     values += [vector.extract(loaded, [], [i]) for i in range(count)]
                 columns.append(values if element == f32 else [arith.extf(f32, value) for value in values])
-            for half, values in enumerate(zip(*columns, strict=True)):
-                halves[half] = _join(values)
+            for half, pair in enumerate(zip(*columns, strict=True)):
+                halves[half] = _join(pair)
         return mgpu.FragmentedArray(_registers=registers, _layout=mgpu.WGMMA_LAYOUT, _is_signed=None)
 
     return run(source)

@@ -1,4 +1,4 @@
-"""Which products the Hopper kernel takes, and how it divides them among blocks."""
+"""Which products the GPU kernel takes, and how it divides them among blocks."""
 
 import dataclasses
 import itertools
@@ -8,12 +8,14 @@ import jax.numpy as jnp
 from jax.experimental.pallas import cdiv
 from jaxtyping import Array
 
-from pallas_kernels.matmul.records import DEPTH, ROWS
+from pallas_kernels.backend import Backend
+from pallas_kernels.matmul.records import DEPTH, ROWS, first_tiles
 from pallas_kernels.matmul.weight import PackedWeight, Weight
 from pallas_kernels.mosaic import MULTIPROCESSORS, SHARED_MEMORY
 from pallas_kernels.padding import round_up
 
 MOST_FLOAT_TOKENS = 64  # Above this, cuBLAS multiplies a float weight faster.
+MOST_MMA_TOKENS = 256  # Above this, writing the weight out for cuBLAS costs less than mma.sync loses.
 MOST_ACCUMULATORS = 512  # Tokens times warpgroups: half of a multiprocessor's registers.
 
 
@@ -21,7 +23,7 @@ MOST_ACCUMULATORS = 512  # Tokens times warpgroups: half of a multiprocessor's r
 class Tiling:
     tokens: int  # Of a block.
     warpgroups: int  # Of a block. Each has its own tile of outputs, and they share the tokens.
-    split: int  # Blocks of a cluster, which share the inputs out.
+    split: int  # Blocks that share the inputs out.
     stages: int  # Slots of the pipeline.
     records: int  # In each slot.
 
@@ -33,24 +35,39 @@ def kind_of(weight: Weight) -> Hashable:
     return weight.dtype, _fills_swizzle_tiles(weight)
 
 
-def suits_kernel(x: Array, weight: Weight) -> bool:
+def suits_kernel(x: Array, weight: Weight, backend: Backend) -> bool:
     if x.dtype != jnp.bfloat16:
         return False
     if isinstance(weight, PackedWeight):
-        return weight.layout == "hopper"
-    return weight.dtype == jnp.bfloat16 and _fills_swizzle_tiles(weight) and len(x) <= MOST_FLOAT_TOKENS
+        return weight.layout == "hopper" and (backend == "hopper" or len(x) <= MOST_MMA_TOKENS)
+    streamable = backend == "hopper" and weight.dtype == jnp.bfloat16 and _fills_swizzle_tiles(weight)
+    return streamable and len(x) <= MOST_FLOAT_TOKENS
 
 
 def _fills_swizzle_tiles(weight: Array) -> bool:
     return weight.shape[0] % 8 == 0 and weight.shape[1] % 64 == 0
 
 
-def choose_tiling(tokens: int, weights: tuple[Weight, ...], gated: bool) -> Tiling:
-    """The tiling that a rough model of the chip expects to be fastest."""
-    tiles = sum(cdiv(weight.shape[0], ROWS) for weight in weights)
-    depth = cdiv(weights[0].shape[1], DEPTH)
-    packed = isinstance(weights[0], PackedWeight)
-    record = 4 * weights[0].arrays[0].shape[2] if packed else 2 * ROWS * DEPTH  # In bytes.
+def choose_tiling(tokens: int, weights: tuple[Weight, ...], gated: bool, backend: Backend) -> Tiling:
+    first, tiles = weights[0], first_tiles(weights)[-1]
+    depth = cdiv(first.shape[1], DEPTH)
+    record = 4 * first.arrays[0].shape[2] if isinstance(first, PackedWeight) else 2 * ROWS * DEPTH  # Bytes.
+    if backend == "mma":
+        return _fill_the_chip(tokens, tiles, depth, record)
+    return _fastest_on_hopper(tokens, tiles, depth, record, isinstance(first, PackedWeight), gated)
+
+
+def _fill_the_chip(tokens: int, tiles: int, depth: int, record: int) -> Tiling:
+    """Small blocks, about four for each multiprocessor."""
+    token_tiles = cdiv(tokens, 64)
+    width = round_up(cdiv(tokens, token_tiles), 8)
+    split = max(1, min(4 * MULTIPROCESSORS // (token_tiles * tiles), depth // 4, 8))
+    slots = SHARED_MEMORY["mma"] // 2 // (2 * width * DEPTH + record)
+    records = 2 if depth % 2 == 0 and slots >= 6 else 1
+    return Tiling(width, 1, split, max(2, min(slots // records, 3)), records)
+
+
+def _fastest_on_hopper(tokens: int, tiles: int, depth: int, record: int, packed: bool, gated: bool) -> Tiling:
     estimates = {}
     # Float weights need no unpacking, so a few warpgroups keep memory busy.
     choices = ((1, 2, 4), (1, 2, 4, 8)) if packed else ((1, 2), (1, 2))
@@ -67,7 +84,7 @@ def choose_tiling(tokens: int, weights: tuple[Weight, ...], gated: bool) -> Tili
         partial_sums = warpgroups * (split - 1) * ROWS * width * 4
         # As many blocks as registers allow should be resident together, if shared memory allows too.
         for resident in range(min(turns, max(1, (4 if width <= 128 else 2) // warpgroups)), 0, -1):
-            slots = (SHARED_MEMORY // resident - partial_sums - 2048) // slot
+            slots = (SHARED_MEMORY["hopper"] // resident - partial_sums - 2048) // slot
             if slots >= 3:
                 break
         else:

@@ -1,7 +1,6 @@
 """The one quantised weight, `(value - zero) * scale` per group of inputs: unpacked and packed."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +10,7 @@ from jaxtyping import Array, Float, UInt8, UInt32
 
 from pallas_kernels.backend import Backend
 
-
-def _static() -> Any:
-    return dataclasses.field(metadata={"static": True})
+STATIC = {"static": True}
 
 
 @jax.tree_util.register_dataclass
@@ -27,8 +24,8 @@ class Codes:
     values: UInt8[Array, "outputs inputs"]
     scales: Float[Array, "outputs groups"]
     zeros: UInt8[Array, "outputs groups"]
-    bits: int = _static()
-    group_size: int = _static()
+    bits: int = dataclasses.field(metadata=STATIC)
+    group_size: int = dataclasses.field(metadata=STATIC)
 
     def regroup(self, size: int) -> "Codes":
         """The same matrix in groups of `size`, which must not span two different scales."""
@@ -55,11 +52,11 @@ class PackedWeight:
     """
 
     arrays: tuple[Array, ...]
-    layout: Backend = _static()
-    shape: tuple[int, int] = _static()
-    bits: int = _static()
-    group_size: int = _static()
-    scale_dtype: np.dtype = _static()
+    layout: Backend = dataclasses.field(metadata=STATIC)
+    shape: tuple[int, int] = dataclasses.field(metadata=STATIC)
+    bits: int = dataclasses.field(metadata=STATIC)
+    group_size: int = dataclasses.field(metadata=STATIC)
+    scale_dtype: np.dtype = dataclasses.field(metadata=STATIC)
 
     @classmethod
     def of(cls, codes: Codes, layout: Backend, arrays: tuple[Array, ...]) -> "PackedWeight":

@@ -10,7 +10,11 @@ import pytest
 from pallas_kernels.attention import RaggedBatch, Scoring, empty_pages
 from pallas_kernels.matmul import Codes
 
-BACKENDS = ["xla", pytest.param("hopper", marks=pytest.mark.gpu)]
+BACKENDS = [
+    "xla",
+    *(pytest.param(name, marks=pytest.mark.gpu) for name in ("hopper", "mma")),
+    pytest.param("tpu", marks=pytest.mark.tpu),
+]
 
 
 @dataclasses.dataclass

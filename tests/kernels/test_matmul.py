@@ -58,7 +58,7 @@ def test_float16_scales_are_not_rounded_first(backend, bits):
     _, (codes,), _ = Product(256, 256, (64,), bits=bits, scale_dtype="float16").arguments()
     (rows,) = matmul(jnp.eye(256, dtype=jnp.bfloat16), [pack(codes, backend)], backend=backend)
     rounded_once = in_float64(codes).astype(jnp.bfloat16)
-    assert (np.asarray(rows).T == rounded_once).mean() > 0.99
+    assert (rounded_once == np.asarray(rows).T).mean() > 0.99
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -78,7 +78,7 @@ def test_gradient_flows_through_a_packed_weight(backend):
     assert relative_error(gradient, np.ones((5, 128)) @ in_float64(codes)) < 4e-3
 
 
-@pytest.mark.parametrize("layout", ["xla", "hopper"])
+@pytest.mark.parametrize("layout", ["xla", "hopper", "tpu"])
 @pytest.mark.parametrize(
     "name",
     ["inputs and outputs that fill no tile", "a short last group", "per channel", "groups of 256", "int8"],

@@ -1,0 +1,137 @@
+"""Rings of slots in shared memory, which copies from global memory fill ahead of their use.
+
+A kernel calls `fill` once. Then, for each step, it calls `wait`, reads the slot that this returns,
+and calls `release` once all of the warpgroup's threads have done so.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.extend.mlir import ir
+from jaxlib.mlir.dialects import arith, llvm, nvvm
+
+from pallas_kernels.mosaic import Index, Ref, tiles_of
+from pallas_kernels.mosaic.threads import index, instruction, thread_in_warpgroup, warpgroup_barrier
+
+Copy = Callable[[Ref, Ref], None]  # From global to shared memory: a vector, or a matrix into its tiles.
+Fetch = Callable[[Index, Index, Copy], None]  # Issues a step's copies into a slot.
+
+
+@dataclasses.dataclass(frozen=True)
+class BulkRing:
+    """Filled by Hopper's tensor memory accelerator. With `free`, all of a block's warpgroups read it."""
+
+    fetch: Fetch
+    steps: Index
+    stages: int
+    ready: Ref
+    free: Ref = None
+    first_slot: Index = 0
+
+    def fill(self) -> None:
+        first_steps = lax.min(self.steps, self.stages)
+        pl.loop(0, first_steps if self.free is None else first_steps * _leads())(self._start)
+
+    def wait(self, step: Index) -> Index:
+        plgpu.barrier_wait(self.ready.at[self._slot(step)])
+        return self._slot(step)
+
+    def release(self, step: Index) -> None:
+        if self.free is None:
+            pl.when(step + self.stages < self.steps)(lambda: self._start(step + self.stages))
+            return
+        plgpu.barrier_arrive(self.free.at[self._slot(step)])
+        # Refilling a step late lets the warpgroups drift apart, and take turns on the tensor cores.
+        done = step - 1 if self.stages > 2 else step
+
+        @pl.when(_leads() & (done >= 0) & (done + self.stages < self.steps))
+        def _() -> None:
+            plgpu.barrier_wait(self.free.at[self._slot(done)])
+            self._start(done + self.stages)
+
+    def _slot(self, step: Index) -> Index:
+        return self.first_slot + lax.rem(step, self.stages)
+
+    def _start(self, step: Index) -> None:
+        def copy(source: Ref, target: Ref) -> None:
+            # Promising a vector's bounds makes the copy a plain bulk one, with no tensor descriptor.
+            bounds = plgpu.OOBFillMode.PROMISE_IN_BOUNDS if len(source.shape) == 1 else None
+            plgpu.copy_gmem_to_smem(source, target, self.ready.at[self._slot(step)], oob_mode=bounds)
+
+        self.fetch(step, self._slot(step), copy)
+
+
+def _leads() -> Any:
+    return lax.axis_index("warpgroup") == 0
+
+
+@dataclasses.dataclass(frozen=True)
+class ThreadRing:
+    """Filled by one warpgroup's threads with cp.async, which checks no bounds. A kernel can have only one."""
+
+    fetch: Fetch
+    steps: Index
+    stages: int
+
+    def fill(self) -> None:
+        pl.loop(0, self.stages)(self._start)
+
+    def wait(self, step: Index) -> Index:
+        instruction(f"cp.async.wait_group {self.stages - 1};")
+        warpgroup_barrier()
+        return lax.rem(step, self.stages)
+
+    def release(self, step: Index) -> None:
+        self._start(step + self.stages)
+
+    def _start(self, step: Index) -> None:
+        pl.when(step < self.steps)(lambda: self.fetch(step, lax.rem(step, self.stages), _copy_by_threads))
+        instruction("cp.async.commit_group;")  # Even an empty one, since `wait` counts groups.
+
+
+def _copy_by_threads(source: Ref, target: Ref) -> None:
+    """Pallas has this copy only when it compiles for Ampere, which would leave it untested on any other chip."""
+    is_matrix, itemsize = len(source.shape) == 2, source.dtype.itemsize
+    chunk = 16 // itemsize
+    chunks = math.prod(source.shape) // chunk
+
+    @plgpu.inline_mgpu(
+        arg_types=(plgpu.RefType(), plgpu.RefType(tiles_of(source.dtype) if is_matrix else ()))
+    )
+    def run(_: Any, source: ir.Value, target: ir.Value) -> None:
+        for first in range(0, chunks, 128):
+            own = arith.addi(thread_in_warpgroup(), index(first))
+            start = arith.muli(own, index(chunk))
+            places = _tiled_places(start, source, target, itemsize) if is_matrix else ([start], [start])
+            inside = arith.cmpi(arith.CmpIPredicate.ult, thread_in_warpgroup(), index(chunks - first))
+            with mgpu.when(inside):
+                from_global = llvm.addrspacecast(llvm.PointerType.get(1), _address(source, places[0]))
+                to_shared = _address(target, places[1])
+                nvvm.cp_async_shared_global(to_shared, from_global, 16, nvvm.LoadCacheModifierKind.CG)
+
+    run(source, target)
+
+
+def _tiled_places(start: ir.Value, source: ir.Value, target: ir.Value, itemsize: int) -> tuple[list, list]:
+    """Where element `start` of a matrix is in global memory, and in its swizzled tiles."""
+
+    def divide(value: ir.Value, divisor: int) -> tuple[ir.Value, ir.Value]:
+        return arith.divui(value, index(divisor)), arith.remui(value, index(divisor))
+
+    tile_columns = ir.MemRefType(target.type).shape[-1]
+    row, column = divide(start, ir.MemRefType(source.type).shape[1])
+    (row_tile, tile_row), (column_tile, tile_column) = divide(row, 8), divide(column, tile_columns)
+    # The swizzle XORs the number of a 16-byte chunk with that of its 128-byte line.
+    line, _ = divide(tile_row, 128 // (tile_columns * itemsize))
+    swizzled = arith.xori(tile_column, arith.muli(line, index(16 // itemsize)))
+    return [row, column], [row_tile, column_tile, tile_row, swizzled]
+
+
+def _address(ref: ir.Value, place: list[ir.Value]) -> ir.Value:
+    return mgpu.utils.memref_ptr(mgpu.memref_slice(ref, tuple(place)))

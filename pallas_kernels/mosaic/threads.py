@@ -1,0 +1,60 @@
+"""Below Pallas: a thread's own indices, inline PTX, and barriers among threads."""
+
+from typing import Any
+
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.extend.mlir import ir
+from jaxlib.mlir.dialects import arith, gpu, llvm
+
+from pallas_kernels.backend import Backend
+
+
+@plgpu.inline_mgpu()
+def warpgroup_barrier(_: Any) -> None:
+    mgpu.warpgroup_barrier()
+
+
+@plgpu.inline_mgpu()
+def block_barrier(_: Any) -> None:
+    gpu.barrier()
+
+
+def publish(backend: Backend) -> None:
+    """Lets the warpgroup's tensor cores read what its threads stored in shared memory."""
+    if backend == "hopper":
+        plgpu.commit_smem()
+    else:
+        warpgroup_barrier()
+
+
+def index(value: int) -> ir.Value:
+    return mgpu.c(value, ir.IndexType.get())
+
+
+def word(value: int) -> ir.Value:
+    return mgpu.c(value, ir.IntegerType.get_signless(32))
+
+
+def thread_in_warpgroup() -> ir.Value:
+    return arith.remui(gpu.thread_id(gpu.Dimension.x), index(128))
+
+
+def first_column() -> ir.Value:
+    """The first of the two columns that this thread holds in every eight of the wgmma layout."""
+    return arith.muli(arith.remui(thread_in_warpgroup(), index(4)), index(2))
+
+
+def ptx(text: str, *words: ir.Value) -> ir.Value:
+    """Inline PTX from 32-bit registers $1, $2... to the register $0."""
+    return llvm.inline_asm(ir.IntegerType.get_signless(32), list(words), text, "=r" + ",r" * len(words))
+
+
+def multiply_pairs(a: ir.Value, b: ir.Value, plus: ir.Value | None = None) -> ir.Value:
+    """Words of two bfloat16s, subnormal ones too. Ampere has no other instruction for them."""
+    return ptx("fma.rn.bf16x2 $0, $1, $2, $3;", a, b, word(0x80008000) if plus is None else plus)
+
+
+def instruction(text: str) -> None:
+    """Inline PTX that has an effect and no operands."""
+    plgpu.inline_mgpu()(lambda _: mgpu.utils.inline_ptx(text, has_side_effects=True))()

@@ -1,0 +1,50 @@
+"""Every kernel case goes down to machine code, on a machine that need not have a GPU.
+
+Mosaic compiles for one architecture a process, so COMPUTE_CAPABILITY chooses it: 80, 89, 90, 100 or 120.
+"""
+
+import os
+
+import jax
+import jax.numpy as jnp
+import pytest
+from described_gpus import compile_for
+from kernel_cases import PRODUCTS, SEQUENCES
+
+from pallas_kernels.attention import paged_attention
+from pallas_kernels.matmul import Codes, matmul, pack
+
+CAPABILITY = int(os.environ.get("COMPUTE_CAPABILITY", 90))
+BACKENDS = ["hopper", "mma"] if CAPABILITY == 90 else ["mma"]
+pytestmark = [pytest.mark.cuda_compiler, pytest.mark.parametrize("backend", BACKENDS)]
+
+
+def kernels_in(function, *arguments):
+    return compile_for(CAPABILITY, function, *arguments).as_text().count('custom_call_target="mosaic_gpu')
+
+
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_matmul_compiles(name, backend):
+    case = PRODUCTS[name]
+    x, weights, residual = case.arguments()
+    weights = [jax.eval_shape(lambda w: pack(w, backend), w) if isinstance(w, Codes) else w for w in weights]
+
+    def run(x, weights, residual):
+        return matmul(x, weights, backend=backend, residual=residual, **case.options)
+
+    left_to_xla = name in ("groups too small for the kernel", "float that fills no tile")
+    left_to_xla |= backend == "mma" and (case.bits == 16 or case.tokens > 256)
+    if left_to_xla:
+        assert "mpmd_map" not in str(jax.make_jaxpr(run)(x, weights, residual))
+    else:
+        assert kernels_in(run, x, weights, residual) == 1
+
+
+@pytest.mark.parametrize("name", SEQUENCES)
+def test_attention_compiles(name, backend):
+    case = SEQUENCES[name]
+    pages, batch, tokens = case.layout(backend)
+    q = jax.ShapeDtypeStruct((tokens, case.heads, case.dim), jnp.bfloat16)
+    left_to_xla = backend == "mma" and name in ("a very large group", "int8, head size 256")
+    kernels = kernels_in(lambda *a: paged_attention(*a, case.scoring, backend=backend), q, pages, batch)
+    assert kernels == (not left_to_xla)
