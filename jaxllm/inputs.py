@@ -20,7 +20,7 @@ def as_array(
 ) -> Any:
     """`value` with this shape, in which None is any size but 0, and one of these NumPy dtype kinds."""
     if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value)):
-        array = jax.numpy.asarray(value)
+        array: Any = jax.numpy.asarray(value)
     else:
         try:
             array = np.asarray(value)
@@ -41,7 +41,7 @@ def as_array(
 
 
 def integers(
-    name: str, value: ArrayLike, shape: tuple[int | None, ...], low: int, high: int, broadcast: bool = False
+    name: str, value: Any, shape: tuple[int | None, ...], low: int, high: int, broadcast: bool = False
 ) -> Any:
     """`value` as int32, from `low` to `high` if it is on the host."""
     array = as_array(name, value, shape, "iu", broadcast)
