@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32, Int32
 
 from jaxllm.model.parameters import Linear, Norm
-from jaxllm.model.placement import MODEL, Axis, Placement
+from jaxllm.model.placement import Axis, Placement
 from pallas_kernels.matmul import matmul
 from pallas_kernels.matmul.reference import Activation, apply_gate
 
@@ -29,8 +29,10 @@ def embed(
     if shards == 1:
         x = table.at[tokens].get(mode="clip")
     else:
-        local = tokens - lax.axis_index(MODEL) * rows
-        x = lax.psum(table.at[local].get(mode="fill", fill_value=0, wrap_negative_indices=False), MODEL)
+        local = tokens - lax.axis_index(placement.model_axis) * rows
+        x = lax.psum(
+            table.at[local].get(mode="fill", fill_value=0, wrap_negative_indices=False), placement.model_axis
+        )
     return jnp.where(((tokens >= 0) & (tokens < rows * shards))[:, None], x, jnp.nan)
 
 
@@ -64,7 +66,7 @@ def project_and_reduce(
     """`residual` plus the projection of an `x` whose columns are split along `axis`, summed over devices."""
     split = axis in placement.split_axes
     if split and linear.order is not None:
-        x = lax.all_gather(x, MODEL, axis=1, tiled=True)
+        x = lax.all_gather(x, placement.model_axis, axis=1, tiled=True)
     (y,) = matmul(
         _reorder(x.astype(placement.dtype), linear),
         [linear.weight],
@@ -73,7 +75,11 @@ def project_and_reduce(
         out_dtype=residual_dtype(placement),
     )
     if split:
-        y = lax.psum(y, MODEL) if residual is None else residual + lax.psum(y, MODEL)
+        y = (
+            lax.psum(y, placement.model_axis)
+            if residual is None
+            else residual + lax.psum(y, placement.model_axis)
+        )
     return _add_bias(y, linear)
 
 
@@ -83,7 +89,10 @@ def residual_dtype(placement: Placement) -> DTypeLike:
 
 
 def _reorder(x: Array, linear: Linear) -> Array:
-    return x if linear.order is None else x.at[:, linear.order].get(mode="promise_in_bounds")
+    if linear.order is None:
+        return x
+    # Otherwise XLA folds the gather's transpose into the product, which a CPU then sums in bfloat16.
+    return lax.optimization_barrier(x.at[:, linear.order].get(mode="promise_in_bounds"))
 
 
 def _add_bias(y: Array, linear: Linear) -> Array:

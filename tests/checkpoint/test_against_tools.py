@@ -62,6 +62,11 @@ def test_prefill_and_decode(name, devices):
     assert_close(cached_logprobs(load(name, devices), tokens), recorded)
 
 
+def test_act_order_in_bfloat16_is_as_close_as_transformers_in_bfloat16():
+    tokens, recorded = expected(name := "gptq-v1-asym-actorder-g64")
+    assert np.abs(logprobs(load(name, dtype="bfloat16"), tokens) - recorded).mean() < 0.03
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", NAMES)
 def test_hopper_kernels_are_as_close_as_xla(name):
