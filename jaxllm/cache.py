@@ -12,7 +12,7 @@ from jaxtyping import Array, Int32
 
 from jaxllm.inputs import check_count, integers
 from jaxllm.model.parameters import Model
-from jaxllm.model.placement import MODEL, Placement
+from jaxllm.model.placement import Placement
 from jaxllm.model.transformer import local_kv_heads, on_shards
 from pallas_kernels.attention import KVPages, RaggedBatch, empty_pages
 
@@ -23,8 +23,8 @@ PAGE_SIZE = 64
 Pages = tuple[KVPages, ...]  # A pool for each layer; a page id means the same tokens in all.
 
 
-def pages_spec(placement: Placement, row_axis: str | None = None) -> PartitionSpec:
-    return PartitionSpec(row_axis, MODEL if "heads" in placement.split_axes else None)
+def pages_spec(placement: Placement, row_axis: tuple[str, ...] | None = None) -> PartitionSpec:
+    return PartitionSpec(row_axis, *placement.spec("heads"))
 
 
 def local_pages(model: Model, pages: int, page_size: int, kv_dtype: str | None) -> Pages:
@@ -42,10 +42,14 @@ def local_pages(model: Model, pages: int, page_size: int, kv_dtype: str | None) 
 
 @functools.partial(jax.jit, static_argnames=("pages", "page_size", "kv_dtype", "row_axis"))
 def allocate_pages(
-    model: Model, pages: int, page_size: int, kv_dtype: str | None = None, row_axis: str | None = None
+    model: Model,
+    pages: int,
+    page_size: int,
+    kv_dtype: str | None = None,
+    row_axis: tuple[str, ...] | None = None,
 ) -> Pages:
     """An empty pool. With `row_axis`, the devices along it share the pages out."""
-    share = pages // model.mesh.shape[row_axis] if row_axis else pages
+    share = pages // model.placement.replicas if row_axis else pages
     allocate = functools.partial(local_pages, pages=share, page_size=page_size, kv_dtype=kv_dtype)
     return on_shards(allocate, model, (), pages_spec(model.placement, row_axis))()
 

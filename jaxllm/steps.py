@@ -18,33 +18,18 @@ from pallas_kernels.attention import locate_rows
 from pallas_kernels.backend import TOKEN_MULTIPLE
 from pallas_kernels.padding import pad_to, round_up
 
-REPLICATED = PartitionSpec()
-
 
 def ragged_step(
     model: Model,
     pages: Pages,
     tokens: Int32[Array, " tokens"],
     batch: RaggedBatch,
-    horizons: Int32[Array, " sequences"] | None = None,
+    horizons: Int32[Array, " sequences"] | None,
 ) -> tuple[Float[Array, "tokens hidden"], Pages]:
-    """Runs a flat run of tokens and appends them to their sequences' pages. Call it under `jit`.
+    """Runs a flat run of tokens and appends them to their sequences' pages, inside `shard_map`.
 
     `horizons` are the lengths that the sequences may reach, which some kinds of RoPE need.
     """
-    pool = pages_spec(model.placement)
-    step = on_shards(_local_step, model, (pool, REPLICATED, REPLICATED, REPLICATED), (REPLICATED, pool))
-    return step(pages, tokens, batch, horizons)
-
-
-def to_logits(model: Model, hidden: Float[Array, "rows hidden"]) -> Float32[Array, "rows vocab"]:
-    """The final norm and the head, for rows of `ragged_step`'s result. Call it under `jit`."""
-    return on_shards(unembed, model, (REPLICATED,), REPLICATED)(hidden)
-
-
-def _local_step(
-    model: Model, pages: Pages, tokens: Array, batch: RaggedBatch, horizons: Array | None
-) -> tuple[Array, Pages]:
     # Padded once here, and not before each of the kernel's calls.
     padded = pad_to(tokens, round_up(len(tokens), TOKEN_MULTIPLE[model.kernels]))
     rows = locate_rows(batch, len(padded))
@@ -69,7 +54,7 @@ def append_rows(
     rows, length = tokens.shape
     starts = jnp.arange(rows, dtype=jnp.int32) * length
     batch = RaggedBatch(page_table, starts, cached, new, length)
-    hidden, pages = _local_step(model, pages, tokens.reshape(-1), batch, horizons)
+    hidden, pages = ragged_step(model, pages, tokens.reshape(-1), batch, horizons)
     if all_logits:
         logits, real = unembed(model, hidden).reshape(rows, length, -1), jnp.arange(length) < new[:, None]
     else:

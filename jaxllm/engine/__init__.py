@@ -1,5 +1,5 @@
 """Continuous batching over a paged cache.
 
-`core` ties together the `scheduler` and its page `pool`, which hold no device arrays, and the `runner`,
-which turns each of their plans into calls of the compiled `programs`.
+`core` ties together the `replicas`, each a `scheduler` with a page `pool` and no device arrays, and the
+`runner`, which turns their plans into calls of the compiled `programs`.
 """

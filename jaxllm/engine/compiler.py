@@ -27,7 +27,8 @@ class Compiler:
 
     def __init__(self, model: Model, pages: Pages, max_batch: int, vocab: int) -> None:
         self.compiled: dict[Program, jax.stages.Compiled] = {}
-        self.replicated = NamedSharding(model.mesh, PartitionSpec())
+        self._placement = model.placement
+        self.by_replica = NamedSharding(model.mesh, PartitionSpec(model.placement.data_axes))
         self._trees = jax.tree.structure(model), jax.tree.structure(pages)
         self._weights, self._pages = describe_arrays(model), describe_arrays(pages)
         head = programs.without_layers(model)
@@ -53,7 +54,11 @@ class Compiler:
 
     def _lower(self, program: Program) -> jax.stages.Lowered:
         def array(shape: tuple[int, ...], dtype: Any = np.int32) -> jax.ShapeDtypeStruct:
-            return jax.ShapeDtypeStruct(shape, dtype, sharding=self.replicated)
+            whole = (self._placement.replicas * shape[0], *shape[1:])
+            return jax.ShapeDtypeStruct(whole, dtype, sharding=self.by_replica)
+
+        def shared(shape: tuple[int, ...], dtype: Any) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct(shape, dtype, sharding=self._placement.sharding())
 
         def hidden(rows: int) -> jax.ShapeDtypeStruct:
             return array((rows, self._hidden_size), self._hidden_dtype)
@@ -61,7 +66,7 @@ class Compiler:
         history = empty_history(self._max_batch, self._vocab, zeros=array)
         match program:
             case Body():
-                inputs = array((self._max_batch,)), array((program.size,))
+                inputs = array((self._max_batch,)), array((1, program.size))
                 return programs.body.lower(program, self._trees, self._weights, self._pages, *inputs)
             case Head():
                 tables = history if program.features == Features.ALL else None
@@ -70,8 +75,8 @@ class Compiler:
             case Score(tokens):
                 return programs.score.lower(*self._head, hidden(tokens), array((tokens,)))
             case "copy":
-                return programs.copy.lower(self._pages, array((programs.COPIES_AT_ONCE, 2)))
+                return programs.copy.lower(self._placement, self._pages, array((programs.COPIES_AT_ONCE, 2)))
             case "write_history":
                 return programs.write_history.lower(
-                    history, array(()), empty_history(self._vocab, zeros=array)
+                    self._placement, history, array((1,)), empty_history(self._vocab, zeros=shared)
                 )

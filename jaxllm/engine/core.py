@@ -3,6 +3,8 @@
 import copy
 import dataclasses
 import functools
+import random
+import secrets
 from collections import deque
 from collections.abc import Generator, Sequence
 from typing import Any
@@ -11,16 +13,18 @@ import jax
 
 from jaxllm.engine.compiler import describe_arrays
 from jaxllm.engine.limits import EngineOptions, Limits
+from jaxllm.engine.replicas import Replicas, rehearse
 from jaxllm.engine.request import Beam, Generation, Request, Update
-from jaxllm.engine.runner import Launched, Runner, device_memory
-from jaxllm.engine.scheduler import Counters, Scheduler, rehearse
+from jaxllm.engine.runner import Launched, Runner
+from jaxllm.engine.scheduler import Counters
 from jaxllm.engine.turns import Turns
+from jaxllm.model.devices import device_memory, from_every_device
 from jaxllm.model.parameters import Model
 
 
 @dataclasses.dataclass(kw_only=True)
 class Stats(Counters):
-    """The engine's state now, and its counters since it was made."""
+    """The engine's state now, and its counters since it was made, summed over the replicas."""
 
     pages_total: int
     pages_in_use: int
@@ -46,8 +50,9 @@ class Engine:
         self._options = options
         config = model.config
         self._salt = functools.cache(lambda horizon: repr(config.frequency_sets(horizon)).encode())
+        self._seeds = random.Random(from_every_device(model.mesh, secrets.randbits(64))[0][0])
         self._turns = Turns()
-        self._parts: tuple[Scheduler, Runner] | None = None
+        self._parts: tuple[Replicas, Runner] | None = None
         self._launched: Launched | None = None
         # Requests to add and to remove. Callers append without a turn, even from a finaliser during a step.
         self._inbox: deque[tuple[Sequence[Request], Sequence[Request]]] = deque()
@@ -64,20 +69,24 @@ class Engine:
 
     @property
     def stats(self) -> Stats:
-        scheduler, runner = self._started()
+        replicas, runner = self._started()
         with self._turns.try_take(patient=False) as mine:
             if mine:
-                self._read_inbox(scheduler)
-            pool = scheduler.pool
+                self._read_inbox(replicas)
+            schedulers = replicas.schedulers
             return Stats(
-                **vars(scheduler.counters),
-                pages_total=pool.total,
-                pages_in_use=pool.total - pool.available,
-                pages_cached=pool.idle,
-                running=len(scheduler.running),
-                waiting=len(scheduler.waiting),
+                **vars(replicas.counters),
+                pages_total=sum(each.pool.total for each in schedulers),
+                pages_in_use=sum(each.pool.total - each.pool.available for each in schedulers),
+                pages_cached=sum(each.pool.idle for each in schedulers),
+                running=sum(len(each.running) for each in schedulers),
+                waiting=sum(len(each.waiting) for each in schedulers),
                 programs_compiled=len(runner.compiler.compiled),
             )
+
+    def random_seed(self) -> int:
+        """The same on every host."""
+        return self._seeds.getrandbits(64)
 
     def run(
         self, requests: Sequence[Request], replaced: Sequence[Request] = ()
@@ -91,13 +100,13 @@ class Engine:
         for request in everyone:
             request.outbox, request.salt = outbox, self._salt(request.horizon)
         unfinished = len(everyone)
-        scheduler, runner = self._started()
+        replicas, runner = self._started()
         try:
             self._inbox.append((requests, replaced))
             while unfinished:
                 with self._turns.try_take(patient=not outbox) as mine:
                     if mine and not outbox:
-                        self._step(scheduler, runner)
+                        self._step(replicas, runner)
                 updates = [outbox.popleft() for _ in range(len(outbox))]
                 for request, _, characters in updates:
                     if request.error:
@@ -113,10 +122,10 @@ class Engine:
 
     def warmup(self, requests: Sequence[Request] | None) -> None:
         """Compiles every program, or those that `requests` would need. It uses the requests up."""
-        scheduler, runner = self._started()
+        replicas, runner = self._started()
         if requests is not None:
-            plans = rehearse(scheduler.limits, requests)
-            runner.compiler.compile(program for plan in plans for program in runner.shapes.needed(plan))
+            steps = rehearse(replicas.limits, requests)
+            runner.compiler.compile(program for step in steps for program in runner.shapes.needed(step))
             return
         runner.compiler.compile(runner.shapes.all())
         with self._turns.take():
@@ -129,11 +138,11 @@ class Engine:
             self._check_like_the_first(model)
         with self._turns.take():
             if self._parts:
-                scheduler, runner = self._parts
-                self._read_inbox(scheduler)
-                while scheduler.running or scheduler.waiting or self._launched:
-                    self._step(scheduler, runner)
-                scheduler.clear()
+                replicas, runner = self._parts
+                self._read_inbox(replicas)
+                while replicas.busy or self._launched:
+                    self._step(replicas, runner)
+                replicas.clear()
                 if model is None:
                     runner.release()
                 else:
@@ -153,39 +162,38 @@ class Engine:
             if not new.sharding.is_equivalent_to(old.sharding, new.ndim):
                 raise ValueError(f"{name} has the sharding {new.sharding}, but had {old.sharding}")
 
-    def _started(self) -> tuple[Scheduler, Runner]:
+    def _started(self) -> tuple[Replicas, Runner]:
         while self._parts is None:
             with self._turns.try_take(patient=True) as mine:
                 if mine and self._parts is None:
-                    limits = Limits.choose(self.model, self._options, device_memory(self.model))
-                    self._parts = Scheduler(limits), Runner(self.model, limits, self.vocab)
+                    limits = Limits.choose(self.model, self._options, device_memory(self.model.mesh))
+                    self._parts = Replicas(limits), Runner(self.model, limits, self.vocab)
         return self._parts
 
-    def _read_inbox(self, scheduler: Scheduler) -> None:
+    def _read_inbox(self, replicas: Replicas) -> None:
         while self._inbox:
             added, removed = self._inbox.popleft()
-            for request in added:
-                scheduler.add(request)
+            replicas.add(added)
             for request in removed:
-                scheduler.remove(request)
+                replicas.of(request).remove(request)
 
-    def _step(self, scheduler: Scheduler, runner: Runner) -> None:
+    def _step(self, replicas: Replicas, runner: Runner) -> None:
         try:
-            self._read_inbox(scheduler)
+            self._read_inbox(replicas)
             if not runner.ready:
                 runner.borrow(self.model)
-            plan = scheduler.schedule()
-            previous, self._launched = self._launched, runner.launch(plan) if plan.chunks else None
+            step = replicas.schedule()
+            previous, self._launched = self._launched, runner.launch(step) if step else None
             for request in previous.deliver() if previous else ():
                 if isinstance(request, Beam):
-                    scheduler.park(request)
+                    replicas.of(request).park(request)
                     continue
-                scheduler.counters.tokens_generated += isinstance(request, Generation)
+                replicas.counters.tokens_generated += isinstance(request, Generation)
                 if request.finished:
-                    scheduler.remove(request)
+                    replicas.of(request).remove(request)
         except Exception as error:
             # The pages may be lost or half written. Every caller is told, and the next call starts afresh.
             self._launched = None
             runner.release()
-            scheduler.clear(RuntimeError(f"a step failed in another call: {error!r}"))
+            replicas.clear(RuntimeError(f"a step failed in another call: {error!r}"))
             raise

@@ -1,7 +1,6 @@
 """From prompts and options to the engine's requests, and from those back to results."""
 
 import hashlib
-import secrets
 from collections.abc import Collection, Generator, Mapping, Sequence
 from contextlib import closing
 from typing import Any
@@ -42,7 +41,7 @@ class Generations:
             raise ValueError(f"prompt {index}: {error}") from None
         if options.stop and self._decode is None:
             raise ValueError(f"prompt {index} has stop strings, but there is no tokenizer")
-        seed = secrets.randbits(64) if options.seed is None else int(options.seed)
+        seed = self._engine.random_seed() if options.seed is None else int(options.seed)
         for sample in range(options.n):
             detokenizer = None
             if self._decode and (options.stop or self._streamed):

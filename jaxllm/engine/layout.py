@@ -1,11 +1,14 @@
 """How a step's inputs are packed into two arrays, since each transfer to the device has a fixed cost."""
 
-from collections.abc import Mapping
+import functools
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Int32
 
+from jaxllm.engine.replicas import Step
 from jaxllm.engine.request import Generation
 from jaxllm.engine.scheduler import Plan
 
@@ -33,9 +36,18 @@ class Body(NamedTuple):
         table = packed[spans:].reshape(self.sequences, self.table_width)
         return packed[: self.tokens], packed[self.tokens : rows], packed[rows:spans].reshape(4, -1), table
 
-    def pack(self, plan: Plan, previous_rows: Mapping[Any, int]) -> Int32[np.ndarray, " size"]:
+    def pack(
+        self, step: Step, previous: Sequence[Iterable[Generation]]
+    ) -> Int32[np.ndarray, "replicas size"]:
+        """`previous` has the requests of each replica's last draw."""
+        packed = np.zeros((len(step), self.size), np.int32)
+        for replica, plan in enumerate(step):
+            if plan.chunks:
+                self._fill(packed[replica], plan, dict(zip(previous[replica], itertools.count())))
+        return packed
+
+    def _fill(self, packed: Int32[np.ndarray, " size"], plan: Plan, previous_rows: Mapping[Any, int]) -> None:
         """A token that is still on the device is written as -1 minus its row in the previous draw."""
-        packed = np.zeros(self.size, np.int32)
         tokens, rows, spans, table = self.unpack(packed)
         flat: list[int] = []
         for sequence, (request, start, size, _) in enumerate(plan.chunks):
@@ -47,7 +59,6 @@ class Body(NamedTuple):
         rows[: len(plan.draws)] = list(plan.draws.values())
         requests, cached, new, starts = zip(*plan.chunks, strict=True)
         spans[:, : len(plan.chunks)] = starts, cached, new, [request.horizon for request in requests]
-        return packed
 
 
 DRAW = np.dtype(
@@ -57,6 +68,8 @@ DRAW = np.dtype(
     + [(f"{name}_penalty", np.float32) for name in ("repetition", "presence", "frequency")]
 )
 """One row's sampling options. Every field has four bytes, so that the rows travel as one int32 array."""
+
+_POSITION = (DRAW.names or ()).index("position")
 
 
 class Draw(NamedTuple):
@@ -77,9 +90,22 @@ class Draw(NamedTuple):
         return Draw(np.array(fields, DRAW).tobytes(), slot)
 
 
-def pack_draws(draws: Mapping[Generation, Draw], rows: int, no_slot: int) -> Int32[np.ndarray, "rows fields"]:
-    records = bytearray().join([draw.packed for draw in draws.values()]).ljust(rows * DRAW.itemsize, b"\0")
-    table = np.frombuffer(records, DRAW)
-    table["position"][: len(draws)] = [request.length - 1 for request in draws]
-    table["slot"][len(draws) :] = no_slot
-    return table.view(np.int32).reshape(rows, -1)
+def pack_draws(
+    draws: Sequence[Mapping[Generation, Draw]], rows: int, no_slot: int
+) -> Int32[np.ndarray, "replicas*rows fields"]:
+    unused = _unused_draw(no_slot)
+    records: list[bytes] = []
+    positions: list[int] = []
+    for replica in draws:
+        records += [draw.packed for draw in replica.values()] + [unused * (rows - len(replica))]
+        positions += [request.length - 1 for request in replica] + [0] * (rows - len(replica))
+    table = np.frombuffer(bytearray().join(records), np.int32).reshape(len(positions), -1)
+    table[:, _POSITION] = positions
+    return table
+
+
+@functools.cache
+def _unused_draw(no_slot: int) -> bytes:
+    record = np.zeros((), DRAW)
+    record["slot"] = no_slot
+    return record.tobytes()

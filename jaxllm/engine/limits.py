@@ -39,6 +39,8 @@ class EngineOptions:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Limits:
+    """The sizes of each replica."""
+
     max_len: int
     max_batch: int
     max_batch_tokens: int
@@ -46,6 +48,7 @@ class Limits:
     page_size: int
     kv_dtype: str | None = None
     prefix_cache: bool = True
+    replicas: int = 1
 
     def check_prompt(self, index: int, length: int, new: int) -> None:
         """Refuses a prompt that leaves no room for a new token, or that could outgrow the whole pool."""
@@ -101,4 +104,5 @@ class Limits:
             page_size=size,
             kv_dtype=options.kv_dtype,
             prefix_cache=options.prefix_cache,
+            replicas=model.placement.replicas,
         )

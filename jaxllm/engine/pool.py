@@ -23,6 +23,9 @@ class PagePool:
     def idle(self) -> int:
         return len(self._idle)
 
+    def __contains__(self, digest: bytes) -> bool:
+        return digest in self._page_of
+
     def allocate(self) -> int:
         if self._empty:
             page = self._empty.pop()

@@ -2,6 +2,8 @@
 
 The layers take seconds to compile and the head does not, so they are separate programs: the body's depend
 only on the number of tokens. Weights come as a flat tuple, which is much quicker to pass than a tree.
+
+Every other array has the replicas' parts one after another on its first axis; the shapes are of one part.
 """
 
 import dataclasses
@@ -11,16 +13,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Float32, Int32
 
-from jaxllm.cache import Pages, RaggedBatch, copy_pages
+from jaxllm.cache import Pages, RaggedBatch, copy_pages, pages_spec
 from jaxllm.engine.layout import DRAW, Body
 from jaxllm.engine.options import Features
 from jaxllm.engine.penalties import History, adjust, record
 from jaxllm.engine.shapes import Head
 from jaxllm.model.parameters import Model
+from jaxllm.model.placement import Placement
+from jaxllm.model.transformer import on_shards, unembed
 from jaxllm.sampling import best_tokens, draw, token_logprobs
-from jaxllm.steps import ragged_step, to_logits
+from jaxllm.steps import ragged_step
 
 Leaves = tuple[Array, ...]
 
@@ -40,16 +45,20 @@ def body(
     weights: Leaves,
     pages: Leaves,
     previous: Int32[Array, " max_batch"],
-    packed: Int32[Array, " size"],
+    packed: Int32[Array, "1 size"],
 ) -> tuple[Leaves, Float[Array, "tokens hidden"], Float[Array, "max_batch hidden"]]:
     """The pages, the last hidden state of every token, and that of the rows to draw from."""
-    tokens, rows, (starts, cached, new, horizons), table = shape.unpack(packed)
-    tokens = jnp.where(tokens < 0, previous[jnp.maximum(-1 - tokens, 0)], tokens)
-    batch = RaggedBatch(table, starts, cached, new, max_new=1 if shape.decode else shape.tokens)
-    hidden, pool = ragged_step(
-        trees[0].unflatten(weights), trees[1].unflatten(pages), tokens, batch, horizons
-    )
-    return tuple(jax.tree.leaves(pool)), hidden, hidden[rows]
+
+    def run(model: Model, pages: Leaves, previous: Array, packed: Array) -> tuple[Leaves, Array, Array]:
+        tokens, rows, (starts, cached, new, horizons), table = shape.unpack(packed[0])
+        tokens = jnp.where(tokens < 0, previous[jnp.maximum(-1 - tokens, 0)], tokens)
+        batch = RaggedBatch(table, starts, cached, new, max_new=1 if shape.decode else shape.tokens)
+        hidden, pool = ragged_step(model, trees[1].unflatten(pages), tokens, batch, horizons)
+        return tuple(jax.tree.leaves(pool)), hidden, hidden[rows]
+
+    model = trees[0].unflatten(weights)
+    pool, own = _specs(model.placement)
+    return on_shards(run, model, (pool, own, own), (pool, own, own))(pages, previous, packed)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=3)
@@ -60,18 +69,27 @@ def head(
     history: History | None,
     hidden: Float[Array, "max_batch hidden"],
     packed: Int32[Array, "rows fields"],
-) -> tuple[History | None, Int32[Array, " max_batch"], Int32[Array, "rows columns"]]:
+) -> tuple[History | None, Int32[Array, " max_batch"], Int32[Array, "replicas*rows columns"]]:
     """Draws a token a row, for the next body and for the host.
 
     The host's columns are the token, the top tokens, and then the bits of the logprob, the sampling logprob
     and the top logprobs.
     """
+    model = tree.unflatten(weights)
+    _, own = _specs(model.placement)
+    run = on_shards(functools.partial(_draw, shape), model, (own, own, own), (own, own, PartitionSpec()))
+    return run(history, hidden, packed)
+
+
+def _draw(
+    shape: Head, model: Model, history: History | None, hidden: Array, packed: Array
+) -> tuple[History | None, Array, Array]:
     draws = {
         name: lax.bitcast_convert_type(packed[:, column], DRAW[name])
         for column, name in enumerate(DRAW.names or ())
     }
     keys = jax.random.wrap_key_data(jnp.stack([draws["key_high"], draws["key_low"]], -1), impl="threefry2x32")
-    logits = to_logits(tree.unflatten(weights), hidden[: shape.rows])
+    logits = unembed(model, hidden[: shape.rows])
     allowed = logits[:, : shape.vocab]
     tokens, logprobs, sampling_logprobs = draw(
         logits if history is None else adjust(allowed, history, draws),
@@ -90,27 +108,53 @@ def head(
         ids.append(top_tokens)
         floats.append(top_logits - jax.nn.logsumexp(logits, -1, keepdims=True))
     results = jnp.column_stack([*ids, lax.bitcast_convert_type(jnp.column_stack(floats), jnp.int32)])
-    return history, jnp.pad(tokens, (0, len(hidden) - shape.rows)), results
+    return history, jnp.pad(tokens, (0, len(hidden) - shape.rows)), _for_every_host(results, model.placement)
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def score(
     tree: Any, weights: Leaves, hidden: Float[Array, "tokens hidden"], targets: Int32[Array, " tokens"]
-) -> Float32[Array, " padded_tokens"]:
+) -> Float32[Array, " replicas*tokens"]:
     """The logprob of each row's target, from a slice of the logits at a time."""
+
+    def run(model: Model, hidden: Array, targets: Array) -> Array:
+        size = min(SCORED_AT_ONCE, len(targets))
+        padding = (0, -len(targets) % size)
+        slices = jnp.pad(hidden, (padding, (0, 0))).reshape(-1, size, hidden.shape[1])
+        wanted = jnp.pad(targets, padding).reshape(-1, size)
+        scores = lax.map(lambda pair: token_logprobs(unembed(model, pair[0]), pair[1]), (slices, wanted))
+        return _for_every_host(scores.ravel()[: len(targets)], model.placement)
+
     model = tree.unflatten(weights)
-    size = min(SCORED_AT_ONCE, len(targets))
-    padding = (0, -len(targets) % size)
-    slices = jnp.pad(hidden, (padding, (0, 0))).reshape(-1, size, hidden.shape[1])
-    wanted = jnp.pad(targets, padding).reshape(-1, size)
-    return lax.map(lambda pair: token_logprobs(to_logits(model, pair[0]), pair[1]), (slices, wanted)).ravel()
+    _, own = _specs(model.placement)
+    return on_shards(run, model, (own, own), PartitionSpec())(hidden, targets)
 
 
-@functools.partial(jax.jit, donate_argnums=0)
-def copy(pages: Pages, pairs: Int32[Array, "copies 2"]) -> Pages:
-    return copy_pages(pages, pairs[:, 0], pairs[:, 1])
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
+def copy(placement: Placement, pages: Pages, pairs: Int32[Array, "copies 2"]) -> Pages:
+    def run(pages: Pages, pairs: Array) -> Pages:
+        return copy_pages(pages, pairs[:, 0], pairs[:, 1])
+
+    pool, own = _specs(placement)
+    return placement.on_devices(run, (pool, own), pool)(pages, pairs)
 
 
-@functools.partial(jax.jit, donate_argnums=0)
-def write_history(history: History, slot: Int32[Array, ""], row: History) -> History:
-    return jax.tree.map(lambda table, new: table.at[slot].set(new), history, row)
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
+def write_history(placement: Placement, history: History, slot: Int32[Array, " 1"], row: History) -> History:
+    """A replica whose slot is out of range writes nothing."""
+
+    def run(history: History, slot: Array, row: History) -> History:
+        return jax.tree.map(lambda table, new: table.at[slot[0]].set(new, mode="drop"), history, row)
+
+    _, own = _specs(placement)
+    return placement.on_devices(run, (own, own, PartitionSpec()), own)(history, slot, row)
+
+
+def _specs(placement: Placement) -> tuple[PartitionSpec, PartitionSpec]:
+    """Of the pages, and of any other array that each replica has its own part of."""
+    return pages_spec(placement, placement.data_axes), PartitionSpec(placement.data_axes)
+
+
+def _for_every_host(part: Array, placement: Placement) -> Array:
+    """Every host schedules for all the replicas, so it needs the results of all."""
+    return lax.all_gather(part, placement.data_axes, tiled=True) if placement.data_axes else part

@@ -24,6 +24,7 @@ class Request:
         self.tokens = list(prompt)  # Those that the host knows.
         self.length = len(prompt)  # Also counts drawn tokens that are still on the device.
         self.cached = 0  # Tokens in `pages` once the steps launched so far have run.
+        self.replica = 0  # Whose pool `pages` are in.
         self.pages = array("i")
         self.published = 0  # Pages already offered to the prefix cache.
         self.reused: int | None = None  # Prompt tokens found in the prefix cache.

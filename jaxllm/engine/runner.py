@@ -1,6 +1,5 @@
 """Launches the scheduler's plans on the device, and hands the results to their requests."""
 
-import itertools
 import math
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
@@ -17,9 +16,10 @@ from jaxllm.engine.limits import Limits
 from jaxllm.engine.options import Features
 from jaxllm.engine.penalties import History, empty_history, history_of
 from jaxllm.engine.programs import COPIES_AT_ONCE, Leaves, without_layers
+from jaxllm.engine.replicas import Step
 from jaxllm.engine.request import Generation, Request, Scoring
-from jaxllm.engine.scheduler import Chunk, Plan
-from jaxllm.engine.shapes import Score, Shapes
+from jaxllm.engine.scheduler import Chunk
+from jaxllm.engine.shapes import Head, Score, Shapes
 from jaxllm.model.parameters import Model
 
 _NOT_FINITE = (
@@ -27,28 +27,23 @@ _NOT_FINITE = (
 )
 
 
-def device_memory(model: Model) -> tuple[int, int] | None:
-    """The total and free bytes of the model's fullest device; None on CPU."""
-    reports = [device.memory_stats() for device in model.mesh.local_devices]
-    sizes = [(each["bytes_limit"], each["bytes_limit"] - each["bytes_in_use"]) for each in reports if each]
-    return min(sizes, key=lambda size: size[1], default=None)
-
-
 class Launched(NamedTuple):
     """A step that may still be running."""
 
-    drawn: list[Generation]
-    results: Int32[Array, "rows columns"] | None
-    scored: list[Chunk]
-    scores: Float32[Array, " tokens"] | None
+    drawn: list[list[Generation]]  # By replica.
+    results: Int32[Array, "replicas*rows columns"] | None
+    scored: list[Chunk]  # With their rows in `scores`.
+    scores: Float32[Array, " replicas*tokens"] | None
 
     def deliver(self) -> Iterator[Request]:
         """Waits for the step and gives out its results. Yields each request that took one."""
-        if self.results is not None:
-            results = np.asarray(self.results)[: len(self.drawn)]
+        for replica, drawn in enumerate(self.drawn):
+            results = np.asarray(self.results)
+            first = replica * len(results) // len(self.drawn)
+            results = results[first : first + len(drawn)]
             top = (results.shape[1] - 3) // 2
             ids, floats = results[:, : 1 + top], results[:, 1 + top :].view(np.float32)
-            columns = zip(self.drawn, ids[:, 0].tolist(), *floats[:, :2].T.tolist(), strict=True)
+            columns = zip(drawn, ids[:, 0].tolist(), *floats[:, :2].T.tolist(), strict=True)
             for row, (request, token, logprob, sampling_logprob) in enumerate(columns):
                 if request.finished:
                     continue  # It stopped or was cancelled while this step ran.
@@ -84,7 +79,7 @@ class Runner:
         pages = self._allocate_pages(model)
         self.borrow(model)
         self.compiler = Compiler(model, pages, limits.max_batch, vocab)
-        self._previous = jax.device_put(np.zeros(limits.max_batch, np.int32), self.compiler.replicated)
+        self._previous = self._zeros((limits.max_batch,), np.int32)
 
     @property
     def ready(self) -> bool:
@@ -100,53 +95,74 @@ class Runner:
         self._weights = self._head = ()
         self._pages: Leaves = ()
         self._history: History | None = None
-        self._draws: dict[Generation, Draw] = {}  # The previous draw's requests, in the order of its rows.
+        # For each replica, the previous draw's requests, in the order of its rows.
+        self._draws: list[dict[Generation, Draw]] = [{} for _ in range(self._limits.replicas)]
 
     def allocate_history(self) -> History:
-        def zeros(shape: tuple[int, ...], dtype: Any) -> Array:
-            return jnp.zeros(shape, dtype, device=self.compiler.replicated)
-
         if self._history is None:
-            self._history = empty_history(self._limits.max_batch, self._vocab, zeros=zeros)
+            self._history = empty_history(self._limits.max_batch, self._vocab, zeros=self._zeros)
         return self._history
 
-    def launch(self, plan: Plan) -> Launched:
-        body = self.shapes.body(plan)
+    def launch(self, step: Step) -> Launched:
+        body, head = self.shapes.body(step), self.shapes.head(step)
         if body not in self.compiler.compiled:
-            self.compiler.compile([*self.shapes.needed(plan), *self.shapes.needed_next(plan)])
-        packed = body.pack(plan, dict(zip(self._draws, itertools.count())))
-        for first in range(0, len(plan.copies), COPIES_AT_ONCE):
-            pairs = plan.copies[first : first + COPIES_AT_ONCE]
-            pairs += [(0, self._limits.pages)] * (COPIES_AT_ONCE - len(pairs))
+            self.compiler.compile([*self.shapes.needed(step), *self.shapes.needed_next(step)])
+        packed = body.pack(step, self._draws)
+        for first in range(0, max([len(plan.copies) for plan in step]), COPIES_AT_ONCE):
+            pairs = []
+            for plan in step:
+                own = plan.copies[first : first + COPIES_AT_ONCE]
+                pairs += own + [(0, self._limits.pages)] * (COPIES_AT_ONCE - len(own))
             self._pages = self.compiler["copy"](self._pages, np.array(pairs, np.int32))
         self._pages, hidden, last = self.compiler[body](self._weights, self._pages, self._previous, packed)
-        scored = [chunk for chunk in plan.chunks if isinstance(chunk.request, Scoring)]
-        results = self._draw(plan, last) if plan.draws else None
-        return Launched(list(plan.draws), results, scored, self._score(scored, hidden) if scored else None)
+        scored = [
+            chunk._replace(row=replica * body.tokens + chunk.row)
+            for replica, plan in enumerate(step)
+            for chunk in plan.chunks
+            if isinstance(chunk.request, Scoring)
+        ]
+        return Launched(
+            [list(plan.draws) for plan in step] if head else [],
+            self._draw(step, head, last) if head else None,
+            scored,
+            self._score(scored, hidden) if scored else None,
+        )
+
+    def _zeros(self, shape: tuple[int, ...], dtype: Any) -> Array:
+        """With a part of this shape on each replica."""
+        return jnp.zeros(
+            (self._limits.replicas * shape[0], *shape[1:]), dtype, device=self.compiler.by_replica
+        )
 
     def _allocate_pages(self, model: Model) -> Pages:
-        pages = allocate_pages(model, self._limits.pages, self._limits.page_size, self._limits.kv_dtype)
+        limits, axes = self._limits, model.placement.data_axes
+        pages = allocate_pages(model, limits.replicas * limits.pages, limits.page_size, limits.kv_dtype, axes)
         self._pages = tuple(jax.tree.leaves(pages))
         return pages
 
-    def _prepare_draws(self, requests: Collection[Generation]) -> None:
+    def _prepare_draws(self, replica: int, requests: Collection[Generation]) -> None:
         """A request keeps its row of the history for as long as it is in every draw."""
-        kept = {request: self._draws[request] for request in requests if request in self._draws}
+        before = self._draws[replica]
+        kept = {request: before[request] for request in requests if request in before}
         if len(kept) < len(requests):
             free = set(range(self._limits.max_batch)).difference(draw.slot for draw in kept.values())
             kept = {request: kept.get(request) or self._start_drawing(request, free) for request in requests}
-        self._draws = kept
+        self._draws[replica] = kept
 
     def _start_drawing(self, request: Generation, free_slots: set[int]) -> Draw:
         if not request.sampling.adjusts_logits:
             return Draw.of(request, self._limits.max_batch)
         slot, row = free_slots.pop(), history_of(request, self._vocab)
-        self._history = self.compiler["write_history"](self.allocate_history(), np.int32(slot), row)
+        slots = np.full(self._limits.replicas, self._limits.max_batch, np.int32)
+        slots[request.replica] = slot
+        self._history = self.compiler["write_history"](self.allocate_history(), slots, row)
         return Draw.of(request, slot)
 
-    def _draw(self, plan: Plan, hidden: Float[Array, "max_batch hidden"]) -> Int32[Array, "rows columns"]:
-        self._prepare_draws(plan.draws)
-        head = self.shapes.head(plan)
+    def _draw(
+        self, step: Step, head: Head, hidden: Float[Array, "rows hidden"]
+    ) -> Int32[Array, "rows columns"]:
+        for replica, plan in enumerate(step):
+            self._prepare_draws(replica, plan.draws)
         packed = pack_draws(self._draws, head.rows, self._limits.max_batch)
         history = self.allocate_history() if head.features == Features.ALL else None
         history, self._previous, results = self.compiler[head](self._head, history, hidden, packed)
@@ -159,6 +175,6 @@ class Runner:
         for request, start, size, row in chunks:
             following = request.tokens[start + 1 : start + size + 1]
             targets[row : row + len(following)] = following
-        scores = self.compiler[Score(len(hidden))](self._head, hidden, targets)
+        scores = self.compiler[Score(len(hidden) // self._limits.replicas)](self._head, hidden, targets)
         scores.copy_to_host_async()
         return scores

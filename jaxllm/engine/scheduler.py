@@ -3,7 +3,6 @@
 import dataclasses
 from array import array
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from jaxllm.engine.limits import Limits
@@ -46,10 +45,10 @@ class Scheduler:
     and a page given to someone else, before this one has finished.
     """
 
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, counters: Counters | None = None) -> None:
         self.limits = limits
         self.pool = PagePool(limits.pages)
-        self.counters = Counters()
+        self.counters = counters or Counters()
         self.waiting: OrderedDict[Request, None] = OrderedDict()
         self.running: dict[Request, None] = {}  # Oldest first.
         self.parked: dict[Request, None] = {}  # Finished beams, whose pages stay while nobody needs them.
@@ -99,7 +98,6 @@ class Scheduler:
             if not self._admit(request):
                 break
             self._place(request, plan)
-        self.counters.steps += bool(plan.chunks)
         return plan
 
     def _admit(self, request: Request) -> bool:
@@ -209,19 +207,3 @@ class Scheduler:
         if not request.finished:
             self.waiting[request] = None
             self.waiting.move_to_end(request, last=False)
-
-
-def rehearse(limits: Limits, requests: Sequence[Request]) -> Iterator[Plan]:
-    """The steps that an idle engine would take if every sample ran to its greatest length."""
-    scheduler, previous = Scheduler(limits), Plan()
-    for request in requests:
-        scheduler.add(request)
-    while scheduler.running or scheduler.waiting:
-        plan = scheduler.schedule()
-        if plan.chunks:
-            yield plan
-        for drawn in previous.draws:
-            drawn.tokens.append(drawn.key % 2**31)  # Any token will do, if samples differ in it.
-            if len(drawn.tokens) == drawn.max_length:
-                scheduler.remove(drawn)
-        previous = plan

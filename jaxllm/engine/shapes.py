@@ -1,11 +1,12 @@
 """The few shapes that programs are compiled for, and which of them a step uses."""
 
+import bisect
 from typing import Literal, NamedTuple
 
 from jaxllm.engine.layout import Body
 from jaxllm.engine.limits import Limits
 from jaxllm.engine.options import MAX_TOP_LOGPROBS, Features
-from jaxllm.engine.scheduler import Plan
+from jaxllm.engine.replicas import Step
 
 # Powers of two, and the midpoints too from where padding costs real time.
 _BUCKETS = (1, 4, 8, 16, 32, 64, 128, *(size << shift for shift in range(16) for size in (256, 384)))
@@ -29,7 +30,7 @@ Program = Body | Head | Score | Literal["copy", "write_history"]
 
 
 class Shapes:
-    """A step's shape depends on its plan, never on what is compiled, so a call always gives the same bits."""
+    """A step's shape depends on its plans, never on what is compiled, so a call always gives the same bits."""
 
     def __init__(self, limits: Limits, vocab: int) -> None:
         def bodies(smallest: int, largest: int, decode: bool) -> list[Body]:
@@ -42,25 +43,34 @@ class Shapes:
         self._mixed = bodies(_SMALLEST_MIXED, limits.max_batch_tokens, decode=False)
         self._vocab = vocab
 
-    def body(self, plan: Plan) -> Body:
-        return _smallest(self._decode if plan.tokens == len(plan.chunks) else self._mixed, plan.tokens)
+    def body(self, step: Step) -> Body:
+        """The smallest that holds each replica's plan."""
+        tokens, bodies = 0, self._decode
+        for plan in step:
+            tokens = max(tokens, plan.tokens)
+            bodies = bodies if plan.tokens == len(plan.chunks) else self._mixed
+        return _smallest(bodies, tokens)
 
-    def head(self, plan: Plan) -> Head:
-        features = max([request.features for request in plan.draws])
-        top = max([request.top_count for request in plan.draws]) if features == Features.ALL else 0
-        return self._head(_smallest(self._decode, len(plan.draws)).tokens, features, top)
+    def head(self, step: Step) -> Head | None:
+        if not (drawn := [request for plan in step for request in plan.draws]):
+            return None
+        features = max([request.features for request in drawn])
+        top = max([request.top_count for request in drawn]) if features == Features.ALL else 0
+        return self._head(
+            _smallest(self._decode, max([len(plan.draws) for plan in step])).tokens, features, top
+        )
 
-    def needed(self, plan: Plan) -> list[Program]:
-        needed: list[Program] = [self.body(plan)]
-        if plan.draws:
-            needed.append(self.head(plan))
-        if plan.copies:
+    def needed(self, step: Step) -> list[Program]:
+        needed: list[Program] = [self.body(step)]
+        if head := self.head(step):
+            needed.append(head)
+        if any(plan.copies for plan in step):
             needed.append("copy")
         return needed
 
-    def needed_next(self, plan: Plan) -> list[Program]:
+    def needed_next(self, step: Step) -> list[Program]:
         """The decode body that is likely to follow, to be compiled beside this step's and not after it."""
-        continuing = sum(request.length < request.max_length for request in plan.draws)
+        continuing = max(sum(request.length < request.max_length for request in plan.draws) for plan in step)
         return [_smallest(self._decode, continuing)] if continuing else []
 
     def all(self) -> list[Program]:
@@ -74,4 +84,4 @@ class Shapes:
 
 
 def _smallest(bodies: list[Body], tokens: int) -> Body:
-    return next(body for body in bodies if body.tokens >= tokens)
+    return bodies[bisect.bisect_left(bodies, (tokens,))]

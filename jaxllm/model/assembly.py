@@ -85,4 +85,4 @@ def unpack_linear(linear: Linear, spec: LinearSpec, placement: Placement) -> Cod
 
 def _on_shards(function: Callable, spec: LinearSpec, placement: Placement) -> Callable:
     layout = placement.spec(*spec.axes)
-    return jax.shard_map(function, mesh=placement.mesh, in_specs=layout, out_specs=layout, check_vma=False)
+    return placement.on_devices(function, (layout,), layout)

@@ -1,7 +1,10 @@
 """Where and how a model computes: the mesh, the arithmetic, the kernels, and what is split."""
 
 import dataclasses
-from typing import Literal
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +17,9 @@ from pallas_kernels.backend import Backend, choose_backend
 from pallas_kernels.matmul.records import SMALLEST_GROUP
 
 DATA, MODEL = "data", "model"
+# A user's mesh may call its axes anything. These names say what an axis is for.
+MODEL_NAMES, DATA_NAMES = (MODEL, "tensor", "tp", "mp"), (DATA, "batch", "dp", "fsdp", "replica")
+WIDEST_AUTO_SPLIT = 8  # The GPUs of one host, between which an all-reduce is quick.
 FLOAT_DTYPES = ("bfloat16", "float16", "float32")
 
 Axis = Literal["vocab", "heads", "kv_heads", "mlp"]
@@ -35,43 +41,67 @@ class Placement:
     kernels: Backend
     split_axes: frozenset[Axis]
 
+    @functools.cached_property
+    def model_axis(self) -> str | None:
+        """The mesh axis for the weights: the one named for it, or else the last that is not named for data."""
+        names = self.mesh.axis_names
+        named = [name for name in MODEL_NAMES if name in names]
+        return next(iter(named + [name for name in reversed(names) if name not in DATA_NAMES]), None)
+
+    @functools.cached_property
+    def data_axes(self) -> tuple[str, ...] | None:
+        """The mesh axes for sequences: all the others, if they hold more than one replica."""
+        names = (name for name, size in self.mesh.shape.items() if name != self.model_axis and size > 1)
+        return tuple(names) or None
+
+    @property
+    def replicas(self) -> int:
+        return self.mesh.size // self.mesh.shape.get(self.model_axis, 1)
+
     def spec(self, *axes: Axis | None) -> PartitionSpec:
-        return PartitionSpec(*(MODEL if axis in self.split_axes else None for axis in axes))
+        return PartitionSpec(*(self.model_axis if axis in self.split_axes else None for axis in axes))
 
     def sharding(self, *axes: Axis | None) -> NamedSharding:
         return NamedSharding(self.mesh, self.spec(*axes))
 
     def shards(self, axis: Axis | None) -> int:
-        return self.mesh.shape[MODEL] if axis in self.split_axes else 1
+        return self.mesh.shape[self.model_axis] if axis in self.split_axes else 1
 
-    def row_axis(self, rows: int) -> str | None:
-        """The mesh axis for a batch. Every replica computes all of one that does not divide."""
-        replicas = self.mesh.shape[DATA]
-        return DATA if replicas > 1 and rows % replicas == 0 else None
+    def row_axis(self, rows: int) -> tuple[str, ...] | None:
+        """The mesh axes for a batch. Every replica computes all of one that does not divide."""
+        return None if rows % self.replicas else self.data_axes
+
+    def on_devices(self, function: Callable, in_specs: tuple, out_specs: Any) -> Callable:
+        """`function`, run by each device on its shard of each argument."""
+        return jax.shard_map(
+            function, mesh=self.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
+        )
 
 
 def place(
     config: Config, mesh: Mesh | str | None = None, dtype: DTypeLike | None = None, kernels: str = "auto"
 ) -> Placement:
     """Checks the user's choices and fills in the defaults."""
-    mesh = _resolve_mesh(mesh)
+    mesh = _resolve_mesh(mesh, config)
     device = mesh.devices.flat[0]
     name = _default_dtype(device) if dtype is None else dtype if isinstance(dtype, str) else jnp.dtype(dtype)
     if str(name) not in FLOAT_DTYPES:
         raise ValueError(f"dtype must be one of {', '.join(FLOAT_DTYPES)}, not {str(name)!r}")
     arithmetic = jnp.dtype(name)
     backend = choose_backend(device, arithmetic, kernels)
-    return Placement(mesh, arithmetic, backend, _split_axes(config, mesh.shape[MODEL]))
+    whole = Placement(mesh, arithmetic, backend, frozenset())
+    return dataclasses.replace(whole, split_axes=_split_axes(config, mesh.size // whole.replicas))
 
 
-def _resolve_mesh(mesh: Mesh | str | None) -> Mesh:
+def _resolve_mesh(mesh: Mesh | str | None, config: Config) -> Mesh:
     if mesh is None:
-        return make_mesh()
-    if mesh == "auto":
-        return make_mesh(model=jax.device_count())
-    if not isinstance(mesh, Mesh) or set(mesh.axis_names) != {DATA, MODEL}:
-        raise ValueError(f"mesh must be 'auto' or a Mesh with the axes {DATA!r} and {MODEL!r}, not {mesh!r}")
-    return Mesh(mesh.devices, mesh.axis_names, axis_types=(jax.sharding.AxisType.Auto,) * 2)
+        return Mesh(np.array([jax.local_devices()[:1]]), (DATA, MODEL))
+    if mesh == "auto":  # Beyond its KV heads, splitting a model only duplicates its cache.
+        shards = math.gcd(jax.device_count(), WIDEST_AUTO_SPLIT, *(layer.kv_heads for layer in config.layers))
+        return make_mesh(jax.device_count() // shards, shards)
+    if not isinstance(mesh, Mesh):
+        raise ValueError(f"mesh must be 'auto' or a jax.sharding.Mesh, not {mesh!r}")
+    return Mesh(mesh.devices, mesh.axis_names)
 
 
 def _default_dtype(device: jax.Device) -> str:

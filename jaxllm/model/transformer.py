@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, Float32, Int32
 from jaxllm.model.config import Config, LayerConfig
 from jaxllm.model.layers import embed, normalize, project, project_and_reduce, residual_dtype
 from jaxllm.model.parameters import Layer, Linear, Model, Norm, partition_specs
-from jaxllm.model.placement import MODEL, Placement
+from jaxllm.model.placement import Placement
 from jaxllm.model.rope import rotate
 from pallas_kernels.attention import Scoring
 
@@ -40,8 +40,7 @@ class Context(Protocol):
 def on_shards(function: Callable, model: Model, in_specs: tuple, out_specs: Any) -> Callable:
     """`function(model, *arguments)`, run by each device on its shard of each."""
     specs: tuple[Model | PartitionSpec, ...] = (partition_specs(model), *in_specs)
-    sharded = jax.shard_map(function, mesh=model.mesh, in_specs=specs, out_specs=out_specs, check_vma=False)
-    return functools.partial(sharded, model)
+    return functools.partial(model.placement.on_devices(function, specs, out_specs), model)
 
 
 def transform(
@@ -71,7 +70,7 @@ def unembed(model: Model, x: Float[Array, "rows hidden"]) -> Float32[Array, "row
     head = Linear(model.embedding) if model.head is None else model.head
     (logits,) = project(x, [head], model.placement, out_dtype=jnp.float32)
     if "vocab" in model.placement.split_axes:
-        logits = lax.all_gather(logits, MODEL, axis=1, tiled=True)
+        logits = lax.all_gather(logits, model.placement.model_axis, axis=1, tiled=True)
     cap = model.config.logit_cap
     return logits if cap is None else cap * jnp.tanh(logits / cap)
 
@@ -147,7 +146,7 @@ def _queries_keys_values(
     products = project(x, [layer.q, layer.k, layer.v], placement)
     q, k, v = (y.reshape(x.shape[0], -1, spec.head_dim) for y in products)
     if k.shape[1] > local_kv_heads(spec, placement):
-        head = lax.axis_index(MODEL) * spec.kv_heads // placement.shards("heads")
+        head = lax.axis_index(placement.model_axis) * spec.kv_heads // placement.shards("heads")
         k, v = (lax.dynamic_slice_in_dim(y, head, 1, axis=1) for y in (k, v))
     if layer.q_norm is not None and layer.k_norm is not None:
         q, k = normalize(q, layer.q_norm, config.norm_eps), normalize(k, layer.k_norm, config.norm_eps)

@@ -1,0 +1,90 @@
+"""A scheduler for each copy of the model along the mesh's data axes, and which of them a request goes to."""
+
+from collections.abc import Iterator, Sequence
+
+from jaxllm.engine.limits import Limits
+from jaxllm.engine.request import Beam, Request
+from jaxllm.engine.scheduler import Counters, Plan, Scheduler
+
+Step = list[Plan]  # One for each replica. They all run the same programs, at the same time.
+
+_SMALLEST_SHARE = 8  # A step of this many sequences takes hardly longer than a step of one.
+
+
+class Replicas:
+    """A request stays on its replica for life, with its forks and the beams that extend it."""
+
+    def __init__(self, limits: Limits) -> None:
+        self.limits = limits
+        self.counters = Counters()
+        self.schedulers = [Scheduler(limits, self.counters) for _ in range(limits.replicas)]
+
+    @property
+    def busy(self) -> bool:
+        return any(scheduler.running or scheduler.waiting for scheduler in self.schedulers)
+
+    def of(self, request: Request) -> Scheduler:
+        return self.schedulers[request.replica]
+
+    def add(self, requests: Sequence[Request]) -> None:
+        if len(self.schedulers) > 1:
+            self._assign(requests)
+        for request in requests:
+            self.of(request).add(request)
+
+    def schedule(self) -> Step | None:
+        step = [scheduler.schedule() for scheduler in self.schedulers]
+        for plan in step:
+            if plan.chunks:
+                self.counters.steps += 1
+                return step
+        return None
+
+    def clear(self, error: Exception | None = None) -> None:
+        for scheduler in self.schedulers:
+            scheduler.clear(error)
+
+    def _assign(self, requests: Sequence[Request]) -> None:
+        """A prompt goes to the replica that has most of it, or else to the one with the fewest sequences.
+
+        It follows a prefix only until that replica has its even share: a common system prompt must not
+        leave the others idle.
+        """
+        loads = [_sequences([*each.running, *each.waiting]) for each in self.schedulers]
+        share = max((sum(loads) + _sequences(requests)) / len(loads), _SMALLEST_SHARE)
+        promised: list[set[bytes]] = [set() for _ in loads]  # Pages that earlier `requests` will compute.
+        size = self.limits.page_size
+        for request in requests:
+            if isinstance(request, Beam) and request.parent:
+                request.replica = request.parent.replica
+            else:
+                pages = len(request.prompt) // size if self.limits.prefix_cache else 0
+                digests = [request.digest(page, size) for page in range(pages)]
+                merits = []
+                for load, scheduler, coming in zip(loads, self.schedulers, promised, strict=True):
+                    held = sum(digest in coming or digest in scheduler.pool for digest in digests)
+                    merits.append((held if 2 * held >= pages and load < share else 0, -load, held))
+                request.replica = merits.index(max(merits))
+                promised[request.replica].update(digests)
+            for fork in request.forks:
+                fork.replica = request.replica
+            loads[request.replica] += _sequences([request])
+
+
+def _sequences(requests: Sequence[Request]) -> int:
+    return sum(1 + len(request.forks) for request in requests)
+
+
+def rehearse(limits: Limits, requests: Sequence[Request]) -> Iterator[Step]:
+    """The steps that an idle engine would take if every sample ran to its greatest length."""
+    replicas = Replicas(limits)
+    replicas.add(requests)
+    previous: Step = []
+    while replicas.busy:
+        if step := replicas.schedule():
+            yield step
+        for drawn in (request for plan in previous for request in plan.draws):
+            drawn.tokens.append(drawn.key % 2**31)  # Any token will do, if samples differ in it.
+            if len(drawn.tokens) == drawn.max_length:
+                replicas.of(drawn).remove(drawn)
+        previous = step or []

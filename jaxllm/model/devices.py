@@ -1,0 +1,25 @@
+"""What a mesh's devices have, told alike to every host."""
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+
+def from_every_device(mesh: Mesh, *numbers: int) -> list[list[int]]:
+    """The 64-bit `numbers` that each host gave. If the mesh has several, all of them must call this."""
+    if not mesh.is_multi_process:
+        return [list(numbers)]
+    halves = np.array([numbers], np.uint64).view(np.uint32)
+    rows = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
+    table = jax.make_array_from_callback((mesh.size, halves.size), rows, lambda _: halves)
+    return np.array(jax.device_put(table, NamedSharding(mesh, PartitionSpec()))).view(np.uint64).tolist()
+
+
+def device_memory(mesh: Mesh) -> tuple[int, int] | None:
+    """The total and free bytes of the mesh's fullest device; None on CPU."""
+    reports = [device.memory_stats() for device in mesh.local_devices]
+    sizes = [(each["bytes_limit"] - each["bytes_in_use"], each["bytes_limit"]) for each in reports if each]
+    if not sizes:
+        return None
+    free, total = min(from_every_device(mesh, *min(sizes)))
+    return total, free
