@@ -10,6 +10,7 @@ from jaxllm.generation import generate
 from jaxllm.llm import LLM
 from jaxllm.model.placement import make_mesh
 from jaxllm.quantization.quantizing import quantize
+from jaxllm.report import info
 from jaxllm.sampling import sample
 from jaxllm.steps import decode, forward, prefill
 
@@ -20,6 +21,7 @@ __all__ = [
     "decode",
     "forward",
     "generate",
+    "info",
     "init",
     "init_cache",
     "load",

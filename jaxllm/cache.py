@@ -12,7 +12,7 @@ from jaxtyping import Array, Int32
 
 from jaxllm.inputs import check_count, integers
 from jaxllm.model.parameters import Model
-from jaxllm.model.placement import Placement
+from jaxllm.model.placement import Placement, with_auto_axes
 from jaxllm.model.transformer import local_kv_heads, on_shards
 from pallas_kernels.attention import KVPages, RaggedBatch, empty_pages
 
@@ -105,13 +105,21 @@ def init_cache(model: Model, batch: int, max_len: int, *, kv_dtype: str | None =
 def _take(cache: Cache, rows: Int32[Array, " rows"]) -> Cache:
     batch, placement = cache.lengths.shape[0], cache.placement
     axis = placement.row_axis(rows.shape[0])
+    specs = pages_spec(placement, axis), PartitionSpec(axis)
 
-    def take(pool: Array) -> Array:
-        taken = pool.reshape(batch, -1, *pool.shape[1:]).at[rows].get(mode="clip")
-        sharding = NamedSharding(placement.mesh, pages_spec(placement, axis))
-        return jax.lax.with_sharding_constraint(taken.reshape(-1, *pool.shape[1:]), sharding)
+    def take(pages: Pages, lengths: Array, rows: Array) -> tuple[Pages, Array]:
+        def of_pool(pool: Array) -> Array:
+            return (
+                pool.reshape(batch, -1, *pool.shape[1:])
+                .at[rows]
+                .get(mode="clip")
+                .reshape(-1, *pool.shape[1:])
+            )
 
-    # A row that does not exist comes out full, so that its next step gives NaN.
-    lengths = cache.lengths.at[rows].get(mode="fill", fill_value=cache.max_len, wrap_negative_indices=False)
-    lengths = jax.lax.with_sharding_constraint(lengths, NamedSharding(placement.mesh, PartitionSpec(axis)))
-    return cache.replace(pages=jax.tree.map(take, cache.pages), lengths=lengths)
+        # A row that does not exist comes out full, so that its next step gives NaN.
+        lengths = lengths.at[rows].get(mode="fill", fill_value=cache.max_len, wrap_negative_indices=False)
+        shardings = tuple(NamedSharding(placement.automatic.mesh, spec) for spec in specs)
+        return jax.lax.with_sharding_constraint((jax.tree.map(of_pool, pages), lengths), shardings)
+
+    pages, lengths = with_auto_axes(take, placement.mesh, specs)(cache.pages, cache.lengths, rows)
+    return cache.replace(pages=pages, lengths=lengths)

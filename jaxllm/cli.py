@@ -13,6 +13,7 @@ from typing import Any, BinaryIO
 import click
 import jax
 
+from jaxllm import report
 from jaxllm.engine.options import Sampling
 from jaxllm.engine.results import Piece
 from jaxllm.llm import LLM
@@ -78,7 +79,7 @@ _engine_options = _options(
     click.option("--dtype", help="bfloat16, float16 or float32."),
     click.option("--quantize", help="int4 rounds float weights as they are loaded."),
     click.option("--group-size", type=int, help="Inputs that share a scale, with --quantize."),
-    click.option("--kernels", help="auto, hopper or xla."),
+    click.option("--kernels", help="auto, hopper, mma, tpu or xla; see `jaxllm info`."),
     click.option("--max-len", type=int, help="Tokens in a prompt and its completion."),
     click.option("--max-batch", type=int, help="Sequences in a step."),
     click.option("--max-batch-tokens", type=int, help="Tokens in a step."),
@@ -206,6 +207,19 @@ def chat(system: str | None, model: str, **options: Any) -> None:
             click.echo("\n[stopped; this turn is forgotten]", err=True)
         else:
             messages = [*asked, {"role": "assistant", "content": reply}]
+
+
+@main.command()
+@click.option(
+    "--model", default=DEFAULT_MODEL, show_default=True, help="A hub id, a folder or a shape's name."
+)
+@click.option("--revision", help="A branch, tag or commit on the hub.")
+@click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
+@_engine_options
+def info(model: str, as_json: bool, **options: Any) -> None:
+    """Show this machine's kernels, and the memory that a model would take. No weights are downloaded."""
+    found = report.info(model, **_given(options))
+    click.echo(json.dumps(dataclasses.asdict(found)) if as_json else found)
 
 
 @main.command()

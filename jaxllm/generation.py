@@ -106,7 +106,10 @@ def _generate(
 
     rows = PartitionSpec(model.placement.row_axis(batch))
     sharded = on_shards(run, model, (rows, rows, rows, rows, PartitionSpec()), rows)
-    return sharded(prompts, lengths, keys, per_row, stop_ids)
+    out = sharded(prompts, lengths, keys, per_row, stop_ids)
+    if model.mesh.is_multi_process:  # So that every host can read all the rows.
+        out = model.placement.on_devices(lambda out: out, (PartitionSpec(),), PartitionSpec())(out)
+    return out
 
 
 def _prefill_and_fork(

@@ -9,7 +9,6 @@ import numpy as np
 from jaxtyping import Float32
 
 from jaxllm.cache import PAGE_SIZE
-from jaxllm.checkpoint.hub import locate
 from jaxllm.checkpoint.loading import load
 from jaxllm.engine.beams import Search, run_searches
 from jaxllm.engine.core import Engine, Stats
@@ -72,9 +71,9 @@ class LLM:
                 )
             model = source
         else:
-            folder = locate(source, load_options.pop("revision", None))
-            model = load(folder, **load_options)
-            if tokenizer is None and has_tokenizer(folder):
+            model = load(source, **load_options)
+            folder = model.config.origin.folder if model.config.origin else None
+            if tokenizer is None and folder and has_tokenizer(folder):
                 tokenizer = folder
         self.tokenizer = None if tokenizer is None else load_tokenizer(tokenizer)
         self.progress = progress

@@ -7,7 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.sharding import PartitionSpec
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, Key, UInt32
+
+from jaxllm.model.placement import with_auto_axes
 
 PerRow = ArrayLike | list[float] | list[int] | tuple[float, ...]
 """One value for all rows, or one for each."""
@@ -71,7 +74,9 @@ def sample(
 
 @jax.jit
 def _sample(logits: Float[Array, "B V"], key: Key[Array, ""], *options: Any) -> Int[Array, " B"]:
-    return draw(logits, jax.random.split(key, logits.shape[0]), *options)[0]
+    rows = jax.typeof(logits).sharding
+    tokens = with_auto_axes(lambda *arguments: draw(*arguments)[0], rows.mesh, PartitionSpec(rows.spec[0]))
+    return tokens(logits, jax.random.split(key, logits.shape[0]), *options)
 
 
 def draw(

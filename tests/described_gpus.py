@@ -4,7 +4,7 @@ import jax
 from jax.experimental import topologies
 
 # Compute capability -> the shared memory of a block, in KB.
-SHARED_MEMORY = {80: 163, 89: 99, 90: 227, 100: 227, 120: 99}
+SHARED_MEMORY = {75: 64, 80: 163, 89: 99, 90: 227, 100: 227, 120: 99}
 DESCRIPTION = """
 platform_name: "CUDA"
 device_description_str: "NVIDIA sm_{capability}"

@@ -186,5 +186,8 @@ def _read_rows(
     path: Path, offset: int, row_shape: tuple[int, ...], dtype: np.dtype, start: int, stop: int
 ) -> np.ndarray:
     row_bytes = math.prod(row_shape) * dtype.itemsize
-    data = np.fromfile(path, np.uint8, (stop - start) * row_bytes, offset=offset + start * row_bytes)
+    size, offset = (stop - start) * row_bytes, offset + start * row_bytes
+    if jax.process_count() > 1:  # Mapped, so that a host reads only the pages under its own shards.
+        return np.memmap(path, dtype, "r", offset, (stop - start, *row_shape))
+    data = np.fromfile(path, np.uint8, size, offset=offset)
     return data.view(dtype).reshape(stop - start, *row_shape)

@@ -24,6 +24,7 @@ SIDE_FILES = (
 
 class Format(Protocol):
     marker: str  # The tensor that a quantised module has and a float one has not.
+    usual: tuple[int, int]  # The configured bits and group size (-1: whole rows), for estimates of memory.
 
     def open(self, tensors: Tensors, module: str, outputs: int, inputs: int) -> Callable[[], Words]:
         """Checks the module's tensors, and returns what reads them."""
@@ -56,6 +57,7 @@ class Awq:
     def __init__(self, q: Settings) -> None:
         self.version = _word(q.get("version") or q.get("format") or "gemm")
         self.group_size = q.get("group_size", 128)
+        self.usual = 4, self.group_size
         _require("AWQ", "version", self.version, "gemm", "gemv")
         _require("AWQ", "bits", q.get("bits", 4), 4)
         _require("AWQ", "zero_point", q.get("zero_point", True), True)
@@ -97,6 +99,7 @@ class Gptq:
             _require("GPTQ", "pack_dtype", options.get("pack_dtype", "int32"), "int32")
             for key in ("rotation", "adapter"):
                 _require("GPTQ", key, options.get(key), None)
+        self.usual = q.get("bits", 4), q.get("group_size") or -1
         self.minus_one = labels == {"gptq"}
         self.symmetric = q.get("sym", True)
         self.act_order = q.get("desc_act", False) and not q.get("static_groups")
@@ -151,6 +154,8 @@ class CompressedTensors:
             _require(name, "num_bits", weights.get("num_bits", 8), 4, 8)
             _require(name, "strategy", weights.get("strategy") or "group", "group", "channel")
             self.schemes.append(weights)
+        first = self.schemes[0] if self.schemes else {}
+        self.usual = first.get("num_bits", 8), first.get("group_size") or -1
 
     def open(self, tensors: Tensors, module: str, outputs: int, inputs: int) -> Callable[[], Words]:
         words = tensors.take_words(f"{module}.weight_packed", outputs, None)

@@ -34,7 +34,12 @@ def locate(source: str | os.PathLike, revision: str | None = None, *, weights: b
         raise FileNotFoundError(f"there is no folder {source}")
 
     folder = _download(source, revision, (*CONFIG_FILES, *TOKENIZER_FILES, INDEX, MANIFEST))
-    if not weights:
+    return fetch_weights(source, folder) if weights else folder
+
+
+def fetch_weights(source: str | os.PathLike, folder: Path) -> Path:
+    """Completes what `locate` gave without weights."""
+    if not isinstance(source, str) or Path(source).expanduser().is_dir():
         return folder
     read_format(read_config(folder).origin)  # A model that cannot run is refused before its weights come.
     if (folder / MANIFEST).exists():

@@ -13,15 +13,19 @@ from jaxtyping import Array, Key
 from jaxllm.checkpoint import native
 from jaxllm.checkpoint.configuration import ConfigSource, read_config
 from jaxllm.checkpoint.files import MANIFEST, Tensor, open_tensors
+from jaxllm.checkpoint.footprint import check_fits
 from jaxllm.checkpoint.formats import read_format
-from jaxllm.checkpoint.hub import locate
+from jaxllm.checkpoint.hub import fetch_weights, locate
 from jaxllm.checkpoint.importing import import_model
+from jaxllm.model.assembly import retyped
+from jaxllm.model.devices import device_memory
 from jaxllm.model.parameters import Model
-from jaxllm.model.placement import place
+from jaxllm.model.placement import no_context_mesh, place
 from jaxllm.model.random_weights import random_model
 from jaxllm.quantization.rounding import choose_rounding
 
 
+@no_context_mesh()
 def init(
     config: ConfigSource,
     key: Key[Array, ""],
@@ -34,11 +38,12 @@ def init(
 ) -> Model:
     """Random weights. `config` is a shape's name, such as "qwen3-8b", a config.json, or its contents."""
     config = read_config(config)
-    return random_model(
-        config, place(config, mesh, dtype, kernels), key, choose_rounding(quantize, group_size)
-    )
+    placement = place(config, mesh, dtype, kernels)
+    model = random_model(config, placement.automatic, key, choose_rounding(quantize, group_size))
+    return retyped(model, placement)
 
 
+@no_context_mesh()
 def load(
     source: str | os.PathLike | Mapping[str, Any],
     *,
@@ -60,14 +65,17 @@ def load(
     if isinstance(source, Mapping):
         assert config is not None
         config = read_config(config)
-        return import_model(config, _from_arrays(source), place(config, mesh, dtype, kernels), rounding)
-    folder = locate(source, revision)
+        placement = place(config, mesh, dtype, kernels)
+        return retyped(import_model(config, _from_arrays(source), placement.automatic, rounding), placement)
+    folder = locate(source, revision, weights=False)
     config = read_config(folder)
     placement = place(config, mesh, dtype, kernels)
+    check_fits(config, placement, rounding, device_memory(placement.mesh))
+    fetch_weights(source, folder)
     if (folder / MANIFEST).exists():
-        return native.read_model(folder, config, placement, rounding)
+        return retyped(native.read_model(folder, config, placement.automatic, rounding), placement)
     read_format(config.origin)  # Says more about a format that is refused than its tensors do.
-    return import_model(config, open_tensors(folder), placement, rounding)
+    return retyped(import_model(config, open_tensors(folder), placement.automatic, rounding), placement)
 
 
 def _from_arrays(arrays: Mapping[str, Any]) -> dict[str, Tensor]:

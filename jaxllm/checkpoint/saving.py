@@ -16,7 +16,9 @@ from jaxllm.checkpoint.exporting import Export
 from jaxllm.checkpoint.families import Settings
 from jaxllm.checkpoint.files import CONFIG_FILES, INDEX, MANIFEST, ORBAX_FOLDER, TOKENIZER_FILES, write_json
 from jaxllm.checkpoint.hub import locate
+from jaxllm.model.assembly import retyped
 from jaxllm.model.parameters import Model
+from jaxllm.model.placement import no_context_mesh
 
 FORMATS = ("orbax", "hf")
 CHECKPOINT_FILES = (*CONFIG_FILES, *TOKENIZER_FILES, INDEX, MANIFEST, ORBAX_FOLDER, "model*.safetensors")
@@ -24,6 +26,7 @@ CHECKPOINT_FILES = (*CONFIG_FILES, *TOKENIZER_FILES, INDEX, MANIFEST, ORBAX_FOLD
 GENERATION_CONFIG = "generation_config.json"
 
 
+@no_context_mesh()
 def save(
     model: Model,
     path: str | os.PathLike,
@@ -39,6 +42,7 @@ def save(
     if format not in FORMATS:
         raise ValueError(f"format must be 'orbax' or 'hf', not {format!r}")
     target = check_target(path, overwrite)
+    model = retyped(model, model.placement.automatic)
     settings = _settings(model)
     export = Export(model, settings) if format == "hf" else None
     companions = _companions(model, tokenizer)

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
 from jaxllm.checkpoint.files import Tensor
@@ -46,7 +47,8 @@ def fitting_sharding(shape: tuple[int, ...], placement: Placement, *axes: Axis |
 def upload(host: Any, placement: Placement, *axes: Axis | None) -> Array:
     """Each device gets only its share."""
     sharding = fitting_sharding(host.shape, placement, *axes)
-    return jax.make_array_from_callback(host.shape, sharding, host.__getitem__).block_until_ready()
+    own = np.array if isinstance(host, np.memmap) else np.asarray  # A CPU's array must not alias the file.
+    return jax.make_array_from_callback(host.shape, sharding, lambda i: own(host[i])).block_until_ready()
 
 
 def send_floats(

@@ -16,6 +16,7 @@ from jaxllm.engine.penalties import empty_history
 from jaxllm.engine.shapes import Head, Program, Score
 from jaxllm.model.layers import residual_dtype
 from jaxllm.model.parameters import Model
+from jaxllm.model.placement import no_context_mesh
 
 
 def describe_arrays(tree: Any) -> tuple[jax.ShapeDtypeStruct, ...]:
@@ -41,6 +42,7 @@ class Compiler:
             self.compile([program])
         return self.compiled[program]
 
+    @no_context_mesh()
     def compile(self, wanted: Iterable[Program]) -> None:
         """Lowers in this thread, whose JAX settings count, while other threads run XLA without the GIL."""
         missing = [program for program in dict.fromkeys(wanted) if program not in self.compiled]

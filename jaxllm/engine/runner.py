@@ -21,6 +21,7 @@ from jaxllm.engine.request import Generation, Request, Scoring
 from jaxllm.engine.scheduler import Chunk
 from jaxllm.engine.shapes import Head, Score, Shapes
 from jaxllm.model.parameters import Model
+from jaxllm.model.placement import no_context_mesh
 
 _NOT_FINITE = (
     "the model's logits are not finite: its weights are damaged, or its activations overflow its dtype"
@@ -128,12 +129,14 @@ class Runner:
             self._score(scored, hidden) if scored else None,
         )
 
+    @no_context_mesh()
     def _zeros(self, shape: tuple[int, ...], dtype: Any) -> Array:
         """With a part of this shape on each replica."""
         return jnp.zeros(
             (self._limits.replicas * shape[0], *shape[1:]), dtype, device=self.compiler.by_replica
         )
 
+    @no_context_mesh()
     def _allocate_pages(self, model: Model) -> Pages:
         limits, axes = self._limits, model.placement.data_axes
         pages = allocate_pages(model, limits.replicas * limits.pages, limits.page_size, limits.kv_dtype, axes)

@@ -30,7 +30,7 @@ Program = Body | Head | Score | Literal["copy", "write_history"]
 
 
 class Shapes:
-    """A step's shape depends on its plans, never on what is compiled, so a call always gives the same bits."""
+    """Shapes depend on a step's plans, never on what is compiled, so a call always gives the same bits."""
 
     def __init__(self, limits: Limits, vocab: int) -> None:
         def bodies(smallest: int, largest: int, decode: bool) -> list[Body]:

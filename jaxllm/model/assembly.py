@@ -11,7 +11,16 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array
 
 from jaxllm.model.config import Config
-from jaxllm.model.parameters import Linear, LinearSpec, Model, Norm, Spec, TableSpec, describe
+from jaxllm.model.parameters import (
+    Linear,
+    LinearSpec,
+    Model,
+    Norm,
+    Spec,
+    TableSpec,
+    describe,
+    partition_specs,
+)
 from jaxllm.model.placement import Axis, Placement
 from pallas_kernels.matmul import Codes, PackedWeight, pack, unpack
 
@@ -28,6 +37,15 @@ def disassemble(model: Model) -> dict[str, tuple[Spec, Any]]:
     parts = structure.flatten_up_to(model)
     specs = specs_by_path(model.config, model.placement)
     return {path: (spec, part) for (path, spec), part in zip(specs.items(), parts, strict=True)}
+
+
+def retyped(model: Model, placement: Placement) -> Model:
+    """The same buffers under a placement whose mesh differs at most in its axis types."""
+    if placement == model.placement:
+        return model
+    model = model.replace(placement=placement)
+    shardings = jax.tree.map(functools.partial(jax.NamedSharding, placement.mesh), partition_specs(model))
+    return jax.device_put(model, shardings)
 
 
 def specs_by_path(config: Config, placement: Placement) -> dict[str, Spec]:
@@ -68,11 +86,16 @@ def _place(array: ArrayLike, dtype: DTypeLike, placement: Placement, *axes: Axis
     return jax.lax.with_sharding_constraint(jnp.asarray(array, dtype), placement.sharding(*axes))
 
 
+def shard_group_size(group_size: int, spec: LinearSpec, placement: Placement) -> int:
+    """A group that two devices share becomes several."""
+    shards = placement.shards(spec.axes[1])
+    return group_size if shards == 1 else math.gcd(group_size, spec.shape[1] // shards)
+
+
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _pack_shards(codes: Codes, spec: LinearSpec, placement: Placement) -> PackedWeight:
-    """Each device packs its own shard. A group that two devices share becomes several."""
-    if (shards := placement.shards(spec.axes[1])) > 1:
-        codes = codes.regroup(math.gcd(codes.group_size, spec.shape[1] // shards))
+    """Each device packs its own shard."""
+    codes = codes.regroup(shard_group_size(codes.group_size, spec, placement))
     return _on_shards(functools.partial(pack, backend=placement.kernels), spec, placement)(codes)
 
 

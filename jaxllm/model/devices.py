@@ -4,7 +4,10 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jaxllm.model.placement import no_context_mesh
 
+
+@no_context_mesh()
 def from_every_device(mesh: Mesh, *numbers: int) -> list[list[int]]:
     """The 64-bit `numbers` that each host gave. If the mesh has several, all of them must call this."""
     if not mesh.is_multi_process:

@@ -30,9 +30,8 @@ def embed(
         x = table.at[tokens].get(mode="clip")
     else:
         local = tokens - lax.axis_index(placement.model_axis) * rows
-        x = lax.psum(
-            table.at[local].get(mode="fill", fill_value=0, wrap_negative_indices=False), placement.model_axis
-        )
+        x = table.at[local].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+        x = lax.psum(x, placement.model_axis)
     return jnp.where(((tokens >= 0) & (tokens < rows * shards))[:, None], x, jnp.nan)
 
 
@@ -75,11 +74,8 @@ def project_and_reduce(
         out_dtype=residual_dtype(placement),
     )
     if split:
-        y = (
-            lax.psum(y, placement.model_axis)
-            if residual is None
-            else residual + lax.psum(y, placement.model_axis)
-        )
+        y = lax.psum(y, placement.model_axis)
+        y = y if residual is None else residual + y
     return _add_bias(y, linear)
 
 

@@ -1,15 +1,16 @@
 """Where and how a model computes: the mesh, the arithmetic, the kernels, and what is split."""
 
+import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
-from typing import Any, Literal
+from collections.abc import Callable, Iterator
+from typing import Any, Literal, get_args
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
 from jaxllm.model.config import Config
@@ -43,7 +44,7 @@ class Placement:
 
     @functools.cached_property
     def model_axis(self) -> str | None:
-        """The mesh axis for the weights: the one named for it, or else the last that is not named for data."""
+        """The mesh axis for the weights: the one named for it, or else the last not named for data."""
         names = self.mesh.axis_names
         named = [name for name in MODEL_NAMES if name in names]
         return next(iter(named + [name for name in reversed(names) if name not in DATA_NAMES]), None)
@@ -71,11 +72,58 @@ class Placement:
         """The mesh axes for a batch. Every replica computes all of one that does not divide."""
         return None if rows % self.replicas else self.data_axes
 
+    @property
+    def replicated_axes(self) -> list[str]:
+        """What does not divide over the model axis, if that has several devices."""
+        return [a for a in get_args(Axis) if a not in self.split_axes and self.mesh.size > self.replicas]
+
+    @property
+    def automatic(self) -> "Placement":
+        """With Auto axis types, under which weights are built and converted."""
+        return dataclasses.replace(self, mesh=Mesh(self.mesh.devices, self.mesh.axis_names))
+
+    def imagined_on(self, shards: int, config: Config) -> "Placement":
+        """Split over devices that need not exist: good only for sizes."""
+        mesh: Any = AbstractMesh((shards,), (MODEL,))
+        return dataclasses.replace(self, mesh=mesh, split_axes=_split_axes(config, shards))
+
     def on_devices(self, function: Callable, in_specs: tuple, out_specs: Any) -> Callable:
         """`function`, run by each device on its shard of each argument."""
-        return jax.shard_map(
-            function, mesh=self.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
-        )
+        run = jax.shard_map(function, mesh=self.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
+        if not self.mesh.explicit_axes:
+            return run
+        # shard_map itself moves its arguments only along Auto axes.
+        shardings = jax.tree.map(lambda spec: NamedSharding(self.mesh, _explicit(spec, self.mesh)), in_specs)
+        return lambda *arguments: run(*jax.tree.map(_reshard, shardings, arguments))
+
+
+def _reshard(sharding: NamedSharding, tree: Any) -> Any:
+    return jax.tree.map(lambda array: jax.sharding.reshard(array, sharding), tree)
+
+
+def _explicit(spec: PartitionSpec, mesh: Mesh | AbstractMesh) -> PartitionSpec:
+    by_dimension = (names if isinstance(names, tuple) else (names,) for names in spec)
+    return PartitionSpec(*(tuple(n for n in names if n in mesh.explicit_axes) for names in by_dimension))
+
+
+def with_auto_axes(function: Callable, mesh: Mesh | AbstractMesh, out_specs: Any) -> Callable:
+    """`function`, with XLA choosing the shardings inside it even on a mesh with Explicit axes."""
+    if not mesh.explicit_axes:
+        return function
+    specs = jax.tree.map(lambda spec: _explicit(spec, mesh), out_specs)
+
+    def run(*arguments: Any) -> Any:
+        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh if isinstance(mesh, Mesh) else mesh):
+            return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=specs)(*arguments)
+
+    return run
+
+
+@contextlib.contextmanager
+def no_context_mesh() -> Iterator[None]:
+    """Suspends a caller's `jax.set_mesh`, under which JAX refuses arrays on any other mesh."""
+    with contextlib.nullcontext() if jax.sharding.get_abstract_mesh().empty else jax.set_mesh(None):
+        yield
 
 
 def place(
@@ -101,7 +149,7 @@ def _resolve_mesh(mesh: Mesh | str | None, config: Config) -> Mesh:
         return make_mesh(jax.device_count() // shards, shards)
     if not isinstance(mesh, Mesh):
         raise ValueError(f"mesh must be 'auto' or a jax.sharding.Mesh, not {mesh!r}")
-    return Mesh(mesh.devices, mesh.axis_names)
+    return mesh
 
 
 def _default_dtype(device: jax.Device) -> str:
@@ -117,8 +165,7 @@ def _split_axes(config: Config, shards: int) -> frozenset[Axis]:
     width = shards * SMALLEST_GROUP
     layers = config.layers
     heads = all(
-        layer.heads % shards == 0
-        and layer.heads * layer.head_dim % width == 0
+        layer.heads * layer.head_dim % width == 0
         and (layer.kv_heads % shards == 0 or shards % layer.kv_heads == 0)
         for layer in layers
     )

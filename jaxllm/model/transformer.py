@@ -80,6 +80,22 @@ def local_kv_heads(spec: LayerConfig, placement: Placement) -> int:
     return max(spec.kv_heads // placement.shards("heads"), 1)
 
 
+def _whole_heads(q: Float[Array, "tokens _"], spec: LayerConfig, placement: Placement) -> Array:
+    """Where shards cut through query heads, the devices that share a KV head each attend with all of its."""
+    if spec.heads % (shards := placement.shards("heads")) == 0:
+        return q
+    groups = lax.all_gather(q, placement.model_axis, axis=1, tiled=True).reshape(len(q), spec.kv_heads, -1)
+    return groups[:, lax.axis_index(placement.model_axis) * spec.kv_heads // shards]
+
+
+def own_columns(attended: Float[Array, "tokens _ dim"], spec: LayerConfig, placement: Placement) -> Array:
+    """The part of attention's output that this device's shard of the projection takes."""
+    if spec.heads % (shards := placement.shards("heads")) == 0:
+        return attended.reshape(len(attended), -1)
+    sharers = shards // spec.kv_heads
+    return attended.reshape(len(attended), sharers, -1)[:, lax.axis_index(placement.model_axis) % sharers]
+
+
 # Jitted so that equal layers are traced, and their kernels lowered, only once.
 @functools.partial(jax.jit, static_argnums=(4, 5, 6))
 def _block(
@@ -107,7 +123,8 @@ def add_attention(
     normed = normalize(x, layer.attention_norm, config.norm_eps)
     q, k, v = _queries_keys_values(normed, layer, context, spec, config, placement)
     attended, state = context.attend(q, k, v, state, spec.scoring)
-    branch = functools.partial(project_and_reduce, attended.reshape(len(x), -1), layer.o, "heads", placement)
+    attended = own_columns(attended, spec, placement)
+    branch = functools.partial(project_and_reduce, attended, layer.o, "heads", placement)
     return _add_branch(x, branch, layer.attention_out_norm, config), state
 
 
@@ -143,8 +160,8 @@ def _queries_keys_values(
     config: Config,
     placement: Placement,
 ) -> tuple[Float[Array, "tokens _ dim"], ...]:
-    products = project(x, [layer.q, layer.k, layer.v], placement)
-    q, k, v = (y.reshape(x.shape[0], -1, spec.head_dim) for y in products)
+    q, k, v = project(x, [layer.q, layer.k, layer.v], placement)
+    q, k, v = (y.reshape(x.shape[0], -1, spec.head_dim) for y in (_whole_heads(q, spec, placement), k, v))
     if k.shape[1] > local_kv_heads(spec, placement):
         head = lax.axis_index(placement.model_axis) * spec.kv_heads // placement.shards("heads")
         k, v = (lax.dynamic_slice_in_dim(y, head, 1, axis=1) for y in (k, v))

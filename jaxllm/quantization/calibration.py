@@ -15,7 +15,7 @@ from jaxllm.model.contexts import WholeSequences
 from jaxllm.model.layers import normalize
 from jaxllm.model.parameters import Layer, Linear, LinearSpec, Model, Norm, describe, partition_specs
 from jaxllm.model.placement import Placement
-from jaxllm.model.transformer import add_attention, add_mlp, enter, mlp_activations, on_shards
+from jaxllm.model.transformer import add_attention, add_mlp, enter, mlp_activations, on_shards, own_columns
 from jaxllm.progress import progress
 from jaxllm.quantization.awq import Gram, clip_and_round, search_scales
 from jaxllm.quantization.rounding import Rounding
@@ -66,7 +66,7 @@ class _Recorded(WholeSequences):
 
     def attend(self, q: Array, k: Array, v: Array, state: Any, scoring: Scoring) -> tuple[Array, Any]:
         attended, _ = super().attend(q, k, v, None, scoring)
-        return attended, attended.reshape(len(attended), -1)
+        return attended, attended
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4, 5))
@@ -82,7 +82,8 @@ def _observe(
 
     def run(x: Array, layer: Layer) -> tuple[Array, dict[str, Array]]:
         inputs = {"attention_norm": normalize(x, layer.attention_norm, config.norm_eps)}
-        x, inputs["v"] = add_attention(x, layer, None, _Recorded(1, len(x)), spec, config, placement)
+        x, attended = add_attention(x, layer, None, _Recorded(1, len(x)), spec, config, placement)
+        inputs["v"] = own_columns(attended, spec, placement)
         inputs["mlp_norm"] = normalize(x, layer.mlp_norm, config.norm_eps)
         inputs["up"] = mlp_activations(inputs["mlp_norm"], layer, spec, placement)
         return add_mlp(x, layer, spec, config, placement), inputs
@@ -92,9 +93,7 @@ def _observe(
         "v": placement.spec(None, "heads"),
         "up": placement.spec(None, "mlp"),
     }
-    return jax.shard_map(
-        run, mesh=placement.mesh, in_specs=(whole, layout), out_specs=(whole, columns), check_vma=False
-    )(x, layer)
+    return placement.on_devices(run, (whole, layout), (whole, columns))(x, layer)
 
 
 @functools.partial(jax.jit, donate_argnums=0)

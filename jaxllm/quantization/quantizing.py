@@ -9,10 +9,10 @@ import jax
 import numpy as np
 from jaxtyping import Int32
 
-from jaxllm.model.assembly import assemble, disassemble, place_linear
+from jaxllm.model.assembly import assemble, disassemble, place_linear, retyped
 from jaxllm.model.config import Config
 from jaxllm.model.parameters import Linear, LinearSpec, Model
-from jaxllm.model.placement import Placement
+from jaxllm.model.placement import Placement, no_context_mesh
 from jaxllm.progress import progress
 from jaxllm.quantization.calibration import calibrate
 from jaxllm.quantization.rounding import ALREADY_QUANTIZED, Rounding, choose_rounding
@@ -23,6 +23,7 @@ MOST_ROWS = 128
 FEWEST_TOKENS = 512  # With fewer, the searches fit the text and not the model.
 
 
+@no_context_mesh()
 def quantize(
     model: Model,
     to: str = "int4",
@@ -39,6 +40,8 @@ def quantize(
     """
     rounding = choose_rounding(to or "none", group_size)
     assert rounding is not None
+    placement = model.placement
+    model = retyped(model, placement.automatic)
     if head and model.head is None:
         model = model.replace(
             head=Linear(model.embedding), config=dataclasses.replace(model.config, tied_head=False)
@@ -51,11 +54,14 @@ def quantize(
     if not floats or (calibration is not None and floats != chosen):
         raise ValueError(ALREADY_QUANTIZED)
     if calibration is not None:
-        return calibrate(model, _rows(calibration, tokenizer, model.config), rounding, head)
+        return retyped(
+            calibrate(model, _rows(calibration, tokenizer, model.config), rounding, head), placement
+        )
     rounded = {
         path: _round(*parts[path], model.placement, rounding) for path in progress(floats, "Quantising")
     }
-    return assemble(model.config, model.placement, lambda path, _: rounded.get(path, parts[path][1]))
+    model = assemble(model.config, model.placement, lambda path, _: rounded.get(path, parts[path][1]))
+    return retyped(model, placement)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 2, 3))

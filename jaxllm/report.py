@@ -1,0 +1,106 @@
+"""`info`: the kernels that this machine gets, and the memory that a model would take on it."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any, get_args
+
+from jax.sharding import Mesh
+from jax.typing import DTypeLike
+
+from jaxllm.cache import page_bytes
+from jaxllm.checkpoint.configuration import ConfigSource, named_shapes, read_config
+from jaxllm.checkpoint.footprint import check_fits, stored_rounding, weight_bytes
+from jaxllm.checkpoint.hub import locate
+from jaxllm.engine.limits import EngineOptions, Limits
+from jaxllm.model.devices import device_memory
+from jaxllm.model.parameters import describe
+from jaxllm.model.placement import place
+from jaxllm.quantization.rounding import ALREADY_QUANTIZED, choose_rounding
+from pallas_kernels.backend import Backend, unmet_need
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
+class Info:
+    """Bytes are those of one device."""
+
+    device: str
+    mesh: dict[str, int]
+    dtype: str
+    kernels: Backend
+    unmet_needs: dict[Backend, str]  # Why the other kernels cannot run.
+    free_bytes: int | None  # None on CPU.
+    model_bytes: int
+    replicated: list[str]  # What does not divide over the model axis, and so is whole on each device.
+    token_bytes: int  # Of the KV cache.
+    limits: Limits | None  # What an LLM would choose, or None if `problem` stops it.
+    problem: str | None
+
+    @property
+    def cache_bytes(self) -> int:
+        return self.limits.pages * self.limits.page_size * self.token_bytes if self.limits else 0
+
+    def __repr__(self) -> str:
+        free = "" if self.free_bytes is None else f", {self.free_bytes / 1e9:.2f} GB free"
+        whole = f"; not split: {', '.join(self.replicated)}" if self.replicated else ""
+        lines = [
+            ("device", f"{self.device}{free}"),
+            ("mesh", ", ".join(f"{name}={size}" for name, size in self.mesh.items())),
+            ("kernels", f"{self.kernels}, in {self.dtype}"),
+            *(("", f"{backend} needs {need}") for backend, need in self.unmet_needs.items()),
+            ("model", f"{self.model_bytes / 1e9:.2f} GB a device{whole}"),
+            ("cache", f"{self.token_bytes / 1e3:,.1f} kB a token on each device"),
+        ]
+        if limits := self.limits:
+            held = f"{self.cache_bytes / 1e9:.2f} GB a device for {limits.pages * limits.page_size:,} tokens"
+            lines.append(("engine", f"{held}; max_len {limits.max_len:,}, max_batch {limits.max_batch}"))
+        if self.problem:
+            lines.append(("problem", self.problem))
+        return "\n".join(f"{name:9}{text}" for name, text in lines)
+
+
+def info(
+    source: ConfigSource,
+    *,
+    mesh: Mesh | str | None = None,
+    dtype: DTypeLike | None = None,
+    quantize: str | None = None,
+    group_size: int | None = None,
+    revision: str | None = None,
+    kernels: str = "auto",
+    **engine_options: Any,
+) -> Info:
+    """What `LLM(source, ...)` would run on and take. `source` may also be anything that `init` takes.
+
+    No weights are downloaded or read.
+    """
+    options, rounding = EngineOptions(**engine_options), choose_rounding(quantize, group_size)
+    if isinstance(source, str) and source not in named_shapes() and not Path(source).expanduser().exists():
+        source = locate(source, revision, weights=False)
+    config = read_config(source)
+    if (stored := stored_rounding(config)) and rounding:
+        raise ValueError(ALREADY_QUANTIZED)
+    placement = place(config, mesh, dtype, kernels)
+    model, memory = describe(config, placement), device_memory(placement.mesh)
+    options.check_against(model)
+    size = weight_bytes(config, placement, stored or rounding)
+    limits = problem = None
+    try:
+        check_fits(config, placement, rounding, memory)
+        limits = Limits.choose(model, options, memory and (memory[0], memory[1] - size))
+    except ValueError as error:
+        problem = str(error)
+    device = placement.mesh.devices.flat[0]
+    needs = {backend: unmet_need(backend, device, placement.dtype) for backend in get_args(Backend)}
+    return Info(
+        device=device.device_kind,
+        mesh=dict(placement.mesh.shape),
+        dtype=placement.dtype.name,
+        kernels=placement.kernels,
+        unmet_needs={backend: need for backend, need in needs.items() if need},
+        free_bytes=memory[1] if memory else None,
+        model_bytes=size,
+        replicated=placement.replicated_axes,
+        token_bytes=page_bytes(model, options.page_size, options.kv_dtype) // options.page_size,
+        limits=limits,
+        problem=problem,
+    )
