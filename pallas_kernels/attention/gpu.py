@@ -25,7 +25,7 @@ from pallas_kernels.attention.softmax import Softmax, merge, per_row
 from pallas_kernels.attention.tiling import Tiling, choose_tiling
 from pallas_kernels.backend import Backend
 from pallas_kernels.mosaic import MANUAL_BARRIERS, PER_ROW, WGMMA, WGMMA_ROWS, Index, Ref, tiled
-from pallas_kernels.mosaic.products import add_products, zeros
+from pallas_kernels.mosaic.products import add_product, zeros
 from pallas_kernels.mosaic.rings import BulkRing, Copy, ThreadRing
 from pallas_kernels.mosaic.threads import publish, warpgroup_barrier
 
@@ -97,8 +97,8 @@ def paged_attention(
             else:
                 kv = slots[0].at[slot]
                 pl.when(start + t.keys > end)(lambda: _clear_from(kv.at[1], end - start, backend))
-            factors = [(q_smem.at[wg], kv.at[0].transpose((1, 0)))]
-            products = scoring.cap(add_products(zeros(t.keys), factors, backend) * unit)
+            products = add_product(zeros(t.keys), q_smem.at[wg], kv.at[0].transpose((1, 0)), backend)
+            products = scoring.cap(products * unit)
             all_visible = scoring.sees(tile.position, start + t.keys - 1) & scoring.sees(end - 1, start)
             products = lax.cond(
                 all_visible, lambda: products, lambda: _mask(products, tile.position + token, start, scoring)

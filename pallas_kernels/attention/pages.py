@@ -33,7 +33,7 @@ def empty_pages(
         smallest = 32 if quantized else 16  # Copies move multiples of 128 bytes, scales too.
         if page_size < smallest or page_size & (page_size - 1):
             raise ValueError(
-                f"the {backend} kernels need a page_size that is a power of two from {smallest}, not {page_size}"
+                f"the {backend} kernels need a power of two from {smallest} as page_size, not {page_size}"
             )
     planes, slots = 2, page_size
     if backend == "tpu":
@@ -57,13 +57,11 @@ def write(
     page = jnp.where(rows.used, batch.page_table[rows.sequence, rows.position // page_size], count)
 
     def scatter(pool: Array, update: Array) -> Array:
-        per_page, length = kv_heads * pool.shape[2], pool.shape[3]
-        plane = page[:, None] * per_page + jnp.arange(per_page, dtype=jnp.int32)
-        slots = (plane * length + (rows.position % length)[:, None]).reshape(-1)
-        # XLA would transpose the whole pool for a scatter over any but its first axis.
-        flat = pool.reshape(-1, *pool.shape[4:])
-        update = update.astype(pool.dtype).reshape(-1, *pool.shape[4:])
-        return flat.at[slots].set(update, mode="drop", unique_indices=True).reshape(pool.shape)
+        # Every leading axis gets an index: with a slice among them, XLA would transpose the whole pool.
+        _, head, plane = jnp.indices((1, kv_heads, pool.shape[2]), sparse=True)
+        slots = pool.at[page[:, None, None], head, plane, (rows.position % pool.shape[3])[:, None, None]]
+        update = update.astype(pool.dtype).reshape(len(page), *pool.shape[1:3], *pool.shape[4:])
+        return slots.set(update, mode="drop", unique_indices=True, wrap_negative_indices=False)
 
     entries = pad_to(jnp.stack([keys, values], axis=2), planes * width // 2)
     if pages.scales is None:

@@ -49,7 +49,7 @@ def scatter_rows(_: Any, target: ir.Value, rows: mgpu.FragmentedArray, values: m
 
 
 def widen(entries: Int8[Array, "64 dim"], scales: Float32[Array, " 64"]) -> BFloat16[Array, "64 dim"]:
-    """`entries * scales / WIDENED_UNIT` in one multiply-add: a byte read as a bfloat16 is its value * 2**-133."""
+    """`entries * scales / WIDENED_UNIT` in one multiply-add: as a bfloat16, a byte b reads b * 2**-133."""
     per_row = FOUR_COLUMNS.reduce(1)
     result = plgpu.ShapeDtypeStruct(entries.shape, jnp.bfloat16, layout=FOUR_COLUMNS)
 

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float32
 from pallas_kernels.attention.reference import MASKED
 from pallas_kernels.backend import Backend
 from pallas_kernels.mosaic import PER_ROW, WGMMA, WGMMA_ROWS, Ref
-from pallas_kernels.mosaic.products import add_products, zeros
+from pallas_kernels.mosaic.products import add_product, zeros
 
 
 def per_row(values: Array, columns: int) -> Array:
@@ -38,7 +38,7 @@ class Softmax(NamedTuple):
         weights = jnp.exp2(products * to_logit - per_row(peak, products.shape[1]))
         total = self.total_weight * decay + weights.sum(1)
         kept = self.weighted_values * per_row(decay, values.shape[1])
-        return Softmax(add_products(kept, [(weights.astype(jnp.bfloat16), values)], backend), peak, total)
+        return Softmax(add_product(kept, weights.astype(jnp.bfloat16), values, backend), peak, total)
 
     def mean(self) -> Float32[Array, "rows dim"]:
         """Zero for a row that saw no key."""
@@ -52,7 +52,7 @@ class Softmax(NamedTuple):
 def merge(
     means: Float32[Array, "parts rows dim"], log_weights: Float32[Array, "parts rows dim"]
 ) -> Float32[Array, "rows dim"]:
-    """Joins softmaxes over different keys. Unrolled and with no broadcast, or XLA makes it several kernels."""
+    """Joins softmaxes over different keys. A loop or a broadcast would make XLA use several kernels."""
     peak = functools.reduce(jnp.maximum, log_weights)
     weights = [jnp.exp2(log - peak) for log in log_weights]
     return functools.reduce(jnp.add, map(jnp.multiply, weights, means)) / functools.reduce(jnp.add, weights)

@@ -8,7 +8,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from pallas_kernels.backend import GPU_BACKENDS, Backend
-from pallas_kernels.matmul import records, reference, tpu_layout
+from pallas_kernels.matmul import records, reference, tpu_layout, words
 from pallas_kernels.matmul.reference import Activation, unpack
 from pallas_kernels.matmul.weight import Codes, PackedWeight, Weight
 
@@ -24,7 +24,7 @@ def pack(codes: Codes, backend: Backend) -> PackedWeight:
         return records.pack(codes)
     if backend == "tpu" and group >= records.SMALLEST_GROUP:
         return tpu_layout.pack(codes)
-    return reference.pack(codes)
+    return words.pack(codes)
 
 
 def matmul(

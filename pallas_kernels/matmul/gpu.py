@@ -28,7 +28,7 @@ from pallas_kernels.matmul.registers import dequantize, load_transposed, store_t
 from pallas_kernels.matmul.tiling import Tiling, choose_tiling
 from pallas_kernels.matmul.weight import PackedWeight, Weight
 from pallas_kernels.mosaic import MANUAL_BARRIERS, WGMMA, Index, Ref, tiled
-from pallas_kernels.mosaic.products import add_products, zeros
+from pallas_kernels.mosaic.products import sum_products
 from pallas_kernels.mosaic.rings import BulkRing, Copy, ThreadRing
 from pallas_kernels.mosaic.threads import block_barrier, warpgroup_barrier
 from pallas_kernels.padding import pad_to, round_up
@@ -112,23 +112,25 @@ def _launch(
 
         def factors(step: Index) -> Iterator[tuple[Array | Ref, Ref]]:
             w_slot = x_slot = rings[0].wait(step)
-            for r in range(t.records):
-                w = w_smem.at[w_slot, ..., pl.ds(r * record, record)]
-                w = dequantize(w, packed) if packed else w
-                if r == 0 and len(rings) > 1:
+            size = t.records * DEPTH // 2  # With more than two pieces in flight, ptxas serialises them.
+            for start in (0, size):
+                if packed:
+                    words = w_smem.at[w_slot, pl.ds(start // DEPTH * record, record)]
+                    w = dequantize(words, start % DEPTH, size, packed)
+                else:
+                    w = w_smem.at[w_slot, :, pl.ds(start, size)]
+                if start == 0 and len(rings) > 1:
                     x_slot = rings[1].wait(step)
-                yield w, x_smem.at[x_slot, :, pl.ds(r * DEPTH, DEPTH)].transpose((1, 0))
+                yield w, x_smem.at[x_slot, :, pl.ds(start, size)].transpose((1, 0))
 
-        def visit(step: Index, y: Sums) -> Sums:
-            y = add_products(y, factors(step), backend)
+        def release(step: Index) -> None:
             warpgroup_barrier()
             for ring in rings:
                 ring.release(step)
-            return y
 
         for ring in rings:
             ring.fill()
-        y = lax.fori_loop(0, steps, visit, zeros(t.tokens))
+        y = sum_products(steps, factors, release, t.tokens, backend)
 
         def store(y: Sums) -> None:
             store_transposed(y, out_gmem.at[0 if clustered else part, *own_outputs], packed is not None)

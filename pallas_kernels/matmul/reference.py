@@ -1,36 +1,24 @@
 """The matmul in plain XLA. It defines the result, and runs on every chip."""
 
+import functools
 from collections.abc import Callable
 
 import jax.numpy as jnp
+from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from pallas_kernels.backend import precision_for
-from pallas_kernels.matmul import records, tpu_layout
-from pallas_kernels.matmul.weight import Codes, PackedWeight, Weight, join_lanes, split_lanes
-from pallas_kernels.padding import pad_to, round_up
+from pallas_kernels.matmul import records, tpu_layout, words
+from pallas_kernels.matmul.weight import Codes, PackedWeight, Weight
+from pallas_kernels.padding import pad_to
 
 Activation = Callable[[Array], Array]
 
 
-def pack(codes: Codes) -> PackedWeight:
-    outputs, inputs = codes.values.shape
-    lanes = 32 // codes.bits
-    values = pad_to(codes.values, round_up(inputs, lanes)).reshape(outputs, -1, lanes)
-    return PackedWeight.of(codes, "xla", (join_lanes(values, codes.bits), codes.scales, codes.zeros))
-
-
 def unpack(weight: PackedWeight) -> Codes:
     """The inverse of packing, for any layout."""
-    if weight.layout == "hopper":
-        return records.unpack(weight)
-    if weight.layout == "tpu":
-        return tpu_layout.unpack(weight)
-    words, scales, zeros = weight.arrays
-    outputs, inputs = weight.shape
-    values = split_lanes(words, weight.bits).reshape(outputs, -1)[:, :inputs]
-    return Codes(values, scales, zeros, weight.bits, weight.group_size)
+    return {"hopper": records, "tpu": tpu_layout, "xla": words}[weight.layout].unpack(weight)
 
 
 def matmul(
@@ -41,16 +29,31 @@ def matmul(
     out_dtype: DTypeLike,
 ) -> tuple[Float[Array, "tokens _"], ...]:
     def product(weight: Weight) -> Array:
-        dense = unpack(weight).dequantize(x.dtype) if isinstance(weight, PackedWeight) else weight
-        return jnp.einsum(
-            "ti,oi->to",
-            x,
-            dense.astype(x.dtype),
-            precision=precision_for(x.dtype),
-            preferred_element_type=out_dtype,
-        )
+        if isinstance(weight, PackedWeight):
+            if weight.layout == "xla":
+                return words.product(x, weight, out_dtype)
+            # Tied to x, or XLA unpacks every layer's weights before it multiplies the first.
+            weight = unpack(lax.optimization_barrier((x, weight))[1]).dequantize(x.dtype)
+        on_cpu, elsewhere = (functools.partial(dot, out_dtype=out_dtype) for dot in (_dot_on_cpu, _dot))
+        return lax.platform_dependent(x, weight.astype(x.dtype), cpu=on_cpu, default=elsewhere)
 
     return finish(tuple(map(product, weights)), residual, gate)
+
+
+def _dot(a: Float[Array, "m k"], b: Float[Array, "n k"], out_dtype: DTypeLike) -> Float[Array, "m n"]:
+    return jnp.einsum("mk,nk->mn", a, b, precision=precision_for(a.dtype), preferred_element_type=out_dtype)
+
+
+def _dot_on_cpu(
+    x: Float[Array, "m k"], weight: Float[Array, "n k"], out_dtype: DTypeLike
+) -> Float[Array, "m n"]:
+    """Steers round XLA's slow paths. The barriers stop it from undoing that."""
+    if x.dtype == jnp.float32 and 1 < len(x) <= 32:  # It would repack the weight if that came second.
+        return lax.optimization_barrier(_dot(weight, x, out_dtype)).T
+    if x.dtype == jnp.bfloat16 and len(x) == 1:  # It would widen the whole weight first.
+        two = lax.optimization_barrier(pad_to(x, 2, x.shape[1]))
+        return lax.optimization_barrier(_dot(two, weight, jnp.float32))[:1].astype(out_dtype)
+    return _dot(x, weight, out_dtype)
 
 
 def finish(products: tuple[Array, ...], residual: Array | None, gate: Activation | None) -> tuple[Array, ...]:

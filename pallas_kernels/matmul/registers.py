@@ -48,10 +48,10 @@ def _dequantize_pair(packed: ir.Value, shift: int, affine: ir.Value, weight: Pac
     return multiply_pairs(centred, scale, multiply_pairs(centred, remainder))
 
 
-def dequantize(record: Ref, weight: PackedWeight) -> BFloat16[Array, "ROWS DEPTH"]:
-    """One record in shared memory -> a wgmma operand."""
+def dequantize(record: Ref, start: int, size: int, weight: PackedWeight) -> BFloat16[Array, "ROWS size"]:
+    """`size` inputs from `start` of a record in shared memory -> an operand in registers."""
     bits, group = weight.bits, stored_group(weight.group_size, weight.shape[1])
-    operand = plgpu.ShapeDtypeStruct((ROWS, DEPTH), jnp.bfloat16, layout=WGMMA)
+    operand = plgpu.ShapeDtypeStruct((ROWS, size), jnp.bfloat16, layout=WGMMA)
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(),), return_type=operand)
     def run(_: Any, record: ir.Value) -> mgpu.FragmentedArray:
@@ -65,14 +65,16 @@ def dequantize(record: Ref, weight: PackedWeight) -> BFloat16[Array, "ROWS DEPTH
         row_pair = arith.divui(thread, index(4))
         affine = [load(2, value_words(bits) + g * ROWS, row_pair) for g in range(DEPTH // group)]
         words = [each for offset in range(0, value_words(bits), 512) for each in load(4, offset, thread)]
-        registers = np.empty(mgpu.WGMMA_LAYOUT.registers_shape((ROWS, DEPTH)), object)
-        for i in range(registers.size):
+        registers = np.empty(mgpu.WGMMA_LAYOUT.registers_shape((ROWS, size)), object)
+        for i in range(start // 4, (start + size) // 4):  # The compiler drops the loads that go unused.
             which, place = divmod(i, 16 // bits)
             column_tile, half = divmod(i, 2)
             pair = _dequantize_pair(
                 words[which], bits * place, affine[8 * column_tile // group][half], weight
             )
-            registers.flat[i] = mgpu.utils.bitcast(pair, ir.VectorType.get((2,), ir.BF16Type.get()))
+            registers.flat[i - start // 4] = mgpu.utils.bitcast(
+                pair, ir.VectorType.get((2,), ir.BF16Type.get())
+            )
         return mgpu.FragmentedArray(_registers=registers, _layout=mgpu.WGMMA_LAYOUT, _is_signed=None)
 
     return run(record)

@@ -1,17 +1,18 @@
 """Matrix products on the tensor cores."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, BFloat16, Float32
 
 from pallas_kernels.backend import Backend
-from pallas_kernels.mosaic import WGMMA, WGMMA_ROWS, Ref
+from pallas_kernels.mosaic import WGMMA, WGMMA_ROWS, Index, Ref
 
 MMA_LEFT, MMA_RIGHT = plgpu.Layout.MMA_LHS(jnp.bfloat16), plgpu.Layout.MMA_RHS(jnp.bfloat16)
 
@@ -20,21 +21,48 @@ def zeros(columns: int) -> Float32[Array, "64 columns"]:
     return plgpu.layout_cast(jnp.zeros((WGMMA_ROWS, columns), jnp.float32), WGMMA)
 
 
-def add_products(
-    total: Float32[Array, "64 columns"], factors: Iterable[tuple[Array | Ref, Ref]], backend: Backend
+def add_product(
+    total: Float32[Array, "64 columns"], left: Array | Ref, right: Ref, backend: Backend
 ) -> Float32[Array, "64 columns"]:
-    """`total + left @ right` for each pair. A generator can prepare a pair while the last one is multiplied."""
     if backend == "hopper":
+        return pl.run_state(lambda accumulator: plgpu.wgmma(accumulator, left, right))(plgpu.ACC.init(total))
+    held = _relabel(left) if isinstance(left, jax.Array) else plgpu.load(left, layout=MMA_LEFT)
+    return plgpu.mma(total, held, plgpu.load(right, layout=MMA_RIGHT))
 
-        def issue(accumulator: Ref) -> None:
-            for left, right in factors:
+
+def sum_products(
+    steps: Index,
+    factors: Callable[[Index], Iterable[tuple[Array | Ref, Ref]]],
+    release: Callable[[Index], None],
+    columns: int,
+    backend: Backend,
+) -> Float32[Array, "64 columns"]:
+    """The sum of `left @ right` over each step's pairs. `release(step)` follows a step's last read.
+
+    wgmma runs while a generator prepares the next pair, also from one step to the next. So there a
+    step is released during the next, and the last one never.
+    """
+
+    def visit(step: Index, total: Array) -> Array:
+        for left, right in factors(step):
+            total = add_product(total, left, right, backend)
+        release(step)
+        return total
+
+    def overlap(accumulator: Ref) -> Array:
+        @pl.loop(0, steps)
+        def _(step: Index) -> None:
+            for count, (left, right) in enumerate(factors(step)):
                 plgpu.wgmma(accumulator, left, right)
+                plgpu.wgmma_wait(1)
+                if count == 0:
+                    pl.when(step > 0)(lambda: release(step - 1))
 
-        return pl.run_state(issue)(plgpu.ACC.init(total))
-    for left, right in factors:
-        held = _relabel(left) if isinstance(left, jax.Array) else plgpu.load(left, layout=MMA_LEFT)
-        total = plgpu.mma(total, held, plgpu.load(right, layout=MMA_RIGHT))
-    return total
+        return accumulator[...]
+
+    if backend == "hopper":
+        return pl.run_scoped(overlap, plgpu.ACC((WGMMA_ROWS, columns), jnp.float32))
+    return lax.fori_loop(0, steps, visit, zeros(columns))
 
 
 def _relabel(matrix: BFloat16[Array, "64 depth"]) -> BFloat16[Array, "64 depth"]:

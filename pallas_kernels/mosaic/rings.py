@@ -48,7 +48,7 @@ class BulkRing:
             return
         plgpu.barrier_arrive(self.free.at[self._slot(step)])
         # Refilling a step late lets the warpgroups drift apart, and take turns on the tensor cores.
-        done = step - 1 if self.stages > 2 else step
+        done = step - 1 if self.stages > 3 else step
 
         @pl.when(_leads() & (done >= 0) & (done + self.stages < self.steps))
         def _() -> None:
@@ -96,7 +96,7 @@ class ThreadRing:
 
 
 def _copy_by_threads(source: Ref, target: Ref) -> None:
-    """Pallas has this copy only when it compiles for Ampere, which would leave it untested on any other chip."""
+    """Pallas has this copy only for Ampere, so that no other chip could test it."""
     is_matrix, itemsize = len(source.shape) == 2, source.dtype.itemsize
     chunk = 16 // itemsize
     chunks = math.prod(source.shape) // chunk

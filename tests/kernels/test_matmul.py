@@ -89,6 +89,14 @@ def test_packing_loses_nothing(name, layout):
     jax.tree.map(lambda a, b: np.testing.assert_array_equal(a, b, strict=True), restored, codes)
 
 
+@pytest.mark.parametrize("tokens", [1, 2])
+def test_xla_does_not_write_the_matrix_out_for_a_few_tokens(tokens):
+    x, (codes,), _ = Product(tokens, 1024, (1024,)).arguments()
+    run = jax.jit(lambda x, weight: matmul(x, [weight], backend="xla"))
+    memory = run.lower(x.astype(np.float32), pack(codes, "xla")).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 0.3 * 4 * codes.values.size
+
+
 def test_a_weight_of_the_wrong_depth_is_refused():
     with pytest.raises(ValueError, match="x has 64 inputs, but a weight has 128"):
         matmul(jnp.zeros((1, 64)), [jnp.zeros((8, 128))], backend="xla")

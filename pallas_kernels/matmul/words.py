@@ -1,0 +1,84 @@
+"""The layout of a quantised weight for plain XLA, and the products that read it without unpacking it.
+
+A word holds consecutive inputs of one output, and outputs run along the last axis. So every operation
+below is elementwise along that axis, which XLA turns into good code on CPU and GPU alike.
+"""
+
+import functools
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Float32
+
+from pallas_kernels.backend import precision_for
+from pallas_kernels.matmul.weight import Codes, PackedWeight, join_lanes, split_lanes
+from pallas_kernels.padding import pad_to, round_up
+
+
+def _in_words(inputs: Array, group_size: int, bits: int) -> Array:
+    """[rows, inputs] -> [rows, groups, words, lanes], padded with zeros."""
+    rows, group, lanes = len(inputs), min(group_size, inputs.shape[1]), 32 // bits
+    groups = pad_to(inputs, round_up(inputs.shape[1], group)).reshape(rows, -1, group)
+    return pad_to(groups, round_up(group, lanes)).reshape(rows, groups.shape[1], -1, lanes)
+
+
+def pack(codes: Codes) -> PackedWeight:
+    """Words [1, groups, words, outputs], then scales and zeros [1, groups, 1, outputs]."""
+    words = join_lanes(_in_words(codes.values, codes.group_size, codes.bits), codes.bits)
+    arrays = words, codes.scales[..., None], codes.zeros[..., None]
+    return PackedWeight.of(codes, "xla", tuple(jnp.moveaxis(array, 0, -1)[None] for array in arrays))
+
+
+def unpack(weight: PackedWeight) -> Codes:
+    words, scales, zeros = (jnp.moveaxis(array[0], -1, 0) for array in weight.arrays)
+    outputs, inputs = weight.shape
+    groups = split_lanes(words, weight.bits).reshape(*words.shape[:2], -1)[..., : weight.group_size]
+    values = groups.reshape(outputs, -1)[:, :inputs]
+    return Codes(values, scales[..., 0], zeros[..., 0], weight.bits, weight.group_size)
+
+
+def product(
+    x: Float[Array, "tokens inputs"], weight: PackedWeight, out_dtype: DTypeLike
+) -> Float[Array, "tokens outputs"]:
+    # Tied to x, or XLA unpacks every layer's weights before it multiplies the first.
+    x, weight = lax.optimization_barrier((_in_words(x, weight.group_size, weight.bits), weight))
+    by_dot = functools.partial(_by_dot, out_dtype=out_dtype)
+    on_cpu = functools.partial(_by_words, out_dtype=out_dtype, fused=False) if len(x) <= 2 else by_dot
+    elsewhere = functools.partial(_by_words, out_dtype=out_dtype, fused=True) if len(x) <= 4 else by_dot
+    return lax.platform_dependent(x, weight, cpu=on_cpu, default=elsewhere)
+
+
+def _parts(weight: PackedWeight) -> tuple[Array, Float32[Array, "..."], Float32[Array, "..."]]:
+    words, scales, zeros = (array[0] for array in weight.arrays)
+    return words, scales.astype(jnp.float32), zeros.astype(jnp.float32)
+
+
+def _by_dot(
+    x: Float[Array, "tokens groups words lanes"], weight: PackedWeight, out_dtype: DTypeLike
+) -> Float[Array, "tokens outputs"]:
+    words, scales, zeros = (part[:, :, None] for part in _parts(weight))
+    shifts = np.arange(0, 32, weight.bits, dtype=np.uint32)[:, None]
+    values = (words >> shifts & 2**weight.bits - 1).astype(jnp.int32).astype(jnp.float32)
+    dense = ((values - zeros) * scales).astype(x.dtype).reshape(-1, weight.shape[0])
+    flat = x.reshape(len(x), -1)
+    return jnp.matmul(flat, dense, precision=precision_for(x.dtype), preferred_element_type=out_dtype)
+
+
+def _by_words(
+    x: Float[Array, "tokens groups words lanes"], weight: PackedWeight, out_dtype: DTypeLike, fused: bool
+) -> Float[Array, "tokens outputs"]:
+    """For a few tokens: each word's share of the product, and then their sum. No matrix is written out."""
+    words, scales, zeros = _parts(weight)
+    words = lax.bitcast_convert_type(words, jnp.int32)
+    lanes = [(words >> shift & 2**weight.bits - 1) - zeros for shift in range(0, 32, weight.bits)]
+    shares = [
+        scales * functools.reduce(jnp.add, [lane * token[..., i, None] for i, lane in enumerate(lanes)])
+        for token in x.astype(jnp.float32)
+    ]
+    if fused:  # One reduction with many operands reads the words once.
+        sums = lax.reduce(shares, [np.float32(0)] * len(x), lambda a, b: list(map(lax.add, a, b)), (0, 1))
+    else:  # The CPU does not vectorise a reduction over so long an expression.
+        sums = [share.reshape(-1, weight.shape[0]).sum(0) for share in lax.optimization_barrier(shares)]
+    return jnp.stack(sums).astype(out_dtype)
