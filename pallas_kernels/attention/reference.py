@@ -61,13 +61,16 @@ def paged_attention(
         out, _, total = lax.fori_loop(first, last, visit, start)
         return (out / total).astype(q.dtype).swapaxes(0, 1).reshape(tile_size, heads, dim)
 
+    def attend_tiles(out: Array, tiles: Tiles) -> tuple[Array, None]:
+        offsets = jnp.arange(tile_size)
+        rows = jnp.where(offsets < tiles.queries[:, None], tiles.row[:, None] + offsets, tokens)
+        return out.at[rows].set(jax.vmap(attend_tile)(tiles), mode="drop"), None
+
     count = most_tiles(batch, tokens, tile_size)
     at_once = min(count, QUERIES_AT_ONCE // max(tile_size, 8))
     tiles = plan_tiles(batch, round_up(count, at_once), tile_size)
-    out = lax.map(attend_tile, tiles, batch_size=at_once)
-    offsets = jnp.arange(tile_size)
-    rows = jnp.where(offsets < tiles.queries[:, None], tiles.row[:, None] + offsets, tokens)
-    return jnp.zeros_like(q).at[rows].set(out, mode="drop")
+    # Written over a copy of q: buffers of zeros, XLA would make for all the layers before running the first.
+    return lax.scan(attend_tiles, q, jax.tree.map(lambda field: field.reshape(-1, at_once), tiles))[0]
 
 
 def causal_attention(
