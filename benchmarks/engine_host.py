@@ -3,6 +3,7 @@
 python benchmarks/engine_host.py
 """
 
+import gc
 import time
 import tracemalloc
 from unittest import mock
@@ -47,6 +48,7 @@ def measure(model, count, prompt_tokens, new_tokens, trace_memory=False):
     llm = jaxllm.LLM(model, max_batch=512, max_batch_tokens=8192, cache_tokens=320_000, progress=False)
     prompts = np.random.default_rng(0).integers(VOCAB, size=(count, prompt_tokens)).tolist()
     llm.generate(prompts[:1], max_tokens=1)
+    gc.collect()  # Or this call pays for the objects that earlier ones left.
     if trace_memory:
         tracemalloc.start()
     started = time.perf_counter()

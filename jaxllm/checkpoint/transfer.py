@@ -47,8 +47,10 @@ def fitting_sharding(shape: tuple[int, ...], placement: Placement, *axes: Axis |
 def upload(host: Any, placement: Placement, *axes: Axis | None) -> Array:
     """Each device gets only its share."""
     sharding = fitting_sharding(host.shape, placement, *axes)
-    own = np.array if isinstance(host, np.memmap) else np.asarray  # A CPU's array must not alias the file.
-    return jax.make_array_from_callback(host.shape, sharding, lambda i: own(host[i])).block_until_ready()
+    copy = isinstance(host, np.memmap) or None  # A CPU's array must not alias a file.
+    return jax.make_array_from_callback(
+        host.shape, sharding, lambda i: np.array(host[i], copy=copy)
+    ).block_until_ready()
 
 
 def send_floats(

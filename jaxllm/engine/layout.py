@@ -20,6 +20,7 @@ class Body(NamedTuple):
     decode: bool
     max_batch: int
     table_width: int
+    shares_pages: bool = False  # Attention reads a common prefix once for all its sequences.
 
     @property
     def sequences(self) -> int:

@@ -52,7 +52,9 @@ def body(
     def run(model: Model, pages: Leaves, previous: Array, packed: Array) -> tuple[Leaves, Array, Array]:
         tokens, rows, (starts, cached, new, horizons), table = shape.unpack(packed[0])
         tokens = jnp.where(tokens < 0, previous[jnp.maximum(-1 - tokens, 0)], tokens)
-        batch = RaggedBatch(table, starts, cached, new, max_new=1 if shape.decode else shape.tokens)
+        batch = RaggedBatch(
+            table, starts, cached, new, 1 if shape.decode else shape.tokens, shape.shares_pages
+        )
         hidden, pool = ragged_step(model, trees[1].unflatten(pages), tokens, batch, horizons)
         return tuple(jax.tree.leaves(pool)), hidden, hidden[rows]
 

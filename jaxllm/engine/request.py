@@ -11,6 +11,8 @@ from jaxllm.engine.options import Features, Sampling
 
 FinishReason = Literal["stop", "length"]
 
+_UNHEARD: "deque[Update]" = deque(maxlen=0)
+
 
 class Request:
     """What the scheduler knows of a sequence: its tokens, and how many of them are in its pages."""
@@ -31,7 +33,7 @@ class Request:
         self.forks: list[Request] = []  # Other samples of the prompt, to start from this one's prefill.
         self.finished = False
         self.error: Exception | None = None
-        self.outbox: deque[Update] = deque()  # The engine gives all the requests of a call the same one.
+        self.outbox = _UNHEARD  # The engine gives all the requests of a call the same one.
         self._digests: list[bytes] = []
 
     def digest(self, page: int, page_size: int) -> bytes:
@@ -91,7 +93,7 @@ class Generation(Request):
         self.key = key  # 64 bits; with the position, all that a draw depends on.
         self.detokenizer = detokenizer  # Only where the text is needed before the end.
         self.streamed = streamed
-        self.stop_ids = {*(sampling.stop_token_ids or ()), *(() if sampling.ignore_eos else eos)}
+        self.stop_ids = (*(sampling.stop_token_ids or ()), *(() if sampling.ignore_eos else eos))
         self.features = sampling.features
         self.top_count = sampling.top_logprobs or 0
         self.logprobs: list[float] = []

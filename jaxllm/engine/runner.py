@@ -21,6 +21,7 @@ from jaxllm.engine.request import Generation, Request, Scoring
 from jaxllm.engine.scheduler import Chunk
 from jaxllm.engine.shapes import Head, Score, Shapes
 from jaxllm.model.parameters import Model
+from pallas_kernels.backend import GPU_BACKENDS
 from jaxllm.model.placement import no_context_mesh
 
 _NOT_FINITE = (
@@ -75,7 +76,7 @@ class Runner:
 
     def __init__(self, model: Model, limits: Limits, vocab: int) -> None:
         self._limits, self._vocab = limits, vocab
-        self.shapes = Shapes(limits, vocab)
+        self.shapes = Shapes(limits, vocab, can_share=model.kernels in GPU_BACKENDS)
         self.release()
         pages = self._allocate_pages(model)
         self.borrow(model)

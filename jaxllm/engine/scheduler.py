@@ -27,6 +27,17 @@ class Plan:
     chunks: list[Chunk] = dataclasses.field(default_factory=list)
     draws: dict[Generation, int] = dataclasses.field(default_factory=dict)
     tokens: int = 0
+    joins_prefix: bool = False  # A request starts on cached pages, which this very step may be writing.
+
+    @property
+    def only_decodes(self) -> bool:
+        return self.tokens == len(self.chunks) and not self.joins_prefix
+
+    def shares_page(self, place: int) -> bool:
+        """Whether neighbouring sequences often have the same page in this place, by a sample."""
+        seconds = range(1, len(self.chunks), len(self.chunks) // 9 | 1)
+        pairs = [[self.chunks[i].request.pages[place : place + 1] for i in (j - 1, j)] for j in seconds]
+        return 3 * sum(len(a) == 1 and a == b for a, b in pairs) > len(pairs)
 
 
 @dataclasses.dataclass
@@ -97,6 +108,7 @@ class Scheduler:
             request = next(iter(self.waiting))
             if not self._admit(request):
                 break
+            plan.joins_prefix |= request.cached > 0
             self._place(request, plan)
         return plan
 
@@ -159,17 +171,22 @@ class Scheduler:
         plan.chunks.append(Chunk(request, start, size, plan.tokens))
         plan.tokens += size
         request.cached += size
-        self._publish(request)
+        if (request.published + 1) * self.limits.page_size <= request.cached:
+            self._publish(request)
         complete = request.cached == request.length
         self.counters.tokens_prefilled += size - (complete and request.length > len(request.prompt))
         if complete and isinstance(request, Generation):
             self._draw(request, plan)
-            forks, request.forks = request.forks, []
-            for fork in forks:
-                if isinstance(fork, Generation) and not fork.finished and self._fork(request, fork):
-                    self._draw(fork, plan)
-                else:
-                    self._wait_first(fork)
+            if request.forks:
+                self._start_forks(request, plan)
+
+    def _start_forks(self, request: Generation, plan: Plan) -> None:
+        forks, request.forks = request.forks, []
+        for fork in forks:
+            if isinstance(fork, Generation) and not fork.finished and self._fork(request, fork):
+                self._draw(fork, plan)
+            else:
+                self._wait_first(fork)
 
     def _draw(self, request: Generation, plan: Plan) -> None:
         plan.draws[request] = plan.tokens - 1
@@ -188,8 +205,8 @@ class Scheduler:
     def _publish(self, request: Request) -> None:
         """Offer the full pages whose tokens the host knows.
 
-        A later request in the same step may already use them: each layer writes all new keys before any
-        are read.
+        A later request in the same step may already use them: unless a step only decodes, each layer
+        writes all new keys before any are read.
         """
         size = self.limits.page_size
         full = min(request.cached, len(request.tokens)) // size

@@ -7,10 +7,13 @@ from jaxllm.engine.layout import Body
 from jaxllm.engine.limits import Limits
 from jaxllm.engine.options import MAX_TOP_LOGPROBS, Features
 from jaxllm.engine.replicas import Step
+from jaxllm.engine.request import Generation
 
 # Powers of two, and the midpoints too from where padding costs real time.
 _BUCKETS = (1, 4, 8, 16, 32, 64, 128, *(size << shift for shift in range(16) for size in (256, 384)))
 _SMALLEST_MIXED = 32
+# Reading shared pages together takes one more launch a layer, which fewer sequences or tokens do not repay.
+_FEWEST_SHARERS, _SHORTEST_SHARED = 32, 256
 
 
 class Head(NamedTuple):
@@ -32,7 +35,7 @@ Program = Body | Head | Score | Literal["copy", "write_history"]
 class Shapes:
     """Shapes depend on a step's plans, never on what is compiled, so a call always gives the same bits."""
 
-    def __init__(self, limits: Limits, vocab: int) -> None:
+    def __init__(self, limits: Limits, vocab: int, can_share: bool) -> None:
         def bodies(smallest: int, largest: int, decode: bool) -> list[Body]:
             sizes = [size for size in _BUCKETS if smallest <= size < largest] + [largest]
             return [
@@ -41,24 +44,35 @@ class Shapes:
 
         self._decode = bodies(1, limits.max_batch, decode=True)
         self._mixed = bodies(_SMALLEST_MIXED, limits.max_batch_tokens, decode=False)
-        self._vocab = vocab
+        self._sharing = {
+            body: body._replace(shares_pages=True)
+            for body in self._decode
+            if can_share and body.tokens >= _FEWEST_SHARERS
+        }
+        self._vocab, self._shared_place = vocab, (_SHORTEST_SHARED - 1) // limits.page_size
 
     def body(self, step: Step) -> Body:
         """The smallest that holds each replica's plan."""
         tokens, bodies = 0, self._decode
         for plan in step:
             tokens = max(tokens, plan.tokens)
-            bodies = bodies if plan.tokens == len(plan.chunks) else self._mixed
-        return _smallest(bodies, tokens)
+            bodies = bodies if plan.only_decodes else self._mixed
+        body = _smallest(bodies, tokens)
+        if body in self._sharing and any(plan.shares_page(self._shared_place) for plan in step):
+            return self._sharing[body]
+        return body
 
     def head(self, step: Step) -> Head | None:
-        if not (drawn := [request for plan in step for request in plan.draws]):
+        drawn: list[Generation] = []
+        rows = 0
+        for plan in step:
+            drawn += plan.draws
+            rows = max(rows, len(plan.draws))
+        if not drawn:
             return None
         features = max([request.features for request in drawn])
         top = max([request.top_count for request in drawn]) if features == Features.ALL else 0
-        return self._head(
-            _smallest(self._decode, max([len(plan.draws) for plan in step])).tokens, features, top
-        )
+        return self._head(_smallest(self._decode, rows).tokens, features, top)
 
     def needed(self, step: Step) -> list[Program]:
         needed: list[Program] = [self.body(step)]
@@ -76,7 +90,8 @@ class Shapes:
     def all(self) -> list[Program]:
         bodies = self._decode + self._mixed
         heads = [self._head(body.tokens, features) for features in Features for body in self._decode]
-        return [*bodies, *heads, *(Score(body.tokens) for body in bodies), "copy", "write_history"]
+        scores = [Score(body.tokens) for body in bodies]
+        return [*bodies, *self._sharing.values(), *heads, *scores, "copy", "write_history"]
 
     def _head(self, rows: int, features: Features, top: int = 0) -> Head:
         top = min(max(top, MAX_TOP_LOGPROBS), self._vocab) if features == Features.ALL else 0
