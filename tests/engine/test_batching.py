@@ -195,14 +195,3 @@ def test_the_default_kernels_in_bfloat16_with_each_kind_of_cache(kv_dtype):
     # transformers in bfloat16 is off by up to 0.22 on these checkpoints, and by 0.03 on average.
     assert np.abs(errors).max() < 0.25 and np.abs(errors).mean() < 0.04
     assert llm._engine._started()[1]._pages[0].dtype == (kv_dtype or "bfloat16")
-
-
-def test_a_sharded_model_gives_the_same_results():
-    if jax.device_count() < 4:
-        pytest.skip("needs four devices")
-    llm = tiny.engine(jaxllm.load(tiny.CHECKPOINT, dtype="float32", mesh=jaxllm.make_mesh(data=2, model=2)))
-    prompts, options = tiny.prompts(21, 3), {"n": 2, "max_tokens": 6, "seed": 0, "presence_penalty": 1.0}
-    completions = llm.generate(prompts, **options)
-    tiny.assert_right(completions, greedy=False)
-    assert [c.tokens for c in completions] == [c.tokens for c in tiny.engine().generate(prompts, **options)]
-    np.testing.assert_allclose(llm.score(prompts)[0], tiny.engine().score(prompts)[0], atol=1e-4)

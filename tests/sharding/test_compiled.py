@@ -1,0 +1,117 @@
+"""What the compiled programs communicate, and what they take on GPUs that are only described."""
+
+import math
+import re
+
+import described_gpus
+import jax
+import numpy as np
+import pytest
+from checkpoints import CHECKPOINTS
+from jax.sharding import Mesh, NamedSharding
+
+import jaxllm
+from jaxllm.cache import allocate_pages, pages_spec
+from jaxllm.checkpoint.footprint import weight_bytes
+from jaxllm.engine.compiler import Compiler
+from jaxllm.engine.layout import Body
+from jaxllm.engine.limits import EngineOptions, Limits
+from jaxllm.engine.options import Features
+from jaxllm.engine.penalties import empty_history
+from jaxllm.engine.shapes import Head, Score
+from jaxllm.model.parameters import partition_specs
+from jaxllm.quantization.rounding import Rounding
+
+LLAMA_2_7B = {
+    "model_type": "llama",
+    "vocab_size": 32000,
+    "hidden_size": 4096,
+    "intermediate_size": 11008,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "max_position_embeddings": 8192,  # Twice its own, to leave room for a completion.
+}
+T4_BYTES = int(0.75 * 15e9)  # JAX takes three quarters by default.
+
+
+def collectives(compiled):
+    """The kind of each, and the elements of its result."""
+    kinds = "all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter"
+    found = re.findall(rf"= \(*\w+\[([\d,]*)\][^=\n]* ({kinds})(?:-start)?\(", compiled.as_text())
+    return sorted((kind, math.prod(map(int, re.findall(r"\d+", shape)))) for shape, kind in found)
+
+
+def described_model(config, devices):
+    mesh = Mesh(np.array([devices]), ("data", "model"))
+    model = jax.eval_shape(lambda: jaxllm.init(config, jax.random.key(0), mesh=mesh, quantize="int4"))
+    return jax.tree.map(lambda array, spec: sharded(array, mesh, spec), model, partition_specs(model))
+
+
+def sharded(array, mesh, spec):
+    return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=NamedSharding(mesh, spec))
+
+
+def compiler_for(model, limits):
+    pages = allocate_pages.eval_shape(model, limits.pages, limits.page_size)
+    pages = jax.tree.map(lambda pool: sharded(pool, model.mesh, pages_spec(model.placement)), pages)
+    return Compiler(model, pages, limits.max_batch, model.config.vocab_size), pages
+
+
+def bytes_per_device(tree):
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(tree))
+
+
+@pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
+def test_a_decode_step_has_two_all_reduces_a_layer_and_gathers_only_the_logits():
+    model = jaxllm.load(CHECKPOINTS / "awq-gemm-g128", mesh=jaxllm.make_mesh(2, 2), dtype="float32")
+    config, rows = model.config, 3
+    sums = [("all-reduce", rows * config.hidden_size)] * (
+        2 * len(model.layers) + 1
+    )  # One is the embedding's.
+
+    cache = jaxllm.init_cache(model, 2 * rows, 64)
+    decode = jax.jit(jaxllm.decode).lower(model, cache, np.zeros(2 * rows, np.int32)).compile()
+    assert collectives(decode) == [("all-gather", rows * config.vocab_size), *sums]
+    _, runner = jaxllm.LLM(model, max_len=64, max_batch=rows)._engine._started()
+    assert collectives(runner.compiler[Body(rows, True, rows, 1)]) == sums
+
+
+@pytest.mark.cuda_compiler
+def test_llama_70b_compiles_for_eight_h100s():
+    devices = described_gpus.devices(90, 8)
+    model = described_model("llama-3.1-70b", devices)
+    limits = Limits(max_len=4096, max_batch=8, max_batch_tokens=64, pages=512, page_size=64)
+    compiler, pages = compiler_for(model, limits)
+    with jax.default_device(devices[0]):
+        step = compiler[Body(8, True, 8, 64)]
+    memory, weights = step.memory_analysis(), bytes_per_device(model)
+    print(f"weights {weights / 1e9:.2f} GB, temporaries {memory.temp_size_in_bytes / 1e9:.3f} GB")
+    assert weights == weight_bytes(model.config, model.placement, Rounding(4, 128)) < 6.5e9
+    assert memory.argument_size_in_bytes + memory.temp_size_in_bytes - bytes_per_device(pages) < 6.5e9
+    assert model.kernels == "hopper" and "mosaic_gpu" in step.as_text()
+    assert collectives(step) == [("all-reduce", 8 * model.config.hidden_size)] * (2 * 80 + 1)
+
+
+@pytest.mark.cuda_compiler
+@pytest.mark.parametrize("config", ["qwen2.5-7b", LLAMA_2_7B], ids=["qwen2.5-7b", "llama-2-7b"])
+def test_a_7b_int4_model_with_a_long_prompt_fits_a_t4(config):
+    (device,) = described_gpus.devices(75)
+    model = described_model(config, [device])
+    assert (model.dtype, model.kernels) == ("float16", "xla")
+    weights, vocab = bytes_per_device(model), model.config.vocab_size
+    limits = Limits.choose(model, EngineOptions(), (T4_BYTES, T4_BYTES - weights))
+    limits.check_prompt(0, 4096, 256)
+
+    compiler, pages = compiler_for(model, limits)
+    tokens, batch, width = limits.max_batch_tokens, limits.max_batch, -(-limits.max_len // limits.page_size)
+    largest = [Body(tokens, False, batch, width), Body(batch, True, batch, width)]
+    largest += [Head(batch, Features.ALL, 20, vocab), Score(tokens)]
+    with jax.default_device(device):
+        compiler.compile(largest)
+    analyses = [compiler[program].memory_analysis() for program in largest]
+    steps = [m.temp_size_in_bytes + m.output_size_in_bytes - m.alias_size_in_bytes for m in analyses]
+    history = sum(table.nbytes for table in empty_history(batch, vocab))
+    # Two steps are in flight, and a body's buffers may still be held while its head's are made.
+    peak = weights + bytes_per_device(pages) + history + max(steps[:2]) + max(steps[2:])
+    print(f"{limits}: weights {weights:,}, pages {bytes_per_device(pages):,}, steps {steps}, peak {peak:,}")
+    assert peak < T4_BYTES
