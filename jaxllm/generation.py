@@ -101,7 +101,7 @@ def _generate(
         logits, pages, page_table = _prefill_and_fork(model, prompts, lengths, max_tokens, n, kv_dtype)
         logits = jnp.where(fits[:, None], logits, jnp.nan).repeat(n, axis=0)
         prompts, lengths = prompts.repeat(n, axis=0), lengths.repeat(n)
-        out = _decode_loop(model, pages, page_table, logits, lengths, keys, per_row, stop_ids, max_tokens)
+        out = _decode_loop(model, pages, page_table, logits, lengths, keys, per_row, stop_ids, max_tokens, n)
         return out._replace(sequences=_join(prompts, lengths, out.tokens))
 
     rows = PartitionSpec(model.placement.row_axis(batch))
@@ -147,6 +147,7 @@ def _decode_loop(
     options: list,
     stop_ids: Int32[Array, " stops"],
     max_tokens: int,
+    n: int,
 ) -> Generation:
     def record(step: Array, logits: Array, out: Generation) -> Generation:
         step_keys = jax.vmap(jax.random.fold_in, (0, None))(keys, step)
@@ -171,9 +172,8 @@ def _decode_loop(
         step, pages, out = state
         last = lax.dynamic_slice_in_dim(out.tokens, step - 1, 1, axis=1)
         new = (~(out.stopped | out.failed)).astype(jnp.int32)
-        logits, pages = append_rows(
-            model, pages, page_table, last, prompt_lengths + step - 1, new, prompt_lengths + max_tokens
-        )
+        cached, horizons = prompt_lengths + step - 1, prompt_lengths + max_tokens
+        logits, pages = append_rows(model, pages, page_table, last, cached, new, horizons, shares_pages=n > 1)
         return step + 1, pages, record(step, logits, out)
 
     ids, floats = (jnp.zeros((len(keys), max_tokens), dtype) for dtype in (jnp.int32, jnp.float32))

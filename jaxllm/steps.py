@@ -49,11 +49,12 @@ def append_rows(
     new: Int32[Array, " batch"],
     horizons: Int32[Array, " batch"],
     all_logits: bool = False,
+    shares_pages: bool = False,
 ) -> tuple[Float32[Array, "batch *length vocab"], Pages]:
     """The step on right-padded rows, inside `shard_map`. Logits are 0 where there is no token."""
     rows, length = tokens.shape
     starts = jnp.arange(rows, dtype=jnp.int32) * length
-    batch = RaggedBatch(page_table, starts, cached, new, length)
+    batch = RaggedBatch(page_table, starts, cached, new, length, shares_pages)
     hidden, pages = ragged_step(model, pages, tokens.reshape(-1), batch, horizons)
     if all_logits:
         logits, real = unembed(model, hidden).reshape(rows, length, -1), jnp.arange(length) < new[:, None]

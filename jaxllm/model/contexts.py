@@ -4,7 +4,14 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Int32
 
-from pallas_kernels.attention import KVPages, RaggedBatch, Scoring, causal_attention, paged_attention, write
+from pallas_kernels.attention import (
+    KVPages,
+    Preparation,
+    RaggedBatch,
+    Scoring,
+    append_and_attend,
+    causal_attention,
+)
 from pallas_kernels.backend import Backend
 
 
@@ -14,9 +21,10 @@ class Paged(struct.PyTreeNode):
     kernels: Backend = struct.field(pytree_node=False)
     horizons: Int32[Array, " tokens"] | None = None
 
-    def attend(self, q: Array, k: Array, v: Array, state: KVPages, scoring: Scoring) -> tuple[Array, KVPages]:
-        pages = write(state, k, v, self.batch)
-        return paged_attention(q, pages, self.batch, scoring, backend=self.kernels), pages
+    def attend(
+        self, q: Array, k: Array, v: Array, preparation: Preparation, state: KVPages, scoring: Scoring
+    ) -> tuple[Array, KVPages]:
+        return append_and_attend(q, k, v, preparation, state, self.batch, scoring, backend=self.kernels)
 
 
 class WholeSequences(struct.PyTreeNode):
@@ -31,6 +39,8 @@ class WholeSequences(struct.PyTreeNode):
     def horizons(self) -> Int32[Array, " tokens"]:
         return jnp.full(self.rows * self.length, self.length, jnp.int32)
 
-    def attend(self, q: Array, k: Array, v: Array, state: None, scoring: Scoring) -> tuple[Array, None]:
-        by_row = [x.reshape(self.rows, self.length, *x.shape[1:]) for x in (q, k, v)]
+    def attend(
+        self, q: Array, k: Array, v: Array, preparation: Preparation, state: None, scoring: Scoring
+    ) -> tuple[Array, None]:
+        by_row = [x.reshape(self.rows, self.length, *x.shape[1:]) for x in (*preparation.apply(q, k), v)]
         return causal_attention(by_row[0], by_row[1], by_row[2], scoring).reshape(q.shape), state

@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, Float32, Int32
 
 from jaxllm.model.parameters import Linear, Norm
 from jaxllm.model.placement import Axis, Placement
+from pallas_kernels.attention.preparation import rms_norm
 from pallas_kernels.matmul import matmul
 from pallas_kernels.matmul.reference import Activation, apply_gate
 
@@ -17,8 +18,8 @@ from pallas_kernels.matmul.reference import Activation, apply_gate
 def normalize(x: Float[Array, "... size"], norm: Norm, eps: float) -> Float32[Array, "... size"]:
     x = x.astype(jnp.float32)
     if norm.bias is not None:
-        return normalize(x - x.mean(-1, keepdims=True), Norm(norm.scale), eps) + norm.bias
-    return x * lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + eps) * norm.scale
+        return rms_norm(x - x.mean(-1, keepdims=True), norm.scale, eps) + norm.bias
+    return rms_norm(x, norm.scale, eps)
 
 
 def embed(

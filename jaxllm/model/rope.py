@@ -10,7 +10,7 @@ from typing import Any, Literal
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Float32, Int32
+from jaxtyping import Array, Float32, Int32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,8 +23,8 @@ class Stretch:
     long_frequencies: tuple[float, ...] = dataclasses.field(default=(), repr=False)
 
     def frequencies(
-        self, plain: Float32[np.ndarray, " pairs"], horizons: Int32[Array, "tokens 1 1"]
-    ) -> Float32[Array, "tokens 1 pairs"]:
+        self, plain: Float32[np.ndarray, " pairs"], horizons: Int32[Array, "tokens 1"]
+    ) -> Float32[Array, "tokens pairs"]:
         if self.kind == "longrope":
             return jnp.where(horizons > self.trained_len, np.float32(self.long_frequencies), plain)
         if self.kind == "ntk":
@@ -51,19 +51,14 @@ class Rope:
         return 1 if self.stretch.kind == "longrope" else horizon
 
 
-def rotate(
-    x: Float[Array, "tokens heads dim"],
-    positions: Int32[Array, " tokens"],
-    horizons: Int32[Array, " tokens"] | None,
-    rope: Rope,
-) -> Float32[Array, "tokens heads dim"]:
+def turns(
+    positions: Int32[Array, " tokens"], horizons: Int32[Array, " tokens"] | None, rope: Rope
+) -> Float32[Array, "tokens 2*pairs"]:
+    """The cosines, then the sines, by which each token's queries and keys turn."""
     frequencies: Any = np.array(rope.frequencies, np.float32)
     if rope.stretch is not None:
         if horizons is None:
             raise ValueError(f"RoPE of kind {rope.stretch.kind} needs each sequence's horizon")
-        frequencies = rope.stretch.frequencies(frequencies, horizons[:, None, None])
-    angles = positions[:, None, None].astype(jnp.float32) * frequencies
-    cos, sin = jnp.cos(angles) * rope.amplitude, jnp.sin(angles) * rope.amplitude
-    pairs = len(rope.frequencies)
-    first, second, rest = jnp.split(x.astype(jnp.float32), [pairs, 2 * pairs], axis=-1)
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1)
+        frequencies = rope.stretch.frequencies(frequencies, horizons[:, None])
+    angles = positions[:, None].astype(jnp.float32) * frequencies
+    return jnp.concatenate([jnp.cos(angles), jnp.sin(angles)], axis=-1) * rope.amplitude

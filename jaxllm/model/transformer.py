@@ -15,8 +15,8 @@ from jaxllm.model.config import Config, LayerConfig
 from jaxllm.model.layers import embed, normalize, project, project_and_reduce, residual_dtype
 from jaxllm.model.parameters import Layer, Linear, Model, Norm, partition_specs
 from jaxllm.model.placement import Placement
-from jaxllm.model.rope import rotate
-from pallas_kernels.attention import Scoring
+from jaxllm.model.rope import turns
+from pallas_kernels.attention import Preparation, Scoring
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {"silu": jax.nn.silu, "gelu_tanh": jax.nn.gelu}
 
@@ -32,7 +32,9 @@ class Context(Protocol):
         """The length that each token's sequence may reach, for RoPE that depends on it."""
         ...
 
-    def attend(self, q: Array, k: Array, v: Array, state: Any, scoring: Scoring) -> tuple[Array, Any]:
+    def attend(
+        self, q: Array, k: Array, v: Array, preparation: Preparation, state: Any, scoring: Scoring
+    ) -> tuple[Array, Any]:
         """Attention's output, and the layer's new state."""
         ...
 
@@ -121,8 +123,8 @@ def add_attention(
     placement: Placement,
 ) -> tuple[Float[Array, "tokens hidden"], Any]:
     normed = normalize(x, layer.attention_norm, config.norm_eps)
-    q, k, v = _queries_keys_values(normed, layer, context, spec, config, placement)
-    attended, state = context.attend(q, k, v, state, spec.scoring)
+    q, k, v = _queries_keys_values(normed, layer, spec, placement)
+    attended, state = context.attend(q, k, v, _preparation(layer, context, spec, config), state, spec.scoring)
     attended = own_columns(attended, spec, placement)
     branch = functools.partial(project_and_reduce, attended, layer.o, "heads", placement)
     return _add_branch(x, branch, layer.attention_out_norm, config), state
@@ -153,22 +155,21 @@ def _add_branch(x: Array, branch: Callable[..., Array], norm: Norm | None, confi
 
 
 def _queries_keys_values(
-    x: Float[Array, "tokens hidden"],
-    layer: Layer,
-    context: Context,
-    spec: LayerConfig,
-    config: Config,
-    placement: Placement,
+    x: Float[Array, "tokens hidden"], layer: Layer, spec: LayerConfig, placement: Placement
 ) -> tuple[Float[Array, "tokens _ dim"], ...]:
     q, k, v = project(x, [layer.q, layer.k, layer.v], placement)
     q, k, v = (y.reshape(x.shape[0], -1, spec.head_dim) for y in (_whole_heads(q, spec, placement), k, v))
     if k.shape[1] > local_kv_heads(spec, placement):
         head = lax.axis_index(placement.model_axis) * spec.kv_heads // placement.shards("heads")
         k, v = (lax.dynamic_slice_in_dim(y, head, 1, axis=1) for y in (k, v))
-    if layer.q_norm is not None and layer.k_norm is not None:
-        q, k = normalize(q, layer.q_norm, config.norm_eps), normalize(k, layer.k_norm, config.norm_eps)
-    if spec.rope is not None:
-        q, k = (rotate(y, context.positions, context.horizons, spec.rope) for y in (q, k))
-    if spec.log_n_base is not None:
-        q *= jnp.maximum(jnp.log1p(context.positions) / math.log(spec.log_n_base), 1)[:, None, None]
-    return q.astype(v.dtype), k.astype(v.dtype), v
+    return q, k, v
+
+
+def _preparation(layer: Layer, context: Context, spec: LayerConfig, config: Config) -> Preparation:
+    base = spec.log_n_base
+    return Preparation(
+        norms=(layer.q_norm.scale, layer.k_norm.scale) if layer.q_norm and layer.k_norm else None,
+        turns=turns(context.positions, context.horizons, spec.rope) if spec.rope else None,
+        query_factors=jnp.maximum(jnp.log1p(context.positions) / math.log(base), 1) if base else None,
+        eps=config.norm_eps,
+    )

@@ -19,7 +19,7 @@ from jaxllm.model.transformer import add_attention, add_mlp, enter, mlp_activati
 from jaxllm.progress import progress
 from jaxllm.quantization.awq import Gram, clip_and_round, search_scales
 from jaxllm.quantization.rounding import Rounding
-from pallas_kernels.attention import Scoring
+from pallas_kernels.attention import Preparation, Scoring
 
 # What feeds each set of projections. Dividing that by the scales leaves the layer's function unchanged.
 READERS = {"attention_norm": ("q", "k", "v"), "v": ("o",), "mlp_norm": ("gate", "up"), "up": ("down",)}
@@ -64,8 +64,10 @@ def _embed(model: Model, tokens: Int32[Array, " length"]) -> Stream:
 class _Recorded(WholeSequences):
     """Its state is what attention returned."""
 
-    def attend(self, q: Array, k: Array, v: Array, state: Any, scoring: Scoring) -> tuple[Array, Any]:
-        attended, _ = super().attend(q, k, v, None, scoring)
+    def attend(
+        self, q: Array, k: Array, v: Array, preparation: Preparation, state: Any, scoring: Scoring
+    ) -> tuple[Array, Any]:
+        attended, _ = super().attend(q, k, v, preparation, None, scoring)
         return attended, attended
 
 

@@ -1,10 +1,12 @@
 """Ragged paged attention: decode, prefill and any mix of the two in one call."""
 
+import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from pallas_kernels.attention import reference
 from pallas_kernels.attention.batch import RaggedBatch, locate_rows
 from pallas_kernels.attention.pages import KVPages, empty_pages, write
+from pallas_kernels.attention.preparation import Preparation
 from pallas_kernels.attention.reference import causal_attention
 from pallas_kernels.attention.scores import Scoring
 from pallas_kernels.backend import GPU_BACKENDS, Backend
@@ -12,14 +14,45 @@ from pallas_kernels.padding import pad_to
 
 __all__ = [
     "KVPages",
+    "Preparation",
     "RaggedBatch",
     "Scoring",
+    "append_and_attend",
     "causal_attention",
     "empty_pages",
     "locate_rows",
     "paged_attention",
     "write",
 ]
+
+
+def append_and_attend(
+    q: Float[Array, "tokens heads dim"],
+    k: Float[Array, "tokens kv_heads dim"],
+    v: Float[Array, "tokens kv_heads dim"],
+    preparation: Preparation,
+    pages: KVPages,
+    batch: RaggedBatch,
+    scoring: Scoring,
+    *,
+    backend: Backend,
+) -> tuple[Float[Array, "tokens heads dim"], KVPages]:
+    """`preparation.apply`, `write` and `paged_attention`; in one launch when a GPU decodes."""
+    if backend in GPU_BACKENDS:
+        from pallas_kernels.attention import gpu, tiling  # Mosaic GPU is not importable everywhere.
+
+        tokens, heads, dim = q.shape
+        if tiling.suits_kernel(heads, pages, backend) and tiling.can_write(
+            heads, dim, preparation, pages, batch
+        ):
+            # Joined flat, XLA sees that this is the projection's own result.
+            rows = jnp.concatenate([x.reshape(tokens, -1) for x in (q, k, v)], axis=1).reshape(
+                tokens, -1, dim
+            )
+            return gpu.paged_attention(rows, preparation, pages, batch, scoring, backend)
+    q, k = preparation.apply(q, k)
+    pages = write(pages, k, v, batch)
+    return paged_attention(q, pages, batch, scoring, backend=backend), pages
 
 
 def paged_attention(
@@ -43,5 +76,5 @@ def paged_attention(
         from pallas_kernels.attention import gpu, tiling  # Mosaic GPU is not importable everywhere.
 
         if tiling.suits_kernel(q.shape[1], pages, backend):
-            return gpu.paged_attention(padded, pages, batch, scoring, backend)[..., : q.shape[-1]]
+            return gpu.paged_attention(padded, None, pages, batch, scoring, backend)[0][..., : q.shape[-1]]
     return reference.paged_attention(padded, pages, batch, scoring)[..., : q.shape[-1]]

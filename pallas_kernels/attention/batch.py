@@ -15,6 +15,9 @@ class RaggedBatch:
 
     Sequence s has `cached[s]` tokens in its pages, and `new[s]`, at most `max_new`, in the rows from
     `starts[s]` on. An unused sequence has no new tokens. Unused table entries may name any page.
+
+    When `max_new` is 1, no sequence may read what another writes in the same step. `shares_pages` is a
+    hint that neighbouring sequences have long prefixes in the same pages.
     """
 
     page_table: Int32[Array, "sequences pages"]
@@ -22,6 +25,7 @@ class RaggedBatch:
     cached: Int32[Array, " sequences"]
     new: Int32[Array, " sequences"]
     max_new: int = dataclasses.field(metadata={"static": True})
+    shares_pages: bool = dataclasses.field(default=False, metadata={"static": True})
 
 
 class Rows(NamedTuple):

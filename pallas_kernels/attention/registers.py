@@ -17,17 +17,25 @@ FOUR_COLUMNS = plgpu.Layout.WGMMA_UPCAST_2X
 WIDENED_UNIT = 2.0**33  # What a 1 in `widen`'s result stands for.
 
 
-def gather_rows(source: Ref, rows: Int32[Array, " 64"]) -> Float[Array, "64 columns"]:
+def gather_rows(source: Ref, rows: Int32[Array, " 64"], *sequel: Ref) -> Float[Array, "64 columns"]:
+    """Rows beyond `source` are read from `sequel`, which has its shape."""
     shape = (WGMMA_ROWS, source.shape[1])
 
     @plgpu.inline_mgpu(
-        arg_types=(plgpu.RefType(), PER_ROW),
+        arg_types=(PER_ROW, *[plgpu.RefType()] * (1 + len(sequel))),
         return_type=plgpu.ShapeDtypeStruct(shape, source.dtype, layout=WGMMA),
     )
-    def run(_: Any, source: ir.Value, rows: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
-        element = ir.MemRefType(source.type).element_type
+    def run(_: Any, rows: mgpu.FragmentedArray, first: ir.Value, *others: ir.Value) -> mgpu.FragmentedArray:
+        element, length = ir.MemRefType(first.type).element_type, index(ir.MemRefType(first.type).shape[0])
         registers = np.empty(mgpu.WGMMA_LAYOUT.registers_shape(shape), object)
         for row, own in zip(_own_rows(rows), registers.reshape(-1, 2).T, strict=True):
+            source = first
+            for other in others:
+                beyond = arith.cmpi(arith.CmpIPredicate.sge, row, length)
+                source, row = (
+                    arith.select(beyond, other, source),
+                    arith.select(beyond, arith.subi(row, length), row),
+                )
             for tile in range(len(own)):
                 at = [row, arith.addi(first_column(), index(8 * tile))]
                 own[tile] = vector.load(
@@ -35,7 +43,7 @@ def gather_rows(source: Ref, rows: Int32[Array, " 64"]) -> Float[Array, "64 colu
                 )
         return mgpu.FragmentedArray(_registers=registers, _layout=mgpu.WGMMA_LAYOUT, _is_signed=None)
 
-    return run(source, rows)
+    return run(rows, source, *sequel)
 
 
 @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), PER_ROW, WGMMA))

@@ -1,6 +1,7 @@
 """An online softmax over 64 rows of queries, in a warpgroup's registers."""
 
 import functools
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -30,6 +31,10 @@ class Softmax(NamedTuple):
         peak, total = (plgpu.layout_cast(jnp.full(WGMMA_ROWS, x, jnp.float32), PER_ROW) for x in (MASKED, 0))
         return Softmax(zeros(dim), peak, total)
 
+    @staticmethod
+    def of(mean: Float32[Array, "rows dim"], log_weight: Float32[Array, " rows"]) -> "Softmax":
+        return Softmax(mean, log_weight, plgpu.layout_cast(jnp.ones(WGMMA_ROWS, jnp.float32), PER_ROW))
+
     def add(
         self, products: Float32[Array, "rows keys"], to_logit: float, values: Ref, backend: Backend
     ) -> "Softmax":
@@ -45,14 +50,15 @@ class Softmax(NamedTuple):
         share = 1 / jnp.maximum(self.total_weight, -1 / MASKED)
         return self.weighted_values * per_row(share, self.weighted_values.shape[1])
 
-    def log_weight(self) -> Float32[Array, "rows dim"]:
-        return per_row(self.peak + jnp.log2(self.total_weight), self.weighted_values.shape[1])
+    def log_weight(self, columns: int) -> Float32[Array, "rows columns"]:
+        return per_row(self.peak + jnp.log2(self.total_weight), columns)
 
 
 def merge(
-    means: Float32[Array, "parts rows dim"], log_weights: Float32[Array, "parts rows dim"]
+    means: Iterable[Float32[Array, "rows dim"]], log_weights: Iterable[Float32[Array, "rows dim"]]
 ) -> Float32[Array, "rows dim"]:
     """Joins softmaxes over different keys. A loop or a broadcast would make XLA use several kernels."""
+    log_weights = list(log_weights)
     peak = functools.reduce(jnp.maximum, log_weights)
     weights = [jnp.exp2(log - peak) for log in log_weights]
     return functools.reduce(jnp.add, map(jnp.multiply, weights, means)) / functools.reduce(jnp.add, weights)

@@ -16,7 +16,8 @@ from checkpoints import (
 )
 
 import jaxllm
-from jaxllm.model.rope import rotate
+from jaxllm.model.rope import turns
+from pallas_kernels.attention.preparation import rotate
 
 
 @pytest.fixture(scope="module", params=["longrope", "dynamic"])
@@ -55,8 +56,7 @@ def test_the_engine_shares_pages_only_within_a_set_of_frequencies(stretched):
 
 def test_angles_at_position_16000_do_not_depend_on_the_dtype():
     rope = jaxllm.read_config("qwen3-8b").layers[0].rope
-    turned = jax.jit(rotate, static_argnums=3)(
-        jnp.ones((1, 1, 128), jnp.bfloat16), np.array([16001]), None, rope
-    )
+    ones = jnp.ones((1, 128), jnp.bfloat16)
+    turned = jax.jit(lambda positions: rotate(ones, turns(positions, None, rope)))(np.array([16001]))
     exact = (1 + 1j) * np.exp(1j * 16001 * 1e6 ** -(np.arange(64) / 64))
-    assert_close(turned[0, 0], np.concatenate([exact.real, exact.imag]))
+    assert_close(turned[0], np.concatenate([exact.real, exact.imag]))

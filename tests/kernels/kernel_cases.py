@@ -90,21 +90,29 @@ class Sequences:
     window: int | None = None
     soft_cap: float | None = None
     kv_dtype: str = "bfloat16"
+    normed: bool = False
+    common_pages: tuple[int, ...] = ()  # How many each sequence has in common with the one before.
 
     @property
     def scoring(self):
         return Scoring(2 * self.dim**-0.5, self.window, self.soft_cap)
 
     def layout(self, backend):
-        """Shuffled pages, and a gap of unused rows before each sequence."""
+        """Shuffled pages, and a gap of unused rows before each sequence unless they share pages."""
         cached, new = np.array(self.lengths, np.int32).T
         width = -(-(cached + new).max() // self.page_size)
         table = np.random.default_rng(0).permutation(len(new) * width).reshape(-1, width).astype(np.int32)
-        starts = (np.cumsum(new + 1) - new).astype(np.int32)
+        for sequence, count in enumerate(self.common_pages):
+            table[sequence, :count] = table[sequence - 1, :count]
+        starts = (np.cumsum(new + (not self.common_pages)) - new).astype(np.int32)
         pages = empty_pages(
             table.size, self.kv_heads, self.page_size, self.dim, jnp.dtype(self.kv_dtype), backend
         )
-        return pages, RaggedBatch(table, starts, cached, new, int(new.max())), int(starts[-1] + new[-1])
+        return (
+            pages,
+            RaggedBatch(table, starts, cached, new, int(new.max()), bool(self.common_pages)),
+            int(starts[-1] + new[-1]),
+        )
 
 
 MIXED = [(300, 1), (0, 200), (0, 0), (63, 1), (129, 70), (0, 1)]
@@ -130,4 +138,27 @@ SEQUENCES = {
     "int8, decode": Sequences([(0, 1), (64, 1), (1500, 1)], kv_dtype="int8"),
     "int8, mixed": Sequences(MIXED, dim=64, page_size=32, kv_dtype="int8"),
     "int8, head size 256": Sequences(MIXED, heads=4, dim=256, page_size=128, kv_dtype="int8"),
+}
+
+_COMMON = (0, 3, 3, 1, 3, 3, 0, 0, 2, 3, *[2] * 20, 0, 1, 1)
+_SAMPLES = [(192 + 5 * i, i != 12) for i in range(len(_COMMON))]
+DECODES = {
+    "normed": Sequences([(0, 1), (63, 1), (64, 1), (5, 0), (200, 1)], normed=True),
+    "one long sequence": Sequences([(4159, 1)], heads=32, kv_heads=8, normed=True),
+    "splits left empty": Sequences([(4500, 1), (2, 1)], heads=28, kv_heads=4),
+    "one KV head": Sequences([(9000, 1)], kv_heads=1, window=700),
+    "head size 64, small pages": Sequences(
+        [(2100, 1), (15, 1), (16, 1)], heads=9, kv_heads=3, dim=64, page_size=16
+    ),
+    "head size 256, large pages": Sequences(
+        [(1100, 1), (70, 1)], heads=4, dim=256, page_size=256, normed=True
+    ),
+    "head size 80": Sequences([(70, 1)], dim=80),
+    "shared pages": Sequences(_SAMPLES, heads=32, kv_heads=8, normed=True, common_pages=_COMMON),
+    "shared int8 pages": Sequences(
+        _SAMPLES, heads=56, kv_heads=8, dim=64, kv_dtype="int8", common_pages=_COMMON
+    ),
+    "shared pages, a window": Sequences(
+        _SAMPLES, heads=8, kv_heads=8, dim=64, window=99, common_pages=_COMMON
+    ),
 }

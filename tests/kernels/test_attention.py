@@ -4,9 +4,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from kernel_cases import BACKENDS, SEQUENCES
+from kernel_cases import BACKENDS, DECODES, SEQUENCES
 
-from pallas_kernels.attention import RaggedBatch, Scoring, empty_pages, paged_attention, write
+from pallas_kernels.attention import (
+    Preparation,
+    RaggedBatch,
+    Scoring,
+    append_and_attend,
+    empty_pages,
+    paged_attention,
+    write,
+)
+from pallas_kernels.attention.sharing import group_by_prefix
 
 
 def attention_in_float64(q, keys, values, scoring):
@@ -19,6 +28,14 @@ def attention_in_float64(q, keys, values, scoring):
     distance = np.arange(keys.shape[1] - q.shape[1], keys.shape[1])[:, None] - np.arange(keys.shape[1])
     weights = np.exp(logits) * (distance >= 0) * (distance < (scoring.window or np.inf))
     return (weights / weights.sum(-1, keepdims=True) @ values).swapaxes(0, 1)
+
+
+def assert_close(actual, expected, case):
+    errors = np.linalg.norm(np.asarray(actual, np.float64) - expected, axis=-1) / np.linalg.norm(
+        expected, axis=-1
+    )
+    # int8 steps are 1/127 of a head's largest entry, and the softmax magnifies the keys' error.
+    assert errors.max() < (6e-2 if case.kv_dtype == "int8" else 8e-3)
 
 
 def poisoned(pages):
@@ -45,10 +62,71 @@ def test_attention_over_a_pool_of_nan_matches_float64(name, backend):
         if new:
             rows, own = slice(row, row + new), slice(first, first + total)
             expected = attention_in_float64(q[rows], keys[own], values[own], case.scoring)
-            errors = np.linalg.norm(out[rows] - expected, axis=-1) / np.linalg.norm(expected, axis=-1)
-            # int8 steps are 1/127 of a head's largest entry, and the softmax magnifies the keys' error.
-            assert errors.max() < (6e-2 if case.kv_dtype == "int8" else 8e-3)
+            assert_close(out[rows], expected, case)
             np.testing.assert_array_equal(out[rows], again[rows])
+
+
+def prepared_in_float64(x, scale, angles):
+    x = x.astype(np.float64)
+    if scale is not None:
+        x = x / np.sqrt((x**2).mean(-1, keepdims=True) + 1e-6) * scale
+    first, second = np.split(x, 2, axis=-1)
+    turned = (first + 1j * second) * np.exp(1j * angles[:, None])
+    return np.concatenate([turned.real, turned.imag], -1).astype(jnp.bfloat16)
+
+
+@pytest.mark.parametrize("backend", [each for each in BACKENDS if "tpu" not in str(each)])
+@pytest.mark.parametrize("name", DECODES)
+def test_decoding_prepares_stores_and_attends(name, backend):
+    case, rng = DECODES[name], np.random.default_rng(1)
+    pages, batch, tokens = case.layout(backend)
+    stored = rng.normal(size=(2, batch.page_table.size, case.page_size, case.kv_heads, case.dim)).astype(
+        jnp.bfloat16
+    )
+    old = [
+        stored[:, ids].reshape(2, -1, case.kv_heads, case.dim)[:, :n]
+        for ids, n in zip(batch.page_table, batch.cached, strict=True)
+    ]
+    starts = np.cumsum(batch.cached) - batch.cached
+    history = RaggedBatch(batch.page_table, starts, 0 * starts, batch.cached, int(batch.cached.max()))
+    q, k, v = (
+        rng.normal(size=(tokens, n, case.dim)).astype(jnp.bfloat16)
+        for n in (case.heads, case.kv_heads, case.kv_heads)
+    )
+    norms = tuple(rng.uniform(0.5, 1.5, (2, case.dim)).astype(np.float32)) if case.normed else None
+    angles = rng.uniform(0, 7, (tokens, case.dim // 2))
+    preparation = Preparation(norms, np.hstack([np.cos(angles), np.sin(angles)]).astype(np.float32))
+
+    @jax.jit
+    def run(q, k, v, preparation, pages, old, history, batch):
+        before = write(poisoned(pages), *old, history)
+        out, after = append_and_attend(q, k, v, preparation, before, batch, case.scoring, backend=backend)
+        return out, after, write(before, preparation.apply(q, k)[1], v, batch)
+
+    out, after, written = run(q, k, v, preparation, pages, np.concatenate(old, 1), history, batch)
+    np.testing.assert_allclose(np.float32(after.entries), np.float32(written.entries), rtol=2**-7, atol=1e-6)
+    q, k = (
+        prepared_in_float64(x, scale, angles) for x, scale in zip((q, k), norms or (None, None), strict=True)
+    )
+    for row, new, (keys, values) in zip(batch.starts, batch.new, old, strict=True):
+        if new:
+            keys, values = np.concatenate([keys, k[row, None]]), np.concatenate([values, v[row, None]])
+            assert_close(out[row, None], attention_in_float64(q[row, None], keys, values, case.scoring), case)
+
+
+def test_neighbours_are_grouped_by_their_longest_common_prefixes():
+    table = [
+        [1, 2, 3, 4],
+        [1, 2, 3, 5],
+        [1, 6, 7, 8],
+        [1, 6, 7, 9],
+        [1, 6, 0, 0],
+        [10, 0, 0, 0],
+        [10, 0, 0, 0],
+    ]
+    batch = RaggedBatch(*map(jnp.array, (table, np.arange(7), [13, 13, 13, 13, 9, 3, 3], [1] * 7)), max_new=1)
+    groups, shared = group_by_prefix(batch, page_size=4, multiple=4)
+    assert (groups.new.tolist(), shared.tolist()) == ([2, 0, 3, 0, 0, 0, 0], [12, 12, 8, 8, 8, 0, 0])
 
 
 def test_write_touches_only_the_new_tokens_slots():

@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 import pytest
 from described_gpus import compile_for
-from kernel_cases import PRODUCTS, SEQUENCES
+from kernel_cases import DECODES, PRODUCTS, SEQUENCES
 
-from pallas_kernels.attention import paged_attention
+from pallas_kernels.attention import Preparation, append_and_attend, paged_attention
 from pallas_kernels.matmul import Codes, matmul, pack
 
 CAPABILITY = int(os.environ.get("COMPUTE_CAPABILITY", 90))
@@ -48,3 +48,19 @@ def test_attention_compiles(name, backend):
     left_to_xla = backend == "mma" and name in ("a very large group", "int8, head size 256")
     kernels = kernels_in(lambda *a: paged_attention(*a, case.scoring, backend=backend), q, pages, batch)
     assert kernels == (not left_to_xla)
+
+
+@pytest.mark.parametrize("name", DECODES)
+def test_decoding_compiles(name, backend):
+    case = DECODES[name]
+    pages, batch, tokens = case.layout(backend)
+    q, k = (jnp.zeros((tokens, heads, case.dim), jnp.bfloat16) for heads in (case.heads, case.kv_heads))
+    preparation = Preparation(
+        (jnp.ones(case.dim),) * 2 if case.normed else None, jnp.ones((tokens, case.dim))
+    )
+
+    def run(*arguments):
+        return append_and_attend(*arguments, case.scoring, backend=backend)
+
+    reads_together = bool(case.common_pages) and case.window is None
+    assert kernels_in(run, q, k, k, preparation, pages, batch) == 1 + reads_together
