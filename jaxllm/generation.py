@@ -90,7 +90,8 @@ def _generate(
         None if o is None else jnp.broadcast_to(jnp.asarray(o, jnp.float32), batch).repeat(n) for o in options
     ]
     keys = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(batch * n))
-    stop_ids = jnp.concatenate([jnp.array(eos, jnp.int32), *([] if stops is None else [stops])])
+    # No token is -1. It keeps the array from being empty, which crashes XLA's partitioner.
+    stop_ids = jnp.concatenate([jnp.array((-1, *eos), jnp.int32), *([] if stops is None else [stops])])
     model, per_row = lax.stop_gradient((model, per_row))
 
     def run(

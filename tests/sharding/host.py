@@ -1,4 +1,4 @@
-"""What each of two hosts runs: `python host.py PORT INDEX OUTPUT`. With no mesh it is the reference."""
+"""What each of two hosts runs: `python host.py PORT INDEX OUTPUT`."""
 
 import functools
 import json
@@ -13,27 +13,23 @@ import jaxllm
 
 CHECKPOINTS = Path(__file__).parents[1] / "data" / "checkpoints"
 PROMPTS = np.random.default_rng(0).integers(3, 256, size=(2, 20))
+FLOAT, QUANTIZED = CHECKPOINTS / "llama3-rope", CHECKPOINTS / "gptq-v1-asym-actorder-g64"
 
 
-def results(data_across_hosts=None, model_across_hosts=None):
-    """The engine with a replica on each host, and the pure functions with weights split between them."""
-    model = jaxllm.load(CHECKPOINTS / "awq-gemm-g128", mesh=data_across_hosts, dtype="float32")
+def results():
+    """The engine and `generate` with a replica on each host; `prefill` with weights split between them."""
+    model = jaxllm.load(FLOAT, mesh=jaxllm.make_mesh(data=2, model=2))
     llm = jaxllm.LLM(model, max_len=64, max_batch=4, max_batch_tokens=64, page_size=16, progress=False)
-    options = {"n": 2, "max_tokens": 4, "ignore_eos": True, "frequency_penalty": 0.5}
-    completions = llm.generate(PROMPTS.tolist(), seed=0, **options)
-    unseeded = llm.generate(PROMPTS.tolist(), temperature=5, **options)
-    out = jaxllm.generate(model, PROMPTS, None, jax.random.key(0), max_tokens=3)
+    completions = llm.generate(PROMPTS.tolist(), n=2, max_tokens=3, ignore_eos=True, frequency_penalty=0.5)
+    out = jaxllm.generate(model, PROMPTS, None, jax.random.key(0), max_tokens=3, ignore_eos=True)
 
-    split = jaxllm.load(CHECKPOINTS / "gptq-v1-asym-actorder-g64", mesh=model_across_hosts, dtype="float32")
+    split = jaxllm.load(QUANTIZED, mesh=jaxllm.make_mesh(model=4))
     logits, _ = jaxllm.prefill(split, jaxllm.init_cache(split, 2, 20), PROMPTS)
     return {
-        "engine tokens": [completion.tokens for completion in completions],
-        "engine logprobs": [completion.logprobs for completion in completions],
+        "sequences": [c.prompt_tokens + c.tokens for c in completions] + out.sequences.tolist(),
+        "logprobs": [c.logprobs for c in completions] + out.logprobs.tolist(),
         "scores": [scores.tolist() for scores in llm.score(PROMPTS.tolist())],
-        "generate tokens": out.tokens.tolist(),
-        "generate logprobs": out.logprobs.tolist(),
-        "prefill logprobs": jax.nn.log_softmax(logits).tolist(),
-        "unseeded": [completion.tokens for completion in unseeded],
+        "logits": logits.tolist(),
     }
 
 
@@ -50,7 +46,7 @@ if __name__ == "__main__":
     jax.distributed.initialize(
         address, 2, index, cluster_detection_method="deactivate", coordinator_bind_address=address
     )
-    found = results(jaxllm.make_mesh(data=2, model=2), jaxllm.make_mesh(model=4))
+    found = results()
     found["told"] = from_every_device(jaxllm.make_mesh(model=4), 2**40 + index)
     Path(sys.argv[3]).write_text(json.dumps(found))
     multihost_utils.sync_global_devices("written")

@@ -9,6 +9,13 @@ from pathlib import Path
 
 import host
 import numpy as np
+from checkpoints import log_softmax
+
+import jaxllm
+
+
+def alone(folder, tokens):
+    return log_softmax(jaxllm.forward(jaxllm.load(folder, dtype="float32"), tokens))
 
 
 def test_two_hosts_agree_with_each_other_and_with_one_device(tmp_path):
@@ -22,14 +29,20 @@ def test_two_hosts_agree_with_each_other_and_with_one_device(tmp_path):
         for index, output in enumerate(outputs)
     ]
     try:
-        alone = host.results()
         assert [process.wait(600) for process in hosts] == [0, 0]
     finally:
         for process in hosts:
             process.kill()
     first, second = (json.loads(output.read_text()) for output in outputs)
-    assert first == second
+    assert first == second  # Although the engine was given no seed.
     assert first["told"] == [[2**40]] * 2 + [[2**40 + 1]] * 2
-    assert first["unseeded"] != alone.pop("unseeded")
-    for name, desired in alone.items():
-        np.testing.assert_allclose(first[name], desired, atol=1e-4, rtol=0, err_msg=name)
+
+    sequences = np.array(first["sequences"])
+    chosen = np.take_along_axis(alone(host.FLOAT, sequences)[:, :-1], sequences[:, 1:, None], -1)[..., 0]
+    for actual, desired in [
+        (first["logprobs"], chosen[:, -3:]),
+        (first["scores"], chosen[-2:, :-3]),
+        (log_softmax(first["logits"]), alone(host.QUANTIZED, host.PROMPTS)[:, -1]),
+    ]:
+        print(f"greatest difference: {np.abs(actual - desired).max():.1e}")
+        np.testing.assert_allclose(actual, desired, atol=1e-4, rtol=0)
