@@ -86,9 +86,7 @@ def _generate(
     kv_dtype: str | None,
 ) -> Generation:
     batch = prompts.shape[0]
-    per_row = [
-        None if o is None else jnp.broadcast_to(jnp.asarray(o, jnp.float32), batch).repeat(n) for o in options
-    ]
+    per_row = [None if o is None else jnp.broadcast_to(jnp.asarray(o, jnp.float32), batch) for o in options]
     keys = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(batch * n))
     # No token is -1. It keeps the array from being empty, which crashes XLA's partitioner.
     stop_ids = jnp.concatenate([jnp.array((-1, *eos), jnp.int32), *([] if stops is None else [stops])])
@@ -101,7 +99,7 @@ def _generate(
         lengths = jnp.where(fits, lengths, 0)
         logits, pages, page_table = _prefill_and_fork(model, prompts, lengths, max_tokens, n, kv_dtype)
         logits = jnp.where(fits[:, None], logits, jnp.nan).repeat(n, axis=0)
-        prompts, lengths = prompts.repeat(n, axis=0), lengths.repeat(n)
+        prompts, lengths, per_row = jax.tree.map(lambda x: x.repeat(n, axis=0), (prompts, lengths, per_row))
         out = _decode_loop(model, pages, page_table, logits, lengths, keys, per_row, stop_ids, max_tokens, n)
         return out._replace(sequences=_join(prompts, lengths, out.tokens))
 

@@ -21,8 +21,8 @@ from jaxllm.engine.request import Generation, Request, Scoring
 from jaxllm.engine.scheduler import Chunk
 from jaxllm.engine.shapes import Head, Score, Shapes
 from jaxllm.model.parameters import Model
-from pallas_kernels.backend import GPU_BACKENDS
 from jaxllm.model.placement import no_context_mesh
+from pallas_kernels.backend import GPU_BACKENDS
 
 _NOT_FINITE = (
     "the model's logits are not finite: its weights are damaged, or its activations overflow its dtype"
@@ -81,7 +81,8 @@ class Runner:
         pages = self._allocate_pages(model)
         self.borrow(model)
         self.compiler = Compiler(model, pages, limits.max_batch, vocab)
-        self._previous = self._zeros((limits.max_batch,), np.int32)
+        nothing_drawn = np.zeros(limits.replicas * limits.max_batch, np.int32)
+        self._previous = jax.device_put(nothing_drawn, self.compiler.by_replica)
 
     @property
     def ready(self) -> bool:

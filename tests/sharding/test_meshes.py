@@ -54,7 +54,7 @@ def assert_same(actual, desired):
 @pytest.mark.parametrize("sizes", [(1, 2), (1, 4), (2, 2), (2, 4), (1, 8)], ids="{0[0]}x{0[1]}".format)
 def test_logprobs_do_not_depend_on_the_mesh(sizes, name):
     model = load(name, jaxllm.make_mesh(*sizes))
-    assert name == FLOAT or {"vocab", "heads"} <= model.placement.split_axes
+    assert {"vocab", "heads"} <= model.placement.split_axes
     assert_same(two_prefills(model), on_one_device(name))
 
 
@@ -137,7 +137,8 @@ def test_everything_else_under_a_users_explicit_mesh(tmp_path):
     mesh = jax.make_mesh((2, 2), ("x", "y"), (EXPLICIT, EXPLICIT))
     with jax.set_mesh(mesh):
         model = load(FLOAT, mesh)
-        out = jaxllm.generate(model, TOKENS, None, KEY, max_tokens=3, temperature=0)
+        greedy = jax.device_put(np.zeros(4, np.float32), PartitionSpec("x"))
+        out = jaxllm.generate(model, TOKENS, None, KEY, max_tokens=3, temperature=greedy)
         completions = jaxllm.LLM(model, max_len=64).generate(TOKENS.tolist(), max_tokens=1, temperature=0)
         step = jax.jit(
             lambda m: jax.tree.map(jnp.subtract, m, jax.grad(lambda m: jaxllm.forward(m, TOKENS).mean())(m))
