@@ -32,6 +32,14 @@ def local_pages(model: Model, pages: int, page_size: int, kv_dtype: str | None) 
     if kv_dtype not in (None, "int8", model.dtype.name):
         raise ValueError(f"kv_dtype must be None or 'int8', not {kv_dtype!r}")
     dtype = jnp.dtype(kv_dtype or model.dtype)
+    if (
+        dtype == jnp.bfloat16
+        and model.mesh.devices.flat[0].platform == "cpu"
+        and jax.__version_info__ < (0, 11)
+    ):
+        dtype = jnp.dtype(
+            jnp.float32
+        )  # That XLA would widen the whole pool and narrow it again at every step.
     return tuple(
         empty_pages(
             pages, local_kv_heads(spec, model.placement), page_size, spec.head_dim, dtype, model.kernels

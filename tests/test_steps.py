@@ -62,7 +62,7 @@ def test_a_step_copies_no_part_of_the_cache(shape, kv_heads, kv_dtype):
     settings = {"model_type": "llama", "hidden_size": 128, "num_attention_heads": 2, "vocab_size": 256}
     settings |= {"num_hidden_layers": 2, "intermediate_size": 128, "max_position_embeddings": 32768}
     settings["num_key_value_heads"] = kv_heads
-    model, step = jaxllm.init(settings, KEY), jaxllm.prefill if shape else jaxllm.decode
+    model, step = jaxllm.init(settings, KEY, dtype="bfloat16"), jaxllm.prefill if shape else jaxllm.decode
     cache, tokens = jaxllm.init_cache(model, 2, 32768, kv_dtype=kv_dtype), jnp.ones((2, *shape), jnp.int32)
     pools = jax.tree.leaves(cache.pages)
     memory = jax.jit(step, donate_argnums=1).lower(model, cache, tokens).compile().memory_analysis()
