@@ -130,7 +130,7 @@ def _launch(
 
         for ring in rings:
             ring.fill()
-        y = sum_products(steps, factors, release, t.tokens, backend)
+        y = sum_products(steps, factors, release, t.tokens, t.overlap, backend)
 
         def store(y: Sums) -> None:
             store_transposed(y, out_gmem.at[0 if clustered else part, *own_outputs], packed is not None)

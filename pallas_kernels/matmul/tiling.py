@@ -26,6 +26,9 @@ class Tiling:
     split: int  # Blocks that share the inputs out.
     stages: int  # Slots of the pipeline.
     records: int  # In each slot.
+    overlap: bool = (
+        False  # Unpacking a slot starts before the last one's products end, at the cost of a stage.
+    )
 
 
 def kind_of(weight: Weight) -> Hashable:
@@ -91,7 +94,7 @@ def _fastest_on_hopper(tokens: int, tiles: int, depth: int, record: int, packed:
             continue
         records = 2 if packed and depth % 2 == 0 and slots >= 6 else 1
         stages = min(slots // records, 2 if split == 8 else 3 if resident * warpgroups * records > 4 else 4)
-        tiling = Tiling(width, warpgroups, split, stages, records)
+        tiling = Tiling(width, warpgroups, split, stages, records, overlap=packed and width >= 64)
         estimates[tiling] = _microseconds(tiling, cdiv(depth, split), turns, resident, slot)
     return min(estimates, key=estimates.__getitem__)
 

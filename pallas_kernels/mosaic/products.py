@@ -35,12 +35,13 @@ def sum_products(
     factors: Callable[[Index], Iterable[tuple[Array | Ref, Ref]]],
     release: Callable[[Index], None],
     columns: int,
+    overlap: bool,
     backend: Backend,
 ) -> Float32[Array, "64 columns"]:
     """The sum of `left @ right` over each step's pairs. `release(step)` follows a step's last read.
 
-    wgmma runs while a generator prepares the next pair, also from one step to the next. So there a
-    step is released during the next, and the last one never.
+    wgmma runs while a generator prepares the next pair; with `overlap`, from one step to the next too.
+    Then a step is released during the next, and the last one never.
     """
 
     def visit(step: Index, total: Array) -> Array:
@@ -49,19 +50,23 @@ def sum_products(
         release(step)
         return total
 
-    def overlap(accumulator: Ref) -> Array:
+    def run_wgmma(accumulator: Ref) -> Array:
         @pl.loop(0, steps)
         def _(step: Index) -> None:
             for count, (left, right) in enumerate(factors(step)):
                 plgpu.wgmma(accumulator, left, right)
-                plgpu.wgmma_wait(1)
-                if count == 0:
+                if overlap:
+                    plgpu.wgmma_wait(1)
+                if overlap and count == 0:
                     pl.when(step > 0)(lambda: release(step - 1))
+            if not overlap:
+                plgpu.wgmma_wait(0)
+                release(step)
 
         return accumulator[...]
 
     if backend == "hopper":
-        return pl.run_scoped(overlap, plgpu.ACC((WGMMA_ROWS, columns), jnp.float32))
+        return pl.run_scoped(run_wgmma, plgpu.ACC((WGMMA_ROWS, columns), jnp.float32))
     return lax.fori_loop(0, steps, visit, zeros(columns))
 
 

@@ -1,0 +1,56 @@
+"""Whole generations on the GPU kernels, judged by float32 XLA's logprobs for the tokens that they drew."""
+
+import jax
+import numpy as np
+import pytest
+
+import jaxllm
+
+SHAPE = {
+    "model_type": "qwen3",
+    "hidden_size": 512,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "head_dim": 64,
+    "intermediate_size": 1024,
+    "num_hidden_layers": 2,
+    "vocab_size": 1024,
+    "max_position_embeddings": 2048,
+}
+KEY, NEW_TOKENS = jax.random.key(0), 70
+PROMPTS = np.random.default_rng(0).integers(0, 1024, (2, 300))
+
+
+def through_the_engine(model, n):
+    llm = jaxllm.LLM(model, cache_tokens=16384, progress=False)
+    completions = llm.generate(PROMPTS.tolist(), n=n, max_tokens=NEW_TOKENS, ignore_eos=True, seed=0)
+    sequences = np.array([each.prompt_tokens + each.tokens for each in completions])
+    return sequences, np.array([each.logprobs for each in completions])
+
+
+def through_the_pure_function(model, n):
+    out = jaxllm.generate(model, PROMPTS, None, KEY, n=n, max_tokens=NEW_TOKENS, ignore_eos=True)
+    return np.asarray(out.sequences), np.asarray(out.logprobs)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kernels", ["hopper", "mma"])
+@pytest.mark.parametrize("n", [1, 16], ids=["split keys", "shared pages"])
+@pytest.mark.parametrize("generate", [through_the_engine, through_the_pure_function])
+def test_generation_is_as_exact_as_bfloat16_allows_and_repeats_its_bits(generate, n, kernels):
+    def errors_of(logprobs):
+        return np.abs(logprobs - forward_logprobs("float32"))
+
+    def forward_logprobs(dtype):
+        logits = jaxllm.forward(
+            jaxllm.init(SHAPE, KEY, quantize="int4", dtype=dtype, kernels="xla"), sequences
+        )
+        logprobs = np.asarray(jax.nn.log_softmax(logits))[:, -NEW_TOKENS - 1 : -1]
+        return np.take_along_axis(logprobs, sequences[:, -NEW_TOKENS:, None], -1)[..., 0]
+
+    model = jaxllm.init(SHAPE, KEY, quantize="int4", dtype="bfloat16", kernels=kernels)
+    sequences, logprobs = generate(model, n)
+    errors, xla_errors = errors_of(logprobs), errors_of(forward_logprobs("bfloat16"))
+    # The two round in different places, so their errors are two samples of the same noise.
+    assert errors.mean() < 1.5 * xla_errors.mean() and errors.max() < 3 * xla_errors.max()
+    np.testing.assert_array_equal(generate(model, n)[1], logprobs)
