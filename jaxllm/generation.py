@@ -6,16 +6,17 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float32, Int32, Key
 
 from jaxllm.cache import PAGE_SIZE, Pages, copy_pages, local_pages
-from jaxllm.inputs import check_count, integers, padded_prompts
+from jaxllm.inputs import check_count, check_key, integers, padded_prompts
 from jaxllm.model.parameters import Model
 from jaxllm.model.transformer import on_shards
-from jaxllm.sampling import PerRow, check_sampling, draw
+from jaxllm.sampling import PerRow, draw, traced_options
 from jaxllm.steps import append_rows
 
 PAD_ID = 0
@@ -45,7 +46,7 @@ def generate(
     top_k: PerRow | None = None,
     top_p: PerRow | None = None,
     min_p: PerRow | None = None,
-    stop_token_ids: Sequence[int] = (),
+    stop_token_ids: Sequence[int] | None = None,
     ignore_eos: bool = False,
     kv_dtype: str | None = None,
 ) -> Generation:
@@ -57,16 +58,16 @@ def generate(
     config = model.config
     check_count("max_tokens", max_tokens, config.max_len)
     check_count("n", n)
+    check_key(key)
     ids, counts = padded_prompts(tokens, lengths, config.vocab_size, None, shortest=1)
     if not isinstance(counts, jax.Array) and counts.max() + max_tokens > config.max_len:
         raise ValueError(
             f"prompt {counts.argmax()} has {counts.max()} tokens; with max_tokens={max_tokens} "
             f"that is more than the model's limit of {config.max_len}"
         )
-    options = (temperature, top_k, top_p, min_p)
-    check_sampling(ids.shape[0], *options)
+    options = traced_options(ids.shape[0], temperature, top_k, top_p, min_p)
     stops = None
-    if len(stop_token_ids):
+    if stop_token_ids is not None and np.shape(stop_token_ids) != (0,):
         stops = integers("stop_token_ids", stop_token_ids, (None,), 0, config.vocab_size - 1)
     eos = () if ignore_eos else config.eos_token_ids
     return _generate(model, ids, counts, key, options, stops, eos, max_tokens, n, kv_dtype)

@@ -15,11 +15,21 @@ def check_count(name: str, value: int, limit: int | None = None) -> None:
         raise ValueError(f"{name} is {value}, more than the model's limit of {limit}")
 
 
+def check_key(key: Any) -> None:
+    if not isinstance(key, jax.Array | np.ndarray):
+        raise ValueError(f"key must be a JAX random key, such as jax.random.key(0), not {key!r}")
+
+
+def on_device(value: Any) -> bool:
+    """Whether `value` is a JAX array, or a list with one in it."""
+    return any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value))
+
+
 def as_array(
     name: str, value: Any, shape: tuple[int | None, ...], kinds: str, broadcast: bool = False
 ) -> Any:
     """`value` with this shape, in which None is any size but 0, and one of these NumPy dtype kinds."""
-    if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value)):
+    if on_device(value):
         array: Any = jax.numpy.asarray(value)
     else:
         try:

@@ -10,6 +10,7 @@ from jax import lax
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, Key, UInt32
 
+from jaxllm.inputs import check_key, on_device
 from jaxllm.model.placement import with_auto_axes
 
 PerRow = ArrayLike | list[float] | list[int] | tuple[float, ...]
@@ -51,6 +52,15 @@ def check_sampling(
                 raise ValueError(f"{name} must be {expected}, got {value!r}")
 
 
+def traced_options(rows: int, *options: Any) -> tuple[Any, ...]:
+    """`check_sampling`'s options, checked. Host values get one type, or 0 and 0.7 would each compile."""
+    options = tuple(jnp.asarray(value) if on_device(value) else value for value in options)
+    check_sampling(rows, *options)
+    return tuple(
+        value if value is None or on_device(value) else np.full(rows, value, np.float32) for value in options
+    )
+
+
 def sample(
     logits: Float[Array, "B V"],
     key: Key[Array, ""],
@@ -68,8 +78,8 @@ def sample(
     """
     if logits.ndim != 2:
         raise ValueError(f"logits must have shape [batch, vocabulary], got {logits.shape}")
-    check_sampling(logits.shape[0], temperature, top_k, top_p, min_p)
-    return _sample(logits, key, temperature, top_k, top_p, min_p)
+    check_key(key)
+    return _sample(logits, key, *traced_options(logits.shape[0], temperature, top_k, top_p, min_p))
 
 
 @jax.jit

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from engine.tiny import no_compilation
 
 import jaxllm
 
@@ -39,9 +40,10 @@ def test_samples_have_the_logprobs_that_forward_gives_their_sequences(model):
 def test_a_row_stops_at_its_stop_token_and_is_padded(model):
     free = jaxllm.generate(model, PROMPTS, LENGTHS, KEY, temperature=np.ones(4), **OPTIONS)
     stop = int(free.tokens[5, 9])
-    out = jaxllm.generate(
-        model, PROMPTS, LENGTHS, KEY, temperature=np.ones(4), **OPTIONS | {"stop_token_ids": [stop]}
-    )
+    with no_compilation():
+        out = jaxllm.generate(
+            model, PROMPTS, LENGTHS, KEY, temperature=1, **OPTIONS | {"stop_token_ids": [stop]}
+        )
     count = free.tokens[5].tolist().index(stop) + 1
     assert (out.lengths[5], out.stopped[5]) == (count, True)
     assert out.tokens[5].tolist() == free.tokens[5, :count].tolist() + [0] * (70 - count)
@@ -60,6 +62,12 @@ def test_inside_a_jit_bad_rows_fail_alone_and_eos_stops(model):
     assert out.failed[:2].all() and not out.lengths[:2].any()
     assert out.stopped.tolist() == [False, False, True, True]
     np.testing.assert_array_equal(np.isin(out.tokens[2:], eos).argmax(1), out.lengths[2:] - 1)
+
+
+@pytest.mark.parametrize("arguments", [{"key": 0}, {"key": None}, {"stop_token_ids": 5}], ids=str)
+def test_a_bad_argument_is_named(model, arguments):
+    with pytest.raises(ValueError, match=f"{next(iter(arguments))} must"):
+        jaxllm.generate(model, PROMPTS, LENGTHS, **{"key": KEY} | arguments)
 
 
 def test_a_row_fails_at_the_models_limit_and_keeps_its_tokens(model):

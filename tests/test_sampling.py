@@ -2,6 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from engine.tiny import no_compilation
 from scipy import special, stats
 
 from jaxllm.sampling import best_tokens, draw, sample
@@ -110,8 +111,11 @@ def test_sample_is_the_same_inside_a_jit_and_with_filters_that_are_off():
     logits, key = jnp.tile(LOGITS, (3, 1)), jax.random.key(0)
     tokens = sample(logits, key, temperature=[0, 5.0, 5.0])
     assert tokens.dtype == jnp.int32 and tokens[0] == LOGITS.argmax() and tokens[1] != tokens[2]
-    inside = jax.jit(lambda t, k: sample(logits, key, temperature=t, top_k=k))(jnp.array([0, 5.0, 5.0]), 0)
+    inside = jax.jit(lambda t, k: sample(logits, key, temperature=[0, t, t], top_k=k))(5.0, 0)
     np.testing.assert_array_equal(inside, tokens)
+    with no_compilation():
+        for temperature in (0, 0.7, [0.7, 0, 1], np.arange(3)):
+            sample(logits, key, temperature=temperature)
 
 
 @pytest.mark.parametrize(
