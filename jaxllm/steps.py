@@ -99,7 +99,7 @@ def prefill(
         raise ValueError(
             f"prompt {counts.argmax()} has {counts.max()} tokens, but the cache's max_len is {cache.max_len}"
         )
-    return _append(model, cache, ids, counts, all_logits)
+    return _append(model, cache.pages, cache.replace(pages=()), ids, counts, all_logits)
 
 
 def decode(
@@ -110,14 +110,15 @@ def decode(
     mask = as_array("active", True if active is None else active, ids.shape, "b", broadcast=True)
     if isinstance(ids, np.ndarray) and isinstance(mask, np.ndarray):
         padded_prompts(ids[:, None], mask.astype(np.int32), model.config.vocab_size, None, shortest=0)
-    return _append(model, cache, ids, mask, False)
+    return _append(model, cache.pages, cache.replace(pages=()), ids, mask, False)
 
 
-@functools.partial(jax.jit, static_argnums=4, donate_argnums=1)
+@functools.partial(jax.jit, static_argnums=5, donate_argnums=1)
 def _append(
-    model: Model, cache: Cache, tokens: Array, counts: Array, all_logits: bool
+    model: Model, pages: Pages, cache: Cache, tokens: Array, counts: Array, all_logits: bool
 ) -> tuple[Array, Cache]:
-    if cache.placement != model.placement or len(cache.pages) != len(model.layers):
+    """The pages come apart, and only they are donated: callers keep `cache.lengths` to rewind to."""
+    if cache.placement != model.placement or len(pages) != len(model.layers):
         raise ValueError("the cache was made for another model, mesh or dtype")
 
     def run(
@@ -134,7 +135,7 @@ def _append(
     axis = model.placement.row_axis(tokens.shape[0])
     pool, rows = pages_spec(model.placement, axis), PartitionSpec(axis)
     logits, pages, lengths = on_shards(run, model, (pool, rows, rows, rows), (rows, pool, rows))(
-        cache.pages,
+        pages,
         cache.lengths,
         tokens.reshape(tokens.shape[0], -1).astype(jnp.int32),
         counts.astype(jnp.int32),

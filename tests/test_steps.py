@@ -52,8 +52,11 @@ def test_take_forks_and_truncate_rewinds(model):
     forked = cache.take([1, 0, 0]).truncate([48, 20, 9])
     logits, forked = jaxllm.decode(model, forked, TOKENS[[5, 20, 9]])
     assert_logits_after(logits, [6, 21, 10])
-    logits, _ = jaxllm.decode(model, cache, TOKENS[[20, 5, 1]])
-    assert_logits_after(logits, [21, 6, 2])
+    mark = cache.lengths
+    for _ in range(2):
+        logits, cache = jaxllm.decode(model, cache, TOKENS[[20, 5, 1]])
+        assert_logits_after(logits, [21, 6, 2])
+        cache = cache.truncate(mark)
 
 
 @pytest.mark.parametrize(("kv_heads", "kv_dtype"), [(1, None), (2, "int8")])
