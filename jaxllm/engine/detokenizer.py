@@ -8,7 +8,7 @@ Decode = Callable[[list[int], bool], str]
 """Token ids and whether to skip special tokens, to text."""
 
 _UNFINISHED = "\ufffd"  # What the first bytes of a character decode to.
-_PROMPT_CONTEXT = 4  # Tokens; enough for one character.
+_CHARACTER_TOKENS = 4  # The most that one character takes.
 
 
 class Detokenizer:
@@ -25,7 +25,11 @@ class Detokenizer:
         self._stops = sampling.stop or ()
         self._overlap = max(map(len, self._stops), default=1) - 1
         self._unread: list[int] = []
-        self._set_context(prompt[-_PROMPT_CONTEXT:])
+        # SentencePiece spoils a whole run of byte tokens if it starts inside a character.
+        for length in range(_CHARACTER_TOKENS, 2 * _CHARACTER_TOKENS):
+            self._set_context(prompt[-length:])
+            if self._context:
+                break
 
     @property
     def settled(self) -> int:

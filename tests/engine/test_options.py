@@ -163,7 +163,7 @@ def test_random_bytes_stream_to_their_full_decode(llm):
 
 
 def test_a_sentencepiece_vocabulary_keeps_its_spaces():
-    names = ["<s>", "▁Hello", "▁big", "▁world", "<0xC3>", "<0xA9>"]
+    names = ["<s>", "▁Hello", "▁big", "▁world", "<0xC3>", "<0xA9>", "<0x0A>"]
     backend = Tokenizer(models.BPE({name: index for index, name in enumerate(names)}, [], byte_fallback=True))
     backend.add_special_tokens(["<s>"])
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
@@ -172,6 +172,9 @@ def test_a_sentencepiece_vocabulary_keeps_its_spaces():
     for token in [2, 0, 3, 4, 5, 3]:
         detokenizer.add([token])
     assert "Hello" + detokenizer.text == "Hello big worldé world"
+    after_bytes = Detokenizer(backend.decode, [4, 5, 4, 5, 6], jaxllm.Sampling())
+    after_bytes.add([2])
+    assert after_bytes.text == " big"
 
 
 def test_chat_writes_one_bos_and_passes_tools_and_template_options(llm):
