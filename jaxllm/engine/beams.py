@@ -70,7 +70,7 @@ class Search:
                 logprobs=logprobs,
                 sampling_logprobs=[0.0] * len(tokens),
                 top_logprobs=None,
-                prompt_tokens=self.prompt,
+                prompt_tokens=list(self.prompt),
                 cached_tokens=self.reused or 0,
                 finish_reason="stop" if tokens[-1] in self.eos else "length",
                 stop_reason=None,

@@ -36,7 +36,8 @@ class Generations:
         limits = self._engine.limits
         limits.check_prompt(index, len(prompt), options.max_tokens)
         try:
-            options.check_token_ids(self._engine.vocab)
+            if not self.requests or options is not self.requests[-1].sampling:  # A bias can be long.
+                options.check_token_ids(self._engine.vocab)
         except ValueError as error:
             raise ValueError(f"prompt {index}: {error}") from None
         if options.stop and self._decode is None:
@@ -100,7 +101,7 @@ class Generations:
             logprobs=request.logprobs,
             sampling_logprobs=request.sampling_logprobs,
             top_logprobs=request.top_logprobs if request.top_count else None,
-            prompt_tokens=request.prompt,
+            prompt_tokens=list(request.prompt),  # The prompt's other samples may still be reading it.
             cached_tokens=request.reused or 0,
             finish_reason=request.finish_reason,
             stop_reason=request.stop_reason,

@@ -88,6 +88,8 @@ def test_samples_share_one_prefill_and_its_pages(length):
     tiny.assert_right(completions, greedy=False)
     assert len({tuple(completion.tokens) for completion in completions}) == 4
     assert llm.stats.tokens_prefilled == length
+    completions[0].prompt_tokens.extend(completions[0].tokens)
+    assert len(completions[1].prompt_tokens) == length
 
 
 def test_seeded_draws_do_not_depend_on_the_company():
