@@ -1,5 +1,6 @@
 """`LLM`: text in and text out, through the engine."""
 
+import inspect
 import os
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
@@ -7,6 +8,7 @@ from typing import Any
 
 import numpy as np
 from jaxtyping import Float32
+from tqdm.auto import tqdm
 
 from jaxllm.cache import PAGE_SIZE
 from jaxllm.checkpoint.loading import load
@@ -14,7 +16,7 @@ from jaxllm.engine.beams import Search, run_searches
 from jaxllm.engine.core import Engine, Stats
 from jaxllm.engine.generations import Generations
 from jaxllm.engine.limits import EngineOptions, Limits
-from jaxllm.engine.options import Sampling, check_integer, check_number
+from jaxllm.engine.options import Sampling, check_integer, check_names, check_number
 from jaxllm.engine.request import Scoring
 from jaxllm.engine.results import Completion, Piece
 from jaxllm.model.parameters import Model
@@ -64,6 +66,9 @@ class LLM:
             kv_dtype=kv_dtype,
             prefix_cache=prefix_cache,
         )
+        check_names("LLM", load_options, [*_keywords(LLM), *_keywords(load)])
+        # Before the weights, which can take minutes.
+        self.tokenizer = None if tokenizer is None else load_tokenizer(tokenizer)
         if isinstance(source, Model):
             if load_options:
                 raise ValueError(
@@ -74,8 +79,7 @@ class LLM:
             model = load(source, **load_options)
             folder = model.config.origin.folder if model.config.origin else None
             if tokenizer is None and folder and has_tokenizer(folder):
-                tokenizer = folder
-        self.tokenizer = None if tokenizer is None else load_tokenizer(tokenizer)
+                self.tokenizer = load_tokenizer(folder)
         self.progress = progress
         self._decode = None if self.tokenizer is None else self.tokenizer.backend_tokenizer.decode
         self._vocab_size = drawable = model.config.vocab_size
@@ -222,9 +226,12 @@ class LLM:
         if total < 2 or not self.progress:
             yield lambda finished: None
             return
-        from tqdm.auto import tqdm  # Its import looks for a notebook, and may warn about widgets.
-
         with tqdm(
             total=total, unit=" sequences", delay=_PROGRESS_AFTER_SECONDS, miniters=0, smoothing=0
         ) as bar:
             yield bar.update
+
+
+def _keywords(function: Callable) -> list[str]:
+    parameters = inspect.signature(function).parameters.values()
+    return [parameter.name for parameter in parameters if parameter.kind == parameter.KEYWORD_ONLY]

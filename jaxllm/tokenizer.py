@@ -117,6 +117,8 @@ def _checked_ids(index: int, prompt: Any, vocab_size: int) -> list[int]:
         raise ValueError(f"prompt {index} is empty")
     if ids.ndim != 1 or ids.dtype.kind not in "iu":
         hint = "; one prompt of ids is written [[1, 2, 3]]" if ids.dtype.kind in "iu" else ""
+        if isinstance(prompt, Mapping) or is_conversation(prompt):
+            hint = "; messages go to chat()"
         raise ValueError(f"prompt {index} must be a string or a list of token ids{hint}")
     if ids.min() < 0 or ids.max() >= vocab_size:
         wrong = ids[(ids < 0) | (ids >= vocab_size)][0]

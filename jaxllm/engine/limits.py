@@ -52,10 +52,11 @@ class Limits:
 
     def check_prompt(self, index: int, length: int, new: int) -> None:
         """Refuses a prompt that leaves no room for a new token, or that could outgrow the whole pool."""
+        needed, held = min(length + new, self.max_len), self.pages * self.page_size
         if length + min(new, 1) > self.max_len:
             room = ", which must leave room for a new one" if new else ""
-            raise ValueError(f"prompt {index} has {length} tokens, but max_len is {self.max_len}{room}")
-        needed, held = min(length + new, self.max_len), self.pages * self.page_size
+            why = "; that is all the cache holds, see cache_tokens" if held == self.max_len else ""
+            raise ValueError(f"prompt {index} has {length} tokens, but max_len is {self.max_len}{room}{why}")
         if needed > held:
             raise ValueError(
                 f"prompt {index} and its completion need {needed} tokens, but the cache holds {held}; "

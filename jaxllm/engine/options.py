@@ -26,6 +26,12 @@ def check_number(name: str, value: Any, low: float, high: float) -> None:
         raise ValueError(f"{name} must be {bounds}, got {value!r}")
 
 
+def check_names(kind: str, given: Iterable[str], known: Sequence[str]) -> None:
+    for name in given:
+        if name not in known:
+            raise ValueError(f"unknown {kind} option {name!r}; the options are {', '.join(known)}")
+
+
 class Features(enum.IntEnum):
     """What a compiled draw can do, with all below it. A branch on the device would stall on the host."""
 
@@ -119,10 +125,7 @@ def sampling_per_prompt(
     count: int, sampling: Sampling | Sequence[Sampling] | None, keywords: Mapping[str, Any]
 ) -> list[Sampling]:
     """One `Sampling` for each of `count` prompts. Keywords override the fields of `sampling`."""
-    known = [field.name for field in dataclasses.fields(Sampling)]
-    for name in keywords:
-        if name not in known:
-            raise ValueError(f"unknown sampling option {name!r}; the options are {', '.join(known)}")
+    check_names("sampling", keywords, [field.name for field in dataclasses.fields(Sampling)])
     if sampling is None:
         return [Sampling(**keywords)] * count
     if isinstance(sampling, Sampling):

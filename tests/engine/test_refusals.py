@@ -89,9 +89,18 @@ def test_a_bad_engine_option_is_named(options):
         tiny.engine(**options)
 
 
+def test_options_and_the_tokenizer_are_checked_before_the_model_is_loaded():
+    with pytest.raises(ValueError, match=r"unknown LLM option 'max_model_len'.* max_len, .* quantize"):
+        jaxllm.LLM("./absent", max_model_len=64)
+    with pytest.raises(ValueError, match="tokenizer must be"):
+        jaxllm.LLM("./absent", tokenizer=5)
+
+
 def test_text_and_chat_need_a_tokenizer(tmp_path):
     with pytest.raises(ValueError, match="prompt 0 is text, but there is no tokenizer"):
         tiny.engine(tiny.CHECKPOINT).generate("hello")
+    with pytest.raises(ValueError, match="messages go to chat"):
+        tiny.engine().generate([{"role": "user", "content": "hello"}])
     with pytest.raises(ValueError, match="chat template"):
         tiny.engine().chat([{"role": "user", "content": "hello"}])
     with pytest.raises(ValueError, match="conversation 0 must be a list"):
@@ -119,7 +128,8 @@ def test_a_request_that_can_never_fit_is_refused_and_one_that_just_fits_runs():
     completions = llm.generate(prompts, max_tokens=PAGE + 2, n=3, ignore_eos=True)
     tiny.assert_right(completions, greedy=False)
     assert [len(completion.tokens) for completion in completions] == [PAGE + 2] * 3
-    assert tiny.engine(cache_tokens=4 * PAGE, max_len=None).limits.max_len == 4 * PAGE
+    with pytest.raises(ValueError, match=f"max_len is {4 * PAGE}.* cache_tokens"):
+        tiny.engine(cache_tokens=4 * PAGE, max_len=None).generate(tiny.prompts(4 * PAGE))
 
 
 def test_logits_that_are_not_finite_fail_only_their_own_call():
