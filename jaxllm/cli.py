@@ -1,6 +1,7 @@
 """The `jaxllm` command."""
 
 import dataclasses
+import io
 import json
 import os
 import re
@@ -8,7 +9,7 @@ import sys
 import tomllib
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TextIO, cast
 
 import click
 import jax
@@ -20,6 +21,7 @@ from jaxllm.llm import LLM
 from jaxllm.model.placement import make_mesh
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_ENCODING = "utf-8-sig"
 
 
 def _read_config(context: click.Context, _: click.Parameter, file: BinaryIO | None) -> None:
@@ -27,20 +29,29 @@ def _read_config(context: click.Context, _: click.Parameter, file: BinaryIO | No
     if file is None:
         return
     try:
-        settings = {key.replace("-", "_"): value for key, value in tomllib.load(file).items()}
+        settings = tomllib.loads(file.read().decode(_ENCODING))
     except ValueError as error:
-        raise click.BadParameter(f"{file.name} is not TOML: {error}") from error
-    known = {parameter.name: parameter for command in main.commands.values() for parameter in command.params}
+        raise click.BadParameter(f"{file.name} is not TOML in UTF-8: {error}") from error
+    flags = {
+        flag: each for command in main.commands.values() for each in command.params for flag in each.opts
+    }
+    context.default_map = {}
     for key, value in settings.items():
-        if key not in known:
+        if not (option := flags.get(f"--{key.replace('_', '-')}")):
             raise click.BadParameter(f"{file.name} has the unknown option {key!r}")
         if isinstance(value, dict):
-            settings[key] = value = [f"{name}={entry}" for name, entry in value.items()]
-        if known[key].multiple:
-            settings[key] = [str(each) for each in (value if isinstance(value, list) else [value])]
-        else:
-            settings[key] = str(value)  # Parsed like a flag, so that 1.5 is not cut to an integer.
-    context.default_map = settings
+            value = [f"{name}={entry}" for name, entry in value.items()]
+        if isinstance(value, list) and not option.multiple:
+            raise click.BadParameter(f"{key} in {file.name} must be one value, not a list or a table")
+        # Parsed like flags, so that 1.5 is not cut to an integer.
+        texts = [str(each) for each in (value if isinstance(value, list) else [value])]
+        context.default_map[str(option.name)] = texts if option.multiple else texts[0]
+
+
+def _standard_input() -> TextIO:
+    """A byte order mark or a carriage return would otherwise become tokens of the prompt."""
+    cast(io.TextIOWrapper, sys.stdin).reconfigure(encoding=_ENCODING, newline=None)
+    return sys.stdin
 
 
 def _parse_mesh(text: str) -> Any:
@@ -77,7 +88,7 @@ _engine_options = _options(
     ),
     click.option("--mesh", type=_parse_mesh, metavar="auto|DATAxMODEL", help="Default: one device."),
     click.option("--dtype", help="bfloat16, float16 or float32."),
-    click.option("--quantize", help="int4 rounds float weights as they are loaded."),
+    click.option("--quantize", help="int4 or int8 rounds float weights as they are loaded."),
     click.option("--group-size", type=int, help="Inputs that share a scale, with --quantize."),
     click.option("--kernels", help="auto, hopper, mma, tpu or xla; see `jaxllm info`."),
     click.option("--max-len", type=int, help="Tokens in a prompt and its completion."),
@@ -167,7 +178,7 @@ def main() -> None:
 @click.option("--top-logprobs", type=int, help="How many alternatives --json gives for each token.")
 def generate(prompt: str, chat: bool, ids: bool, as_json: bool, model: str, **options: Any) -> None:
     """Continue PROMPT; '-' reads it from standard input."""
-    prompt = sys.stdin.read() if prompt == "-" else prompt
+    prompt = _standard_input().read() if prompt == "-" else prompt
     if ids and (chat or not re.fullmatch(r"[\d\s,]*", prompt)):
         raise click.UsageError("with --ids, PROMPT must be whole numbers, and --chat cannot be given")
     given: Any = [{"role": "user", "content": prompt}] if chat else prompt
@@ -193,9 +204,10 @@ def chat(system: str | None, model: str, **options: Any) -> None:
     """Talk to the model, a line at a time. Ctrl-C stops a reply; Ctrl-D leaves."""
     llm, sampling = _open(model, options)
     messages = [{"role": "system", "content": system}] if system else []
+    lines = _standard_input()
     while True:
         click.echo("> ", nl=False, err=True)
-        if not (line := sys.stdin.readline()):
+        if not (line := lines.readline()):
             click.echo(err=True)
             return
         if not line.strip():

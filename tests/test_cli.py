@@ -68,6 +68,15 @@ def test_generate_streams_text_and_flags_override_the_config(run, folder, tmp_pa
     ] * 2
 
 
+def test_a_config_and_a_prompt_saved_on_windows(run, folder, tmp_path):
+    config = tmp_path / "options.toml"
+    config.write_text(f"model = '{folder}'\njson = true\nmax_tokens = 1\n", "utf-8-sig", newline="\r\n")
+    result = run("generate", "-", "--config", config, *SIZES, input="a\r\nb".encode("utf-8-sig"))
+    assert json.loads(result.stdout)["prompt_tokens"] == [1, *b"a\nb"]
+    config.write_text("system = ['a', 'b']")
+    assert "must be one value" in run("chat", "--config", config).stderr
+
+
 def test_chat_remembers_its_turns(run, folder):
     llm = tiny.engine(tokenizer=tiny.tokenizer())
     messages, expected = [{"role": "system", "content": "be brief"}], ""
