@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from jaxllm.checkpoint import qwen_tokenizer
 from jaxllm.checkpoint.hub import HUB_ID
 
 Prompt = str | Sequence[int] | np.ndarray
 Conversation = Sequence[Mapping[str, Any]]
 
-_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", qwen_tokenizer.VOCABULARY)
 
 
 def has_tokenizer(folder: Path) -> bool:
@@ -30,6 +31,8 @@ def load_tokenizer(tokenizer: Any) -> Any:
         from transformers import AutoTokenizer  # Seconds to import, and not needed for token ids.
 
         try:
+            if (path / qwen_tokenizer.VOCABULARY).exists() and not (path / "tokenizer.json").exists():
+                return qwen_tokenizer.load_qwen_tokenizer(path)
             tokenizer = AutoTokenizer.from_pretrained(str(path), trust_remote_code=False)
         except Exception as error:  # The tokenizers library raises plain Exceptions.
             raise ValueError(f"cannot load the tokenizer of {path}: {error}") from error
