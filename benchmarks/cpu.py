@@ -15,7 +15,7 @@ import transformers
 
 import jaxllm
 
-BATCHES, PROMPT_TOKENS, SHORT, LONG = (1, 8), 64, 4, 68
+BATCHES, PROMPT_TOKENS, SHORT, LONG = (1, 8), 64, 4, 36
 
 
 def milliseconds_a_step(generate, batch):

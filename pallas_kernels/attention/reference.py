@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int32
 
 from pallas_kernels.attention.batch import RaggedBatch, Tiles, most_tiles, plan_tiles
 from pallas_kernels.attention.pages import KVPages
@@ -19,6 +19,16 @@ MASKED = -1e30  # Finite, so that a row with no visible key yet subtracts no inf
 
 def _contract(subscripts: str, a: Array, b: Array) -> Array:
     return jnp.einsum(subscripts, a, b, precision=precision_for(a.dtype), preferred_element_type=jnp.float32)
+
+
+def _read(pages: KVPages, ids: Int32[Array, " ids"], half: int) -> Float[Array, "kv_heads keys dim"]:
+    """These pages' keys or values, gathered straight into the order of the products."""
+    _, kv_heads, _, _, dim = pages.entries.shape
+    index = ids, jnp.arange(kv_heads)[:, None], half
+    entries = pages.entries.at[index].get(mode="clip")
+    if pages.scales is not None:
+        entries = entries * pages.scales.at[index].get(mode="clip")[..., None]
+    return entries.reshape(kv_heads, -1, dim)
 
 
 def paged_attention(
@@ -40,10 +50,7 @@ def paged_attention(
             out, peak, total = state
             columns = block * block_pages + jnp.arange(block_pages)
             ids = batch.page_table.at[tile.sequence, columns].get(mode="clip")
-            entries = pages.entries.at[ids].get(mode="clip")
-            if pages.scales is not None:
-                entries = entries * pages.scales.at[ids].get(mode="clip")[..., None]
-            keys, values = entries.astype(q.dtype).transpose(2, 1, 0, 3, 4).reshape(2, kv_heads, -1, dim)
+            keys, values = (_read(pages, ids, half).astype(q.dtype) for half in range(2))
             positions = block * block_keys + jnp.arange(block_keys)
             # A weight of zero does not hide a NaN left in an unused slot.
             values = jnp.where((positions < end)[:, None], values, 0)
