@@ -15,10 +15,13 @@ import click
 import jax
 
 from jaxllm import report
+from jaxllm.checkpoint.loading import load
+from jaxllm.checkpoint.saving import FORMATS, check_target, save
 from jaxllm.engine.options import Sampling
 from jaxllm.engine.results import Piece
 from jaxllm.llm import LLM
 from jaxllm.model.placement import make_mesh
+from jaxllm.quantization import quantizing
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _ENCODING = "utf-8-sig"
@@ -77,7 +80,7 @@ def _options(*options: Callable) -> Callable:
 
 
 # No default is repeated here: an option that is not given is None, and is not passed on.
-_engine_options = _options(
+_load_options = _options(
     click.option(
         "--config",
         type=click.File("rb"),
@@ -90,6 +93,10 @@ _engine_options = _options(
     click.option("--dtype", help="bfloat16, float16 or float32."),
     click.option("--quantize", help="int4 or int8 rounds float weights as they are loaded."),
     click.option("--group-size", type=int, help="Inputs that share a scale, with --quantize."),
+)
+
+_engine_options = _options(
+    _load_options,
     click.option("--kernels", help="auto, hopper, mma, tpu or xla; see `jaxllm info`."),
     click.option("--max-len", type=int, help="Tokens in a prompt and its completion."),
     click.option("--max-batch", type=int, help="Sequences in a step."),
@@ -100,10 +107,14 @@ _engine_options = _options(
     click.option("--prefix-cache/--no-prefix-cache", default=None, help="Reuse computed prefixes."),
 )
 
-_text_options = _options(
+_source_options = _options(
     click.option("--model", default=DEFAULT_MODEL, show_default=True, help="A hub id or a folder."),
     click.option("--revision", help="A branch, tag or commit on the hub."),
     click.option("--tokenizer", help="A hub id or a folder, if not the model's."),
+)
+
+_text_options = _options(
+    _source_options,
     _engine_options,
     click.option("--max-tokens", type=int, help=f"Default: {Sampling.max_tokens}."),
     click.option("--min-tokens", type=int),
@@ -152,7 +163,7 @@ class _Commands(click.Group):
     def invoke(self, context: click.Context) -> Any:
         try:
             return super().invoke(context)
-        except (ValueError, FileNotFoundError, FloatingPointError) as error:
+        except (ValueError, FileNotFoundError, FileExistsError, FloatingPointError) as error:
             raise click.ClickException(str(error)) from error
 
 
@@ -219,6 +230,38 @@ def chat(system: str | None, model: str, **options: Any) -> None:
             click.echo("\n[stopped; this turn is forgotten]", err=True)
         else:
             messages = [*asked, {"role": "assistant", "content": reply}]
+
+
+@main.command()
+@click.argument("folder")
+@_source_options
+@_load_options
+@click.option("--calibration", type=click.File(encoding=_ENCODING), help="A text file, for AWQ.")
+@click.option("--head", is_flag=True, help="Quantise the head too.")
+@click.option("--format", type=click.Choice(FORMATS), default=FORMATS[0], show_default=True)
+@click.option("--overwrite", is_flag=True, help="Replace a checkpoint in FOLDER.")
+def quantize(
+    folder: str,
+    model: str,
+    tokenizer: str | None,
+    calibration: TextIO | None,
+    head: bool,
+    format: str,
+    overwrite: bool,
+    **options: Any,
+) -> None:
+    """Save the model to FOLDER in int4, or as --quantize says."""
+    check_target(folder, overwrite)  # Before the work, which can take hours.
+    text = calibration.read() if calibration else None
+    to, group_size = options.pop("quantize") or "int4", options.pop("group_size")
+    if text is None:  # The float model is then never held.
+        options |= {"quantize": to, "group_size": group_size}
+    weights = load(model, **options)
+    if text is not None or head:
+        weights = quantizing.quantize(
+            weights, to, text, group_size=group_size, head=head, tokenizer=tokenizer
+        )
+    save(weights, folder, format=format, tokenizer=tokenizer, overwrite=overwrite)
 
 
 @main.command()

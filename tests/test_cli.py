@@ -89,6 +89,16 @@ def test_chat_remembers_its_turns(run, folder):
     assert run("chat", *options, input="one\n\ntwo\n").stdout_bytes == expected.encode()
 
 
+def test_quantize_saves_a_checkpoint_and_keeps_it(run, folder, tmp_path):
+    arguments = ["quantize", tmp_path / "out", "--model", folder, "--group-size=32", "--format=hf"]
+    assert run(*arguments).exit_code == 0
+    saved = json.loads((tmp_path / "out" / "config.json").read_text())["quantization_config"]
+    assert (saved["bits"], saved["group_size"]) == (4, 32)
+    assert (tmp_path / "out" / "tokenizer.json").exists()
+    assert "overwrite" in run(*arguments).stderr
+    assert "calibration has" in run(*arguments, "--overwrite", "--calibration=-", input="too short").stderr
+
+
 @pytest.mark.parametrize(
     "arguments, cause",
     [
