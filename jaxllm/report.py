@@ -12,6 +12,7 @@ from jaxllm.checkpoint.configuration import ConfigSource, named_shapes, read_con
 from jaxllm.checkpoint.footprint import check_fits, stored_rounding, weight_bytes
 from jaxllm.checkpoint.hub import locate
 from jaxllm.engine.limits import EngineOptions, Limits
+from jaxllm.engine.options import check_names
 from jaxllm.model.devices import device_memory
 from jaxllm.model.parameters import describe
 from jaxllm.model.placement import place
@@ -73,6 +74,7 @@ def info(
 
     No weights are downloaded or read.
     """
+    check_names("engine", engine_options, [field.name for field in dataclasses.fields(EngineOptions)])
     options, rounding = EngineOptions(**engine_options), choose_rounding(quantize, group_size)
     if isinstance(source, str) and source not in named_shapes() and not Path(source).expanduser().exists():
         source = locate(source, revision, weights=False)

@@ -62,6 +62,11 @@ def test_info_reports_a_problem_and_fetches_no_weights(hub_requests):
     assert not [pattern for pattern in hub_requests if pattern.endswith(".safetensors")]
 
 
+def test_an_unknown_option_is_named():
+    with pytest.raises(ValueError, match="unknown engine option 'max_model_len'"):
+        jaxllm.info("qwen3-8b", max_model_len=64)
+
+
 def test_the_command_says_why_the_kernels_were_chosen(monkeypatch):
     monkeypatch.setattr(main, "callback", None)  # It would turn on the compilation cache.
     arguments = ["info", "--model=qwen2.5-7b", "--quantize=int4", "--dtype=float32"]
