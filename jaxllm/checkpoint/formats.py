@@ -142,8 +142,11 @@ class CompressedTensors:
 
     def __init__(self, q: Settings) -> None:
         name = "compressed-tensors"
-        for key in ("kv_cache_scheme", "sparsity_config", "transform_config"):
+        for key in ("kv_cache_scheme", "transform_config"):
             _require(name, key, q.get(key) or None, None)
+        # "dense" only records how many weights happen to be zero.
+        sparsity = (q.get("sparsity_config") or {}).get("format", "dense")
+        _require(name, "sparsity_config.format", sparsity, "dense")
         self.schemes = []
         for group in (q.get("config_groups") or {}).values():
             weights = group.get("weights") or {}

@@ -86,6 +86,11 @@ def test_compressed_tensors_with_unpacked_zero_points():
     assert_same_weights(load(CT, tensors), load(CT))
 
 
+def test_compressed_tensors_that_only_notes_its_share_of_zeros():
+    sparsity = {"format": "dense", "global_sparsity": 0.14, "sparsity_structure": "unstructured"}
+    assert_same_weights(load(CT, sparsity_config=sparsity), load(CT))
+
+
 def test_compressed_tensors_in_act_order():
     tensors = tensors_of(ACT_ORDER)
     for module in [name.removesuffix(".qweight") for name in tensors if name.endswith(".qweight")]:
@@ -187,6 +192,7 @@ def scheme(**changes):
         (CT, scheme(weights={"strategy": "block"}), "strategy='block'"),
         (CT, scheme(weights={"actorder": "group"}), "no tensor .*weight_g_idx"),
         (CT, {"transform_config": {"config_groups": {"u": {}}}}, "transform_config"),
+        (CT, {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24-bitmask"),
     ],
 )
 def test_other_formats_are_refused_by_name(name, quantization, message):
