@@ -66,7 +66,7 @@ def save(
     except BaseException:
         shutil.rmtree(partial, ignore_errors=True)
         raise
-    _on_first_host(lambda: _replace(target, partial))
+    _on_first_host(lambda: _replace(target, partial, overwrite))
 
 
 def check_target(path: str | os.PathLike, overwrite: bool) -> Path:
@@ -113,7 +113,7 @@ def _companions(model: Model, tokenizer: str | os.PathLike | None) -> dict[Path,
     return files | {Path(file.name): file for file in (home.glob(GENERATION_CONFIG) if home else ())}
 
 
-def _replace(target: Path, finished: Path) -> None:
+def _replace(target: Path, finished: Path, overwrite: bool) -> None:
     """The old checkpoint is removed only once the new one is on the disk and in its place."""
     for path in (*finished.rglob("*"), finished):
         descriptor = os.open(path, os.O_RDONLY)
@@ -121,6 +121,10 @@ def _replace(target: Path, finished: Path) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+    try:
+        check_target(target, overwrite)  # Again, since writing can take minutes.
+    except FileExistsError as error:
+        raise FileExistsError(f"{error}; the new checkpoint is in {finished}") from None
     previous = target.with_name(f"{target.name}.jaxllm-previous")
     if target.exists():
         shutil.rmtree(previous, ignore_errors=True)

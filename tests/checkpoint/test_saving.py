@@ -171,6 +171,20 @@ def test_a_save_that_fails_leaves_nothing(tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_a_file_that_appears_during_a_save_is_kept(overwrite, tmp_path, monkeypatch):
+    def write_weights(*_):
+        (tmp_path / "out").mkdir()
+        (tmp_path / "out/notes.txt").write_text("mine")
+        return {}
+
+    monkeypatch.setattr(native, "write_weights", write_weights)
+    with pytest.raises(FileExistsError, match=r"new checkpoint is in .*out\.jaxllm-partial"):
+        jaxllm.save(load(CHECKPOINTS / "qwen3"), tmp_path / "out", overwrite=overwrite)
+    assert (tmp_path / "out/notes.txt").read_text() == "mine"
+    assert (tmp_path / "out.jaxllm-partial" / files.MANIFEST).exists()
+
+
 @pytest.mark.parametrize(
     ("file", "changes", "message"),
     [
