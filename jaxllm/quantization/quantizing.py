@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -73,6 +74,8 @@ def _rows(
     calibration: str | Sequence[Prompt], tokenizer: Any, config: Config
 ) -> Int32[np.ndarray, "rows length"]:
     """All the text, joined and cut into equal rows, of which an even sample is kept."""
+    if isinstance(calibration, os.PathLike):
+        raise ValueError("calibration is the text itself, not a file: pass its read_text()")
     prompts: list[Any] = [calibration] if isinstance(calibration, str) else list(calibration)
     prompts = [prompt for prompt in prompts if not isinstance(prompt, str) or prompt]
     if any(isinstance(prompt, str) for prompt in prompts):
