@@ -56,14 +56,22 @@ class Tensor:
     shape: tuple[int, ...]
     dtype: np.dtype
     read_rows: Callable[[int, int], np.ndarray]
+    on_device: bool = False  # Reading any row then fetches them all.
 
     @classmethod
     def of(cls, array: Any) -> "Tensor":
         """Reading copies, so the model shares no memory with `array`."""
-        return cls(tuple(array.shape), array.dtype, lambda start, stop: np.array(to_host(array)[start:stop]))
+        return cls(
+            tuple(array.shape),
+            array.dtype,
+            lambda start, stop: np.array(to_host(array)[start:stop]),
+            isinstance(array, jax.Array),
+        )
 
     def blocks(self) -> list[tuple[int, int]]:
-        """Ranges of rows, each of at most BLOCK_BYTES."""
+        """Ranges of rows, each of at most BLOCK_BYTES if they can be read apart."""
+        if self.on_device:
+            return [(0, self.shape[0])]
         rows, fit = self.shape[0], max(BLOCK_BYTES // (math.prod(self.shape[1:]) * self.dtype.itemsize), 1)
         step = rows if rows <= fit else 2 ** int(math.log2(fit))  # A power of two divides over the devices.
         return [(start, min(start + step, rows)) for start in range(0, rows, step)]
