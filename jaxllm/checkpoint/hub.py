@@ -23,6 +23,8 @@ HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 def locate(source: str | os.PathLike, revision: str | None = None, *, weights: bool = True) -> Path:
     """The local folder of a checkpoint and its tokenizer. From the hub, only what is needed is fetched."""
+    if not isinstance(source, str | os.PathLike):
+        raise ValueError(f"expected a hub id or a folder, not {type(source).__name__}")
     path = Path(source).expanduser()
     if path.is_dir():
         if revision is not None:
@@ -34,6 +36,8 @@ def locate(source: str | os.PathLike, revision: str | None = None, *, weights: b
         raise FileNotFoundError(f"there is no folder {source}")
 
     folder = _download(source, revision, (*CONFIG_FILES, *TOKENIZER_FILES, INDEX, MANIFEST))
+    if not folder.exists():
+        raise ValueError(f"{source} has neither a config.json nor a tokenizer; GGUF files are not read")
     return fetch_weights(source, folder) if weights else folder
 
 
