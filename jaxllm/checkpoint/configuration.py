@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from jaxllm.checkpoint.eos import eos_ids, with_eos_ids_of
 from jaxllm.checkpoint.families import FAMILIES, Family, Settings
 from jaxllm.checkpoint.files import read_json
 from jaxllm.checkpoint.frequencies import longest_sequence, make_rope, rope_parameters
@@ -66,16 +67,13 @@ def read_config(source: ConfigSource) -> Config:
         return _to_config(read_json(path), path.parent.absolute())
     if not (path / "config.json").exists():
         raise FileNotFoundError(f"{path} has no config.json")
-    settings = read_json(path / "config.json")
-    if (generation := path / "generation_config.json").exists():
-        ids = tuple(dict.fromkeys(_eos_ids(settings) + _eos_ids(read_json(generation))))
-        if ids != _eos_ids(settings):
-            settings["eos_token_id"] = list(ids)
-    return _to_config(settings, path.absolute())
+    return _to_config(with_eos_ids_of(path, read_json(path / "config.json")), path.absolute())
 
 
 def _to_config(settings: Settings, folder: Path | None) -> Config:
     settings = _text_model(settings)
+    if "model_type" not in settings and settings.get("architectures") == ["MiniCPMForCausalLM"]:
+        settings = settings | {"model_type": "minicpm"}  # Early releases leave it to their own code.
     name = settings.get("model_type")
     if not isinstance(name, str) or name not in FAMILIES:
         raise ValueError(
@@ -97,7 +95,7 @@ def _to_config(settings: Settings, folder: Path | None) -> Config:
             max_len=longest_sequence(rope_parameters(s, "full_attention"), s["max_position_embeddings"]),
             norm_eps=s["rms_norm_eps"],
             tied_head=bool(s["tie_word_embeddings"]),
-            eos_token_ids=tuple(dict.fromkeys(_eos_ids(s) + own_eos)),
+            eos_token_ids=eos_ids(s, {"eos_token_id": own_eos}),
             origin=Origin(settings, folder),
             **family.model(s),
         )
@@ -114,7 +112,7 @@ def _text_model(settings: Settings) -> Settings:
         "model_type": "gemma3_text",
         "architectures": ["Gemma3ForCausalLM"],
     }
-    eos = list(dict.fromkeys(_eos_ids(settings) + _eos_ids(text)))
+    eos = list(eos_ids(settings, text))
     outer = ("quantization_config", "dtype", "torch_dtype", "tie_word_embeddings")
     return text | {key: settings[key] for key in outer if key in settings} | {"eos_token_id": eos}
 
@@ -166,11 +164,3 @@ def _layer(s: Settings, family: Family, index: int) -> LayerConfig:
         traits["mlp_size"] = s["intermediate_size"]
     traits["activation"] = ACTIVATIONS[s["hidden_act"]]
     return LayerConfig(heads, kv_heads, head_dim, scoring=scoring, **traits)
-
-
-def _eos_ids(settings: Settings) -> tuple[int, ...]:
-    given = settings.get("eos_token_id")
-    ids = () if given is None else tuple(given) if isinstance(given, list | tuple) else (given,)
-    if not all(isinstance(token, int) for token in ids):
-        raise ValueError(f"eos_token_id must be an integer or a list of them, not {given!r}")
-    return ids

@@ -14,7 +14,7 @@ Frequencies = Float64[np.ndarray, " pairs"]
 
 TRAINED_LEN = "original_max_position_embeddings"
 WORDS = {"rope_type", "type", "truncate", "finetuned", "short_factor", "long_factor"}
-NUMBERS = {"rope_theta", "partial_rotary_factor", TRAINED_LEN, "factor", "attention_factor"}
+NUMBERS = {"rope_theta", "partial_rotary_factor", TRAINED_LEN, "factor", "attention_factor", "attn_factor"}
 NUMBERS |= {"low_freq_factor", "high_freq_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim"}
 
 
@@ -32,7 +32,7 @@ def rope_parameters(s: Settings, layer_type: str) -> Settings:
         if given.keys() & {"full_attention", "sliding_attention"}:
             given = given.get(layer_type) or {}
         p |= ({"rope_type": given["type"]} if "type" in given else {}) | given
-    if s["model_type"] == "phi3" and p.get("rope_type") in ("su", "yarn"):
+    if p.get("rope_type") == "su" or (s["model_type"], p.get("rope_type")) == ("phi3", "yarn"):
         p["rope_type"] = "longrope"
     p[TRAINED_LEN] = s.get(TRAINED_LEN) or p.get(TRAINED_LEN) or s["max_position_embeddings"]
     return p
@@ -44,7 +44,7 @@ def make_rope(given: Settings, head_dim: int, max_len: int) -> Rope:
     if kind not in KINDS:
         raise ValueError(f"RoPE of type {kind!r} is not supported")
     for key, value in p.items():
-        if key not in WORDS | NUMBERS:
+        if key not in WORDS | NUMBERS or (key == "attn_factor" and kind != "yarn"):
             raise ValueError(f"the RoPE setting {key} is not supported")
         if key in NUMBERS and not (
             isinstance(value, int | float) and (value > 0 or key.startswith("mscale"))
@@ -84,6 +84,7 @@ def _yarn(plain: Frequencies, p: Settings, max_len: int) -> Rope:
         if p.get("mscale") and p.get("mscale_all_dim")
         else gain(1)
     )
+    amplitude *= p.get("attn_factor", 1)  # As in vLLM; transformers ignores it.
     return _rope(plain * (1 - slowed + slowed / factor), p.get("attention_factor", amplitude))
 
 

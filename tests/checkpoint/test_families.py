@@ -140,6 +140,13 @@ def test_against_numpy(family, reference, settings, length):
     assert_close(logprobs(model, tokens), wanted)
 
 
+def test_an_early_minicpm_has_no_model_type_and_calls_longrope_su():
+    factors = {"short_factor": [1.0] * (DIM // 2), "long_factor": [2.0] * (DIM // 2)}
+    early = {"architectures": ["MiniCPMForCausalLM"], "rope_scaling": {"type": "su", **factors}}
+    late = {"model_type": "minicpm", "rope_scaling": {"rope_type": "longrope", **factors}}
+    assert jaxllm.read_config(SIZES | MINICPM | early) == jaxllm.read_config(SIZES | MINICPM | late)
+
+
 def test_fused_rows_survive_an_awq_export(tmp_path):
     weights = Weights()
     internlm2(weights, LONG_TOKENS)
@@ -177,6 +184,15 @@ def test_scaling_added_to_a_transformers_5_file_keeps_its_theta():
         settings_of("qwen3") | yarn | {"rope_parameters": None, "rope_theta": 1e6}
     )
     assert added.max_len == 2048
+
+
+def test_attn_factor_multiplies_the_amplitude_of_yarn():
+    """DeepSeek-R1-0528-Qwen3-8B cancels that amplitude in this way."""
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
+    config = jaxllm.read_config(
+        settings_of("qwen3") | {"rope_scaling": yarn | {"attn_factor": 0.8782488562869419}}
+    )
+    assert config.layers[0].rope.amplitude == pytest.approx(1)
 
 
 @pytest.mark.parametrize("prefix", ["language_model.model.", "model.language_model."])

@@ -3,6 +3,7 @@
 import json
 import shutil
 from fnmatch import fnmatch
+from unittest import mock
 
 import huggingface_hub
 import jax
@@ -76,6 +77,24 @@ def test_eos_ids_come_from_both_files(tmp_path):
     assert jaxllm.read_config(tmp_path).eos_token_ids == (2, 7)
 
 
+@pytest.mark.parametrize(
+    "tokenizer",
+    [
+        {"eos_token": "<end>", "added_tokens_decoder": {"1": {"content": "<s>"}, "9": {"content": "<end>"}}},
+        {"eos_token": "<end>"},
+        {"eos_token": {"content": "<end>"}},
+    ],
+)
+def test_the_tokenizers_eos_is_one_too(tokenizer, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(settings_of("qwen3")))
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(tokenizer))
+    if "added_tokens_decoder" not in tokenizer:
+        assert jaxllm.read_config(tmp_path).eos_token_ids == (2,)
+        added = [{"id": 1, "content": "<s>"}, {"id": 9, "content": "<end>"}]
+        (tmp_path / "tokenizer.json").write_text(json.dumps({"added_tokens": added}))
+    assert jaxllm.read_config(tmp_path).eos_token_ids == (2, 9)
+
+
 def test_a_tied_head_is_shared_unless_a_different_one_is_stored(tmp_path):
     table = tensors_of("qwen3")[EMBEDDING]
     for dropped in ("^$", "embed_tokens"):
@@ -95,6 +114,16 @@ def test_a_mapping_of_arrays_is_copied():
     for tensor in tensors.values():
         tensor[:] = 0
     assert_is_checkpoint(model, "qwen3")
+
+
+def test_a_trainers_array_leaves_its_device_once(monkeypatch):
+    monkeypatch.setattr(files, "BLOCK_BYTES", 64)
+    fetch = mock.Mock(wraps=files.to_host)
+    monkeypatch.setattr(files, "to_host", fetch)
+    matrix = np.arange(64, dtype=np.float32).reshape(8, 8)
+    tensor = files.Tensor.of(jax.device_put(matrix))
+    np.testing.assert_array_equal(np.vstack([tensor.read_rows(*rows) for rows in tensor.blocks()]), matrix)
+    assert fetch.call_count == 1
 
 
 def test_a_residual_stream_beyond_float16():
@@ -131,6 +160,7 @@ def test_a_residual_stream_beyond_float16():
         ({"settings": {"rope_scaling": {"type": "proportional"}}}, "RoPE of type 'proportional'"),
         ({"settings": {"rope_scaling": {"type": "linear"}}}, "has no factor"),
         ({"settings": {"rope_scaling": {"mrope_section": [4, 6, 6]}}}, "mrope_section"),
+        ({"settings": {"rope_scaling": {"type": "linear", "factor": 2, "attn_factor": 2}}}, "attn_factor"),
     ],
 )
 def test_a_wrong_checkpoint_is_refused(changes, message, tmp_path):
@@ -182,6 +212,21 @@ def hub(tmp_path, monkeypatch):
 def test_only_what_is_needed_is_downloaded(hub):
     names = {path.name for path in locate("someone/model").iterdir()}
     assert names == {"config.json", "tokenizer.json", files.INDEX, "part-0.safetensors", "part-1.safetensors"}
+
+
+def test_a_repository_with_no_checkpoint(hub):
+    remote, local = hub
+    local.rmdir()  # The hub's client makes it only for a file to put there.
+    shutil.rmtree(remote)
+    remote.mkdir()
+    (remote / "model-q4.gguf").touch()
+    with pytest.raises(ValueError, match=r"someone/model has neither a config\.json nor a tokenizer"):
+        load("someone/model")
+
+
+def test_a_source_that_is_no_name():
+    with pytest.raises(ValueError, match="a hub id or a folder, not list"):
+        load(["someone/model"])
 
 
 def test_a_refused_model_is_not_downloaded(hub):
