@@ -13,6 +13,7 @@ from jaxtyping import Int32, UInt8
 from jaxllm.checkpoint.families import Settings
 from jaxllm.checkpoint.files import Tensor, Tensors, read_json
 from jaxllm.checkpoint.words import AWQ_SHIFTS, Words
+from jaxllm.inputs import check_count
 from jaxllm.model.config import Origin
 
 SYNONYMS = {"w_bit": "bits", "wbits": "bits", "q_group_size": "group_size", "method": "quant_method"}
@@ -45,9 +46,10 @@ def read_format(origin: Origin | None) -> Format | None:
         return None
     q = {SYNONYMS.get(key, key): value for key, value in q.items()}
     guess = "awq" if "zero_point" in q else "gptq" if q.keys() & {"desc_act", "sym"} else None
-    method = _word(q.get("quant_method", guess))
-    if method not in FORMATS:
-        raise ValueError(f"the quantisation {method!r} is not supported; {', '.join(FORMATS)} are")
+    named = q.get("quant_method") or guess
+    if (method := _word(named)) not in FORMATS:
+        which = repr(method) if named else f"with the settings {', '.join(q)}"
+        raise ValueError(f"the quantisation {which} is not supported; {', '.join(FORMATS)} are")
     return FORMATS[method](q)
 
 
@@ -57,6 +59,8 @@ class Awq:
     def __init__(self, q: Settings) -> None:
         self.version = _word(q.get("version") or q.get("format") or "gemm")
         self.group_size = q.get("group_size", 128)
+        if self.group_size != -1:
+            check_count("AWQ's group_size", self.group_size)
         self.usual = 4, self.group_size
         _require("AWQ", "version", self.version, "gemm", "gemv")
         _require("AWQ", "bits", q.get("bits", 4), 4)
@@ -148,7 +152,9 @@ class CompressedTensors:
         sparsity = (q.get("sparsity_config") or {}).get("format", "dense")
         _require(name, "sparsity_config.format", sparsity, "dense")
         self.schemes = []
-        for group in (q.get("config_groups") or {}).values():
+        for label, group in (q.get("config_groups") or {}).items():
+            if not isinstance(group, dict):
+                raise ValueError(f"{name} with the preset {label} in place of its settings is not supported")
             weights = group.get("weights") or {}
             _require(name, "format", group.get("format") or q.get("format"), "pack-quantized")
             for key in ("input_activations", "output_activations"):

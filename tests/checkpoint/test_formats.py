@@ -175,6 +175,9 @@ def scheme(**changes):
     ("name", "quantization", "message"),
     [
         (AWQ, {"quant_method": "bitsandbytes"}, "'bitsandbytes' is not supported"),
+        (CT, {"quant_method": None, "load_in_8bit": True}, "with the settings .*load_in_8bit"),
+        (CT, {"config_groups": {"W4A16": ["Linear"]}}, "preset W4A16"),
+        (AWQ, {"group_size": None}, "group_size must be a positive integer"),
         (AWQ, {"version": "gemv_fast"}, "version='gemv_fast'"),
         (AWQ, {"version": "Marlin"}, "version='marlin'"),
         (AWQ, {"backend": "llm-awq"}, "llm-awq"),
