@@ -1,5 +1,6 @@
 """The families that transformers lacks, against a NumPy forward pass; and what configurations mean."""
 
+import dataclasses
 import math
 
 import jax
@@ -138,6 +139,15 @@ def test_against_numpy(family, reference, settings, length):
         weights, config=config, mesh=jaxllm.make_mesh(model=min(jax.device_count(), 2)), dtype="float32"
     )
     assert_close(logprobs(model, tokens), wanted)
+
+
+def test_fm9g7b_is_scaled_only_if_its_configuration_says_so():
+    def read(family, settings):
+        config = jaxllm.read_config({"model_type": family, "tie_word_embeddings": False, **SIZES, **settings})
+        return dataclasses.replace(config, family="")
+
+    assert read("fm9g7b", MINICPM) == read("minicpm", MINICPM)
+    assert read("fm9g7b", {"intermediate_size": MLP}) == read("llama", {"intermediate_size": MLP})
 
 
 def test_an_early_minicpm_has_no_model_type_and_calls_longrope_su():
