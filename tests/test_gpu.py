@@ -38,9 +38,6 @@ def through_the_pure_function(model, n):
 @pytest.mark.parametrize("n", [1, 16], ids=["split keys", "shared pages"])
 @pytest.mark.parametrize("generate", [through_the_engine, through_the_pure_function])
 def test_generation_is_as_exact_as_bfloat16_allows_and_repeats_its_bits(generate, n, kernels):
-    def errors_of(logprobs):
-        return np.abs(logprobs - forward_logprobs("float32"))
-
     def forward_logprobs(dtype):
         logits = jaxllm.forward(
             jaxllm.init(SHAPE, KEY, quantize="int4", dtype=dtype, kernels="xla"), sequences
@@ -50,7 +47,8 @@ def test_generation_is_as_exact_as_bfloat16_allows_and_repeats_its_bits(generate
 
     model = jaxllm.init(SHAPE, KEY, quantize="int4", dtype="bfloat16", kernels=kernels)
     sequences, logprobs = generate(model, n)
-    errors, xla_errors = errors_of(logprobs), errors_of(forward_logprobs("bfloat16"))
+    exact = forward_logprobs("float32")
+    errors, xla_errors = np.abs(logprobs - exact), np.abs(forward_logprobs("bfloat16") - exact)
     # The two round in different places, so their errors are two samples of the same noise.
     assert errors.mean() < 1.5 * xla_errors.mean() and errors.max() < 3 * xla_errors.max()
     np.testing.assert_array_equal(generate(model, n)[1], logprobs)
