@@ -43,7 +43,8 @@ WORKLOADS = {
     "first-token": Workload(QWEN, 1, 128, 1, repeats=21),
     "prefill": Workload(QWEN, 1, 8192, 1, repeats=5),
     **{f"batch-{size}": Workload(QWEN, size, 128, 1024) for size in (16, 64, 256)},
-    **{f"prompts-{size}": Workload(QWEN, size, 32, 16) for size in (1000, 10000)},
+    # Repeated so that both last long enough for the chip to settle at its sustained clock.
+    **{f"prompts-{size}": Workload(QWEN, size, 32, 16, repeats=10000 // size) for size in (1000, 10000)},
     **{f"batch-{size}-int8": Workload(QWEN, size, 128, 1024, kv_dtype="int8") for size in (64, 256)},
 }
 

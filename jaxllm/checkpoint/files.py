@@ -16,7 +16,7 @@ import safetensors
 INDEX = "model.safetensors.index.json"
 WEIGHTS = "model.safetensors"
 MANIFEST, ORBAX_FOLDER = "jaxllm.json", "orbax"
-BLOCK_BYTES = 128 * 2**20  # Read at once.
+BLOCK_BYTES = 64 * 2**20  # Read at once.
 PIECE_BYTES = 2 * 2**30  # Written at once.
 CONFIG_FILES = ("config.json", "generation_config.json", "quantize_config.json", "quant_config.json")
 TOKENIZER_FILES = (

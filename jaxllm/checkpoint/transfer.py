@@ -19,7 +19,7 @@ from jaxllm.model.placement import Axis, Placement
 from jaxllm.progress import progress
 from jaxllm.quantization.rounding import Rounding
 
-PARTS_IN_FLIGHT = 12
+PARTS_IN_FLIGHT = 6
 
 # Runs in a worker thread. What it returns runs in the caller's, in order, because every device and
 # every host must launch programs that communicate in the same order.

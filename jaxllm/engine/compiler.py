@@ -11,6 +11,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxllm.cache import Pages
 from jaxllm.engine import programs
 from jaxllm.engine.layout import DRAW, Body
+from jaxllm.engine.limits import Limits
 from jaxllm.engine.options import Features
 from jaxllm.engine.penalties import empty_history
 from jaxllm.engine.shapes import Head, Program, Score
@@ -26,7 +27,7 @@ def describe_arrays(tree: Any) -> tuple[jax.ShapeDtypeStruct, ...]:
 class Compiler:
     """Holds executables and the shapes of their arguments, but no arrays."""
 
-    def __init__(self, model: Model, pages: Pages, max_batch: int, vocab: int) -> None:
+    def __init__(self, model: Model, pages: Pages, limits: Limits, vocab: int) -> None:
         self.compiled: dict[Program, jax.stages.Compiled] = {}
         self._placement = model.placement
         self.by_replica = NamedSharding(model.mesh, PartitionSpec(model.placement.data_axes))
@@ -34,8 +35,8 @@ class Compiler:
         self._weights, self._pages = describe_arrays(model), describe_arrays(pages)
         head = programs.without_layers(model)
         self._head = jax.tree.structure(head), describe_arrays(head)
-        self._hidden_size, self._hidden_dtype = model.config.hidden_size, residual_dtype(model.placement)
-        self._max_batch, self._vocab = max_batch, vocab
+        self.hidden = (limits.max_batch_tokens, model.config.hidden_size), residual_dtype(model.placement)
+        self._max_batch, self._vocab = limits.max_batch, vocab
 
     def __getitem__(self, program: Program) -> jax.stages.Compiled:
         if program not in self.compiled:
@@ -62,20 +63,18 @@ class Compiler:
         def shared(shape: tuple[int, ...], dtype: Any) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct(shape, dtype, sharding=self._placement.sharding())
 
-        def hidden(rows: int) -> jax.ShapeDtypeStruct:
-            return array((rows, self._hidden_size), self._hidden_dtype)
-
+        hidden = array(*self.hidden)
         history = empty_history(self._max_batch, self._vocab, zeros=array)
         match program:
             case Body():
-                inputs = array((self._max_batch,)), array((1, program.size))
+                inputs = hidden, array((self._max_batch,)), array((1, program.size))
                 return programs.body.lower(program, self._trees, self._weights, self._pages, *inputs)
             case Head():
                 tables = history if program.features == Features.ALL else None
-                inputs = hidden(self._max_batch), array((program.rows, DRAW.itemsize // 4))
-                return programs.head.lower(program, *self._head, tables, *inputs)
+                draws = array((program.rows, DRAW.itemsize // 4))
+                return programs.head.lower(program, *self._head, tables, hidden, draws)
             case Score(tokens):
-                return programs.score.lower(*self._head, hidden(tokens), array((tokens,)))
+                return programs.score.lower(*self._head, hidden, array((tokens,)))
             case "copy":
                 return programs.copy.lower(self._placement, self._pages, array((programs.COPIES_AT_ONCE, 2)))
             case "write_history":

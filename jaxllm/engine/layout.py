@@ -28,14 +28,13 @@ class Body(NamedTuple):
 
     @property
     def size(self) -> int:
-        return self.tokens + self.max_batch + self.sequences * (4 + self.table_width)
+        return self.tokens + self.sequences * (4 + self.table_width)
 
     def unpack(self, packed: Any) -> tuple[Any, ...]:
-        """Tokens, the rows to draw from, each sequence's (start, cached, new, horizon), the page table."""
-        rows = self.tokens + self.max_batch
-        spans = rows + 4 * self.sequences
-        table = packed[spans:].reshape(self.sequences, self.table_width)
-        return packed[: self.tokens], packed[self.tokens : rows], packed[rows:spans].reshape(4, -1), table
+        """Tokens, each sequence's (start, cached, new, horizon), and the page table."""
+        end = self.tokens + 4 * self.sequences
+        table = packed[end:].reshape(self.sequences, self.table_width)
+        return packed[: self.tokens], packed[self.tokens : end].reshape(4, -1), table
 
     def pack(
         self, step: Step, previous: Sequence[Iterable[Generation]]
@@ -49,7 +48,7 @@ class Body(NamedTuple):
 
     def _fill(self, packed: Int32[np.ndarray, " size"], plan: Plan, previous_rows: Mapping[Any, int]) -> None:
         """A token that is still on the device is written as -1 minus its row in the previous draw."""
-        tokens, rows, spans, table = self.unpack(packed)
+        tokens, spans, table = self.unpack(packed)
         flat: list[int] = []
         for sequence, (request, start, size, _) in enumerate(plan.chunks):
             flat += request.tokens[start : start + size]
@@ -57,20 +56,19 @@ class Body(NamedTuple):
                 flat.append(-1 - previous_rows[request])
             table[sequence, : len(request.pages)] = request.pages
         tokens[: len(flat)] = flat
-        rows[: len(plan.draws)] = list(plan.draws.values())
         requests, cached, new, starts = zip(*plan.chunks, strict=True)
         spans[:, : len(plan.chunks)] = starts, cached, new, [request.horizon for request in requests]
 
 
 DRAW = np.dtype(
     [(name, np.uint32) for name in ("key_high", "key_low")]
-    + [(name, np.int32) for name in ("position", "slot", "min_length", "top_k")]
+    + [(name, np.int32) for name in ("row", "position", "slot", "min_length", "top_k")]
     + [(name, np.float32) for name in ("temperature", "top_p", "min_p")]
     + [(f"{name}_penalty", np.float32) for name in ("repetition", "presence", "frequency")]
 )
 """One row's sampling options. Every field has four bytes, so that the rows travel as one int32 array."""
 
-_POSITION = (DRAW.names or ()).index("position")
+_ROW, _POSITION = map((DRAW.names or ()).index, ("row", "position"))
 
 
 class Draw(NamedTuple):
@@ -84,7 +82,13 @@ class Draw(NamedTuple):
         options = request.sampling
         fields = (
             *divmod(request.key, 2**32),
-            *(0, slot, min(len(request.prompt) + options.min_tokens, request.max_length), options.top_k or 0),
+            *(
+                0,
+                0,
+                slot,
+                min(len(request.prompt) + options.min_tokens, request.max_length),
+                options.top_k or 0,
+            ),
             *(options.temperature, options.top_p or 1.0, options.min_p or 0.0),
             *(options.repetition_penalty, options.presence_penalty, options.frequency_penalty),
         )
@@ -92,16 +96,18 @@ class Draw(NamedTuple):
 
 
 def pack_draws(
-    draws: Sequence[Mapping[Generation, Draw]], rows: int, no_slot: int
+    step: Step, draws: Sequence[Mapping[Generation, Draw]], rows: int, no_slot: int
 ) -> Int32[np.ndarray, "replicas*rows fields"]:
     unused = _unused_draw(no_slot)
     records: list[bytes] = []
     positions: list[int] = []
-    for replica in draws:
+    sources: list[int] = []
+    for plan, replica in zip(step, draws, strict=True):
+        sources += [*plan.draws.values()] + [0] * (rows - len(replica))
         records += [draw.packed for draw in replica.values()] + [unused * (rows - len(replica))]
         positions += [request.length - 1 for request in replica] + [0] * (rows - len(replica))
     table = np.frombuffer(bytearray().join(records), np.int32).reshape(len(positions), -1)
-    table[:, _POSITION] = positions
+    table[:, _ROW], table[:, _POSITION] = sources, positions
     return table
 
 

@@ -28,6 +28,7 @@ from jaxllm.sampling import best_tokens, draw, token_logprobs
 from jaxllm.steps import ragged_step
 
 Leaves = tuple[Array, ...]
+Hidden = Float[Array, "max_batch_tokens hidden"]
 
 SCORED_AT_ONCE = 256  # Rows of logits.
 COPIES_AT_ONCE = 16
@@ -38,29 +39,36 @@ def without_layers(model: Model) -> Model:
     return model.replace(layers=(), config=dataclasses.replace(model.config, layers=()))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=3)
+@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=(3, 4))
 def body(
     shape: Body,
     trees: tuple[Any, Any],
     weights: Leaves,
     pages: Leaves,
+    hidden: Hidden,
     previous: Int32[Array, " max_batch"],
     packed: Int32[Array, "1 size"],
-) -> tuple[Leaves, Float[Array, "tokens hidden"], Float[Array, "max_batch hidden"]]:
-    """The pages, the last hidden state of every token, and that of the rows to draw from."""
+) -> tuple[Leaves, Hidden]:
+    """Writes the pages, and every token's last hidden state over the first rows of `hidden`.
 
-    def run(model: Model, pages: Leaves, previous: Array, packed: Array) -> tuple[Leaves, Array, Array]:
-        tokens, rows, (starts, cached, new, horizons), table = shape.unpack(packed[0])
+    It returns nothing new. XLA would keep the layers' intermediates in a new array too, and then point every
+    kernel of its CUDA graph at the new address in every step.
+    """
+
+    def run(
+        model: Model, pages: Leaves, hidden: Array, previous: Array, packed: Array
+    ) -> tuple[Leaves, Array]:
+        tokens, (starts, cached, new, horizons), table = shape.unpack(packed[0])
         tokens = jnp.where(tokens < 0, previous[jnp.maximum(-1 - tokens, 0)], tokens)
         batch = RaggedBatch(
             table, starts, cached, new, 1 if shape.decode else shape.tokens, shape.shares_pages
         )
-        hidden, pool = ragged_step(model, trees[1].unflatten(pages), tokens, batch, horizons)
-        return tuple(jax.tree.leaves(pool)), hidden, hidden[rows]
+        states, pool = ragged_step(model, trees[1].unflatten(pages), tokens, batch, horizons)
+        return tuple(jax.tree.leaves(pool)), lax.dynamic_update_slice(hidden, states, (0, 0))
 
     model = trees[0].unflatten(weights)
     pool, own = _specs(model.placement)
-    return on_shards(run, model, (pool, own, own), (pool, own, own))(pages, previous, packed)
+    return on_shards(run, model, (pool, own, own, own), (pool, own))(pages, hidden, previous, packed)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=3)
@@ -69,7 +77,7 @@ def head(
     tree: Any,
     weights: Leaves,
     history: History | None,
-    hidden: Float[Array, "max_batch hidden"],
+    hidden: Hidden,
     packed: Int32[Array, "rows fields"],
 ) -> tuple[History | None, Int32[Array, " max_batch"], Int32[Array, "replicas*rows columns"]]:
     """Draws a token a row, for the next body and for the host.
@@ -91,7 +99,7 @@ def _draw(
         for column, name in enumerate(DRAW.names or ())
     }
     keys = jax.random.wrap_key_data(jnp.stack([draws["key_high"], draws["key_low"]], -1), impl="threefry2x32")
-    logits = unembed(model, hidden[: shape.rows])
+    logits = unembed(model, hidden[draws["row"]])
     allowed = logits[:, : shape.vocab]
     tokens, logprobs, sampling_logprobs = draw(
         logits if history is None else adjust(allowed, history, draws),
@@ -110,19 +118,23 @@ def _draw(
         ids.append(top_tokens)
         floats.append(top_logits - jax.nn.logsumexp(logits, -1, keepdims=True))
     results = jnp.column_stack([*ids, lax.bitcast_convert_type(jnp.column_stack(floats), jnp.int32)])
-    return history, jnp.pad(tokens, (0, len(hidden) - shape.rows)), _for_every_host(results, model.placement)
+    return (
+        history,
+        jnp.pad(tokens, (0, shape.max_batch - shape.rows)),
+        _for_every_host(results, model.placement),
+    )
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def score(
-    tree: Any, weights: Leaves, hidden: Float[Array, "tokens hidden"], targets: Int32[Array, " tokens"]
+    tree: Any, weights: Leaves, hidden: Hidden, targets: Int32[Array, " tokens"]
 ) -> Float32[Array, " replicas*tokens"]:
     """The logprob of each row's target, from a slice of the logits at a time."""
 
     def run(model: Model, hidden: Array, targets: Array) -> Array:
         size = min(SCORED_AT_ONCE, len(targets))
         padding = (0, -len(targets) % size)
-        slices = jnp.pad(hidden, (padding, (0, 0))).reshape(-1, size, hidden.shape[1])
+        slices = jnp.pad(hidden[: len(targets)], (padding, (0, 0))).reshape(-1, size, hidden.shape[1])
         wanted = jnp.pad(targets, padding).reshape(-1, size)
         scores = lax.map(lambda pair: token_logprobs(unembed(model, pair[0]), pair[1]), (slices, wanted))
         return _for_every_host(scores.ravel()[: len(targets)], model.placement)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Float32, Int32
+from jaxtyping import Array, Float32, Int32
 
 from jaxllm.cache import Pages, allocate_pages
 from jaxllm.engine.compiler import Compiler
@@ -15,7 +15,7 @@ from jaxllm.engine.layout import Draw, pack_draws
 from jaxllm.engine.limits import Limits
 from jaxllm.engine.options import Features
 from jaxllm.engine.penalties import History, empty_history, history_of
-from jaxllm.engine.programs import COPIES_AT_ONCE, Leaves, without_layers
+from jaxllm.engine.programs import COPIES_AT_ONCE, Hidden, Leaves, without_layers
 from jaxllm.engine.replicas import Step
 from jaxllm.engine.request import Generation, Request, Scoring
 from jaxllm.engine.scheduler import Chunk
@@ -79,8 +79,8 @@ class Runner:
         self.shapes = Shapes(limits, vocab, can_share=model.kernels in GPU_BACKENDS)
         self.release()
         pages = self._allocate_pages(model)
+        self.compiler = Compiler(model, pages, limits, vocab)
         self.borrow(model)
-        self.compiler = Compiler(model, pages, limits.max_batch, vocab)
         nothing_drawn = np.zeros(limits.replicas * limits.max_batch, np.int32)
         self._previous = jax.device_put(nothing_drawn, self.compiler.by_replica)
 
@@ -93,10 +93,13 @@ class Runner:
         self._head: Leaves = tuple(jax.tree.leaves(without_layers(model)))
         if not self.ready:
             self._allocate_pages(model)
+        if self._hidden is None:
+            self._hidden = self._zeros(*self.compiler.hidden)
 
     def release(self) -> None:
         self._weights = self._head = ()
         self._pages: Leaves = ()
+        self._hidden: Hidden | None = None
         self._history: History | None = None
         # For each replica, the previous draw's requests, in the order of its rows.
         self._draws: list[dict[Generation, Draw]] = [{} for _ in range(self._limits.replicas)]
@@ -117,7 +120,8 @@ class Runner:
                 own = plan.copies[first : first + COPIES_AT_ONCE]
                 pairs += own + [(0, self._limits.pages)] * (COPIES_AT_ONCE - len(own))
             self._pages = self.compiler["copy"](self._pages, np.array(pairs, np.int32))
-        self._pages, hidden, last = self.compiler[body](self._weights, self._pages, self._previous, packed)
+        state = self._pages, self._hidden, self._previous
+        self._pages, self._hidden = self.compiler[body](self._weights, *state, packed)
         scored = [
             chunk._replace(row=replica * body.tokens + chunk.row)
             for replica, plan in enumerate(step)
@@ -126,9 +130,9 @@ class Runner:
         ]
         return Launched(
             [list(plan.draws) for plan in step] if head else [],
-            self._draw(step, head, last) if head else None,
+            self._draw(step, head) if head else None,
             scored,
-            self._score(scored, hidden) if scored else None,
+            self._score(scored, body.tokens) if scored else None,
         )
 
     @no_context_mesh()
@@ -163,23 +167,21 @@ class Runner:
         self._history = self.compiler["write_history"](self.allocate_history(), slots, row)
         return Draw.of(request, slot)
 
-    def _draw(
-        self, step: Step, head: Head, hidden: Float[Array, "rows hidden"]
-    ) -> Int32[Array, "rows columns"]:
+    def _draw(self, step: Step, head: Head) -> Int32[Array, "rows columns"]:
         for replica, plan in enumerate(step):
             self._prepare_draws(replica, plan.draws)
-        packed = pack_draws(self._draws, head.rows, self._limits.max_batch)
+        packed = pack_draws(step, self._draws, head.rows, self._limits.max_batch)
         history = self.allocate_history() if head.features == Features.ALL else None
-        history, self._previous, results = self.compiler[head](self._head, history, hidden, packed)
+        history, self._previous, results = self.compiler[head](self._head, history, self._hidden, packed)
         self._history = history or self._history
         results.copy_to_host_async()
         return results
 
-    def _score(self, chunks: list[Chunk], hidden: Float[Array, "tokens hidden"]) -> Float32[Array, " tokens"]:
-        targets = np.zeros(len(hidden), np.int32)
+    def _score(self, chunks: list[Chunk], tokens: int) -> Float32[Array, " tokens"]:
+        targets = np.zeros(self._limits.replicas * tokens, np.int32)
         for request, start, size, row in chunks:
             following = request.tokens[start + 1 : start + size + 1]
             targets[row : row + len(following)] = following
-        scores = self.compiler[Score(len(hidden) // self._limits.replicas)](self._head, hidden, targets)
+        scores = self.compiler[Score(tokens)](self._head, self._hidden, targets)
         scores.copy_to_host_async()
         return scores

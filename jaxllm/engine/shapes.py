@@ -23,6 +23,7 @@ class Head(NamedTuple):
     features: Features
     top: int
     vocab: int
+    max_batch: int
 
 
 class Score(NamedTuple):
@@ -95,7 +96,7 @@ class Shapes:
 
     def _head(self, rows: int, features: Features, top: int = 0) -> Head:
         top = min(max(top, MAX_TOP_LOGPROBS), self._vocab) if features == Features.ALL else 0
-        return Head(rows, features, top, self._vocab)
+        return Head(rows, features, top, self._vocab, self._decode[-1].max_batch)
 
 
 def _smallest(bodies: list[Body], tokens: int) -> Body:

@@ -54,7 +54,7 @@ def sharded(array, mesh, spec):
 def compiler_for(model, limits):
     pages = allocate_pages.eval_shape(model, limits.pages, limits.page_size)
     pages = jax.tree.map(lambda pool: sharded(pool, model.mesh, pages_spec(model.placement)), pages)
-    return Compiler(model, pages, limits.max_batch, model.config.vocab_size), pages
+    return Compiler(model, pages, limits, model.config.vocab_size), pages
 
 
 def bytes_per_device(tree):
@@ -105,13 +105,14 @@ def test_a_7b_int4_model_with_a_long_prompt_fits_a_t4(config):
     compiler, pages = compiler_for(model, limits)
     tokens, batch, width = limits.max_batch_tokens, limits.max_batch, -(-limits.max_len // limits.page_size)
     largest = [Body(tokens, False, batch, width), Body(batch, True, batch, width)]
-    largest += [Head(batch, Features.ALL, 20, vocab), Score(tokens)]
+    largest += [Head(batch, Features.ALL, 20, vocab, batch), Score(tokens)]
     with jax.default_device(device):
         compiler.compile(largest)
     analyses = [compiler[program].memory_analysis() for program in largest]
     steps = [m.temp_size_in_bytes + m.output_size_in_bytes - m.alias_size_in_bytes for m in analyses]
     history = sum(table.nbytes for table in empty_history(batch, vocab))
+    hidden = np.prod(compiler.hidden[0]) * jnp.dtype(compiler.hidden[1]).itemsize
     # Two steps are in flight, and a body's buffers may still be held while its head's are made.
-    peak = weights + bytes_per_device(pages) + history + max(steps[:2]) + max(steps[2:])
+    peak = weights + bytes_per_device(pages) + history + hidden + max(steps[:2]) + max(steps[2:])
     print(f"{limits}: weights {weights:,}, pages {bytes_per_device(pages):,}, steps {steps}, peak {peak:,}")
     assert peak < T4_BYTES
