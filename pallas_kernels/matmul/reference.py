@@ -32,8 +32,7 @@ def matmul(
         if isinstance(weight, PackedWeight):
             if weight.layout == "xla":
                 return words.product(x, weight, out_dtype)
-            # Tied to x, or XLA unpacks every layer's weights before it multiplies the first.
-            weight = unpack(lax.optimization_barrier((x, weight))[1]).dequantize(x.dtype)
+            weight = unpack(weight.after(x)).dequantize(x.dtype)
         on_cpu, elsewhere = (functools.partial(dot, out_dtype=out_dtype) for dot in (_dot_on_cpu, _dot))
         return lax.platform_dependent(x, weight.astype(x.dtype), cpu=on_cpu, default=elsewhere)
 

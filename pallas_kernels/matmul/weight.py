@@ -63,6 +63,15 @@ class PackedWeight:
         outputs, inputs = codes.values.shape
         return cls(arrays, layout, (outputs, inputs), codes.bits, codes.group_size, codes.scales.dtype)
 
+    def after(self, x: Float[Array, "..."]) -> "PackedWeight":
+        """The same weight, seeming to depend on x. Else XLA unpacks every layer before it multiplies the first.
+
+        An optimization barrier would say this better, but jax 0.10 removes it too early on CPU.
+        """
+        words, *others = self.arrays
+        nothing = jax.lax.population_count(jnp.signbit(x.ravel()[0]).astype(words.dtype)) >> 6
+        return dataclasses.replace(self, arrays=(words | nothing, *others))
+
 
 Weight = Float[Array, "outputs inputs"] | PackedWeight
 

@@ -42,8 +42,7 @@ def unpack(weight: PackedWeight) -> Codes:
 def product(
     x: Float[Array, "tokens inputs"], weight: PackedWeight, out_dtype: DTypeLike
 ) -> Float[Array, "tokens outputs"]:
-    # Tied to x, or XLA unpacks every layer's weights before it multiplies the first.
-    x, weight = lax.optimization_barrier((_in_words(x, weight.group_size, weight.bits), weight))
+    x, weight = lax.optimization_barrier(_in_words(x, weight.group_size, weight.bits)), weight.after(x)
     by_dot = functools.partial(_by_dot, out_dtype=out_dtype)
     on_cpu = functools.partial(_by_words, out_dtype=out_dtype, fused=False) if len(x) <= 2 else by_dot
     elsewhere = functools.partial(_by_words, out_dtype=out_dtype, fused=True) if len(x) <= 4 else by_dot
