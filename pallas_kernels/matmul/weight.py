@@ -64,7 +64,7 @@ class PackedWeight:
         return cls(arrays, layout, (outputs, inputs), codes.bits, codes.group_size, codes.scales.dtype)
 
     def after(self, x: Float[Array, "..."]) -> "PackedWeight":
-        """The same weight, seeming to depend on x. Else XLA unpacks every layer before it multiplies the first.
+        """The same weight, seeming to depend on x, or XLA unpacks all layers before it multiplies one.
 
         An optimization barrier would say this better, but jax 0.10 removes it too early on CPU.
         """
