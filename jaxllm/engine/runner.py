@@ -74,6 +74,8 @@ class Launched(NamedTuple):
 class Runner:
     """Owns the engine's device memory. Nothing here waits for the device."""
 
+    _hidden: Hidden | None
+
     def __init__(self, model: Model, limits: Limits, vocab: int) -> None:
         self._limits, self._vocab = limits, vocab
         self.shapes = Shapes(limits, vocab, can_share=model.kernels in GPU_BACKENDS)
@@ -99,7 +101,7 @@ class Runner:
     def release(self) -> None:
         self._weights = self._head = ()
         self._pages: Leaves = ()
-        self._hidden: Hidden | None = None
+        self._hidden = None
         self._history: History | None = None
         # For each replica, the previous draw's requests, in the order of its rows.
         self._draws: list[dict[Generation, Draw]] = [{} for _ in range(self._limits.replicas)]

@@ -10,7 +10,6 @@ import functools
 
 import jax
 import jax.numpy as jnp
-from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, BFloat16
 
 from pallas_kernels.attention.batch import RaggedBatch, most_tiles, plan_tiles
@@ -22,7 +21,7 @@ from pallas_kernels.attention.sharing import group_by_prefix
 from pallas_kernels.attention.softmax import merge
 from pallas_kernels.attention.tiling import Tiling, choose_tiling, reads_together
 from pallas_kernels.backend import Backend
-from pallas_kernels.mosaic import MANUAL_BARRIERS, WGMMA_ROWS
+from pallas_kernels.mosaic import WGMMA_ROWS, launcher
 
 
 @functools.partial(jax.jit, static_argnames=("scoring", "backend", "tiling"))
@@ -79,20 +78,8 @@ def paged_attention(
 
 def _launch(kernel: Kernel, operands: Operands, results: list[jax.ShapeDtypeStruct]) -> list[Array]:
     t = kernel.tiling
-    grid = {"tile": len(operands.work.row), "head": kernel.kv_heads}
-    cluster: dict[str, int] = {}
-    (cluster if t.clustered else grid)["split"] = t.splits
-    (outputs,) = plgpu.kernel(
-        kernel,
-        out_type=[results],
-        scratch_types=kernel.shared_memory(),
-        grid=tuple(grid.values()),
-        grid_names=tuple(grid),
-        cluster=tuple(cluster.values()),
-        cluster_names=tuple(cluster),
-        num_threads=t.warpgroups,
-        thread_name="warpgroup",
-        compiler_params=MANUAL_BARRIERS,
-        kernel_name="paged_attention",
-    )(operands)
-    return outputs
+    grid = {"tile": len(operands.work.row), "head": kernel.kv_heads, "split": t.splits}
+    run = launcher(
+        kernel, "paged_attention", grid, t.clustered, t.warpgroups, kernel.shared_memory(), [results]
+    )
+    return run(operands)[0]

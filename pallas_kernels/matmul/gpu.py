@@ -27,7 +27,7 @@ from pallas_kernels.matmul.reference import Activation, finish
 from pallas_kernels.matmul.registers import dequantize, load_transposed, store_transposed
 from pallas_kernels.matmul.tiling import Tiling, choose_tiling
 from pallas_kernels.matmul.weight import PackedWeight, Weight
-from pallas_kernels.mosaic import MANUAL_BARRIERS, WGMMA, Index, Ref, tiled
+from pallas_kernels.mosaic import WGMMA, Index, Ref, launcher, tiled
 from pallas_kernels.mosaic.products import sum_products
 from pallas_kernels.mosaic.rings import BulkRing, Copy, ThreadRing
 from pallas_kernels.mosaic.threads import block_barrier, warpgroup_barrier
@@ -94,7 +94,7 @@ def _launch(
                     w_smem.at[slot],
                 )
 
-            with_owner(tile, weights, w_gmems, fetch)
+            _with_owner(tile, weights, w_gmems, fetch)
 
         def fetch_x(step: Index, slot: Index, copy: Copy) -> None:
             copy(x_gmem.at[token_span, span(step, DEPTH)], x_smem.at[slot])
@@ -158,30 +158,23 @@ def _launch(
 
     token_tiles = pl.cdiv(len(x), t.tokens)
     out_shape = token_tiles * t.tokens, (tiles // 2 if gate else tiles) * ROWS
-    grid = {"tokens": token_tiles, "tiles": pl.cdiv(tiles, t.warpgroups)}
-    cluster: dict[str, int] = {}
-    (cluster if clustered else grid)["part"] = t.split
-    return plgpu.kernel(
+    return launcher(
         kernel,
-        out_type=jax.ShapeDtypeStruct((1 if clustered else t.split, *out_shape), out_dtype),
-        scratch_types=_shared_memory(t, record, packed is not None, gate is not None, backend),
-        grid=tuple(grid.values()),
-        grid_names=tuple(grid),
-        cluster=tuple(cluster.values()),
-        cluster_names=tuple(cluster),
-        num_threads=t.warpgroups,
-        thread_name="warpgroup",
-        compiler_params=MANUAL_BARRIERS,
-        kernel_name=f"matmul_int{packed.bits}" if packed else "matmul_bf16",
-    )(x, operands(weights), None if residual is None else pad_to(residual, *out_shape))
+        f"matmul_int{packed.bits}" if packed else "matmul_bf16",
+        {"tokens": token_tiles, "tiles": pl.cdiv(tiles, t.warpgroups), "part": t.split},
+        clustered,
+        t.warpgroups,
+        _shared_memory(t, record, packed is not None, gate is not None, backend),
+        jax.ShapeDtypeStruct((1 if clustered else t.split, *out_shape), out_dtype),
+    )(x, _operands(weights), None if residual is None else pad_to(residual, *out_shape))
 
 
-def operands(weights: Sequence[Weight]) -> list[Array]:
+def _operands(weights: Sequence[Weight]) -> list[Array]:
     """A quantised weight goes in as a row of records for each tile."""
     return [w.arrays[0].reshape(len(w.arrays[0]), -1) if isinstance(w, PackedWeight) else w for w in weights]
 
 
-def with_owner(
+def _with_owner(
     tile: Index, weights: Sequence[Weight], refs: Sequence[Ref], use: Callable[[Ref, Index], None]
 ) -> None:
     """Calls `use` with the weight that a tile of all their outputs is in, and its number there."""

@@ -5,6 +5,7 @@ multiplies with wgmma. "mma" uses cp.async and mma.sync, which every GPU since A
 a matrix in registers in the same layout.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -21,12 +22,37 @@ WGMMA_ROWS = 64
 
 WGMMA = plgpu.Layout.WGMMA
 PER_ROW = WGMMA.reduce(1)
-MANUAL_BARRIERS = plgpu.CompilerParams(
-    lowering_semantics=plgpu.LoweringSemantics.Lane,
-    unsafe_no_auto_barriers=True,
-    reduction_scratch_bytes=0,
-    approx_math=True,
-)
+
+
+def launcher(
+    kernel: Callable[..., None],
+    name: str,
+    grid: dict[str, int],
+    clustered: bool,
+    warpgroups: int,
+    shared_memory: dict[str, Ref],
+    out_type: Any,
+) -> Callable[..., Any]:
+    """A kernel that places its own barriers. With `clustered`, the grid's last axis is a cluster."""
+    names, sizes, split = tuple(grid), tuple(grid.values()), len(grid) - clustered
+    return plgpu.kernel(
+        kernel,
+        out_type=out_type,
+        scratch_types=shared_memory,
+        grid=sizes[:split],
+        grid_names=names[:split],
+        cluster=sizes[split:],
+        cluster_names=names[split:],
+        num_threads=warpgroups,
+        thread_name="warpgroup",
+        kernel_name=name,
+        compiler_params=plgpu.CompilerParams(
+            lowering_semantics=plgpu.LoweringSemantics.Lane,
+            unsafe_no_auto_barriers=True,
+            reduction_scratch_bytes=0,
+            approx_math=True,
+        ),
+    )
 
 
 def tiles_of(dtype: DTypeLike) -> tuple[Any, ...]:
