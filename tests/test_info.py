@@ -56,7 +56,7 @@ def test_a_model_that_cannot_fit_is_refused_before_its_weights_are_fetched(open_
 
 def test_info_reports_a_problem_and_fetches_no_weights(hub_requests):
     assert "would fit with" in jaxllm.info("someone/model", dtype="bfloat16").problem
-    found = jaxllm.info("someone/model", dtype="bfloat16", quantize="int4")
+    found = jaxllm.info("someone/model", dtype="float16", quantize="int4")
     assert found.problem is None and found.token_bytes == 32 * 8 * 128 * 2 * 2
     assert 5.5e9 < found.model_bytes < 6e9 and 9e9 < found.model_bytes + found.cache_bytes < T4[1]
     assert not [pattern for pattern in hub_requests if pattern.endswith(".safetensors")]

@@ -78,6 +78,7 @@ def _by_words(
     ]
     if fused:  # One reduction with many operands reads the words once.
         sums = lax.reduce(shares, [np.float32(0)] * len(x), lambda a, b: list(map(lax.add, a, b)), (0, 1))
-    else:  # The CPU does not vectorise a reduction over so long an expression.
-        sums = [share.reshape(-1, weight.shape[0]).sum(0) for share in lax.optimization_barrier(shares)]
+    else:  # For a sum, the CPU would write out every lane, or not vectorise at all.
+        ones = jnp.ones(words.shape[0] * words.shape[1], jnp.float32)
+        sums = [ones @ share.reshape(len(ones), -1) for share in lax.optimization_barrier(shares)]
     return jnp.stack(sums).astype(out_dtype)

@@ -196,4 +196,5 @@ def test_the_default_kernels_in_bfloat16_with_each_kind_of_cache(kv_dtype):
     errors = [c.logprobs - tiny.logprobs(c)[np.arange(24), c.tokens] for c in completions]
     # transformers in bfloat16 is off by up to 0.22 on these checkpoints, and by 0.03 on average.
     assert np.abs(errors).max() < 0.25 and np.abs(errors).mean() < 0.04
-    assert llm._engine._started()[1]._pages[0].dtype == (kv_dtype or "bfloat16")
+    floats = "float32" if jax.__version_info__ < (0, 11) and jax.default_backend() == "cpu" else "bfloat16"
+    assert llm._engine._started()[1]._pages[0].dtype == (kv_dtype or floats)
