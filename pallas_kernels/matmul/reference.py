@@ -49,9 +49,9 @@ def _dot_on_cpu(
     """Steers round XLA's slow paths. The barriers stop it from undoing that."""
     if x.dtype == jnp.float32 and 1 < len(x) <= 32:  # It would repack the weight if that came second.
         return lax.optimization_barrier(_dot(weight, x, out_dtype)).T
-    if x.dtype == jnp.bfloat16 and len(x) == 1:  # It would widen the whole weight first.
-        two = lax.optimization_barrier(pad_to(x, 2, x.shape[1]))
-        return lax.optimization_barrier(_dot(two, weight, jnp.float32))[:1].astype(out_dtype)
+    if x.dtype == jnp.bfloat16:  # For one token, or a bfloat16 result, it would widen the whole weight first.
+        padded = lax.optimization_barrier(pad_to(x, max(len(x), 2), x.shape[1]))
+        return lax.optimization_barrier(_dot(padded, weight, jnp.float32))[: len(x)].astype(out_dtype)
     return _dot(x, weight, out_dtype)
 
 
