@@ -144,11 +144,11 @@ def test_what_cannot_fit_is_refused():
 def test_a_whole_step_of_llama_exports(chip, shards, length, tpu_kernels_anywhere):
     mesh = jaxllm.make_mesh(model=shards)
     options = {"mesh": mesh, "dtype": "bfloat16", "quantize": "int4", "kernels": "tpu"}
+    model = jax.eval_shape(lambda key: jaxllm.init("llama-3.1-8b", key, **options), jax.random.key(0))
 
-    def step(key, tokens):
-        model = jaxllm.init("llama-3.1-8b", key, **options)
+    def step(model, tokens):
         return jaxllm.prefill(model, jaxllm.init_cache(model, 4, 4096), tokens)
 
-    module = export_for(chip, step, jax.random.key(0), Shape((4, length), "int32"), mesh=mesh)
+    module = export_for(chip, step, model, Shape((4, length), "int32"), mesh=mesh)
     assert 'kernel_name = "int4_matmul"' in module
     assert 'kernel_name = "paged_attention"' in module
