@@ -51,8 +51,8 @@ def body(
 ) -> tuple[Leaves, Hidden]:
     """Writes the pages, and every token's last hidden state over the first rows of `hidden`.
 
-    It returns nothing new. XLA would keep the layers' intermediates in a new array too, and then point every
-    kernel of its CUDA graph at the new address in every step.
+    It returns nothing new. XLA keeps the layers' intermediates in a new array too, and has to update its
+    CUDA graph whenever that array's address changes.
     """
 
     def run(

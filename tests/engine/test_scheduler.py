@@ -10,6 +10,7 @@ from jaxllm.engine.options import Sampling
 from jaxllm.engine.pool import PagePool
 from jaxllm.engine.request import Beam, Generation, Scoring
 from jaxllm.engine.scheduler import Scheduler
+from jaxllm.engine.shapes import Shapes
 
 STOP = 0
 
@@ -38,8 +39,10 @@ class Device:
                 assert (page, slot) not in written
                 written.add((page, slot))
                 self.pages[page][slot] = tuple(tokens[: position + 1])
-        for request, _, size, row in plan.chunks:
+        for request, start, size, row in plan.chunks:
             tokens = contexts[row + size - 1]
+            if plan.only_decodes:  # Then attention itself writes, so no one may need another's new token.
+                assert not written & {(request.pages[p // self.size], p % self.size) for p in range(start)}
             for position in range(len(tokens)):
                 assert self.pages[request.pages[position // self.size]][position % self.size] == tuple(
                     tokens[: position + 1]
@@ -168,3 +171,25 @@ def test_a_long_prompt_is_chunked_beside_decoding_under_the_budget():
         scheduler.add(Generation(0, [length] * length, Sampling(), 64))
     sizes = [[chunk.size for chunk in scheduler.schedule().chunks] for _ in range(5)]
     assert sizes == [[2, 6], [1, 7], [1, 7], [1, 2], [1, 1]]
+
+
+def test_a_step_that_reads_a_page_while_it_is_finished_is_no_decode():
+    scheduler = Scheduler(Limits(max_len=64, max_batch=4, max_batch_tokens=7, pages=32, page_size=4))
+    for length in (8, 9):
+        scheduler.add(Generation(0, [1] * length, Sampling(), 64))
+    scheduler.schedule()
+    plan = scheduler.schedule()
+    assert [(chunk.start, chunk.size) for chunk in plan.chunks] == [(7, 1), (8, 1)]
+    assert not plan.only_decodes
+
+
+@pytest.mark.parametrize(("common", "together"), [(256, True), (192, False)])
+def test_many_sequences_with_a_long_common_prefix_read_it_together(common, together):
+    limits = Limits(max_len=512, max_batch=32, max_batch_tokens=8192, pages=256, page_size=64)
+    scheduler = Scheduler(limits)
+    for index in range(32):
+        scheduler.add(Generation(index, [1] * common + [index] * (300 - common), Sampling(), 512))
+    scheduler.schedule()
+    step = [scheduler.schedule()]
+    assert Shapes(limits, 99, can_share=True).body(step).shares_pages == together
+    assert not Shapes(limits, 99, can_share=False).body(step).shares_pages
