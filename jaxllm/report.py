@@ -77,7 +77,7 @@ def info(
     check_names("engine", engine_options, [field.name for field in dataclasses.fields(EngineOptions)])
     options, rounding = EngineOptions(**engine_options), choose_rounding(quantize, group_size)
     if isinstance(source, str) and source not in named_shapes() and not Path(source).expanduser().exists():
-        source = locate(source, revision, weights=False)
+        source = locate(source, revision)
     config = read_config(source)
     if (stored := stored_rounding(config)) and rounding:
         raise ValueError(ALREADY_QUANTIZED)

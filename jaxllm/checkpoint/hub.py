@@ -21,8 +21,8 @@ from jaxllm.checkpoint.formats import read_format
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
-def locate(source: str | os.PathLike, revision: str | None = None, *, weights: bool = True) -> Path:
-    """The local folder of a checkpoint and its tokenizer. From the hub, only what is needed is fetched."""
+def locate(source: str | os.PathLike, revision: str | None = None) -> Path:
+    """The local folder of a checkpoint. From the hub, only its configuration and tokenizer are fetched."""
     if not isinstance(source, str | os.PathLike):
         raise ValueError(f"expected a hub id or a folder, not {type(source).__name__}")
     path = Path(source).expanduser()
@@ -38,11 +38,11 @@ def locate(source: str | os.PathLike, revision: str | None = None, *, weights: b
     folder = _download(source, revision, (*CONFIG_FILES, *TOKENIZER_FILES, INDEX, MANIFEST))
     if not folder.exists():
         raise ValueError(f"{source} has neither a config.json nor a tokenizer; GGUF files are not read")
-    return fetch_weights(source, folder) if weights else folder
+    return folder
 
 
 def fetch_weights(source: str | os.PathLike, folder: Path) -> Path:
-    """Completes what `locate` gave without weights."""
+    """Adds the weights to the folder that `locate` gave: only the files that are needed."""
     if not isinstance(source, str) or Path(source).expanduser().is_dir():
         return folder
     read_format(read_config(folder).origin)  # A model that cannot run is refused before its weights come.

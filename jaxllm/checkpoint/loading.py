@@ -67,7 +67,7 @@ def load(
         config = read_config(config)
         placement = place(config, mesh, dtype, kernels)
         return retyped(import_model(config, _from_arrays(source), placement.automatic, rounding), placement)
-    folder = locate(source, revision, weights=False)
+    folder = locate(source, revision)
     config = read_config(folder)
     placement = place(config, mesh, dtype, kernels)
     check_fits(config, placement, rounding, device_memory(placement.mesh))

@@ -102,7 +102,7 @@ def _settings(model: Model) -> Settings:
 def _companions(model: Model, tokenizer: str | os.PathLike | None) -> dict[Path, Path]:
     """The files to copy, by their names in the new folder."""
     home = model.config.origin.folder if model.config.origin else None
-    folder = home if tokenizer is None else locate(tokenizer, weights=False)
+    folder = home if tokenizer is None else locate(tokenizer)
     if folder is None:
         return {}
     if not folder.exists():  # No reason to lose the weights.

@@ -23,7 +23,7 @@ from checkpoints import (
 
 import jaxllm
 from jaxllm.checkpoint import files
-from jaxllm.checkpoint.hub import locate
+from jaxllm.checkpoint.hub import fetch_weights, locate
 
 EMBEDDING, HEAD, UP = "model.embed_tokens.weight", "lm_head.weight", "model.layers.1.mlp.up_proj.weight"
 
@@ -210,7 +210,7 @@ def hub(tmp_path, monkeypatch):
 
 
 def test_only_what_is_needed_is_downloaded(hub):
-    names = {path.name for path in locate("someone/model").iterdir()}
+    names = {path.name for path in fetch_weights("someone/model", locate("someone/model")).iterdir()}
     assert names == {"config.json", "tokenizer.json", files.INDEX, "part-0.safetensors", "part-1.safetensors"}
 
 
