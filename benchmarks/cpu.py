@@ -40,10 +40,12 @@ def with_jaxllm(name, **options):
 
 
 def with_transformers(name, dtype):
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+    return on_transformers(transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype))
 
+
+def on_transformers(model):
     def generate(prompts, count):
-        ids = torch.from_numpy(prompts)
+        ids = torch.from_numpy(prompts).to(model.device)
         model.generate(
             ids,
             attention_mask=torch.ones_like(ids),

@@ -1,7 +1,8 @@
-"""Named workloads, timed by the wall clock through `LLM.generate`, on random weights of a real shape."""
+"""Named workloads, timed by the wall clock on random weights of a real shape."""
 
 import contextlib
 import dataclasses
+import functools
 import resource
 import statistics
 import sys
@@ -14,6 +15,7 @@ import numpy as np
 from jax.experimental.compilation_cache import compilation_cache
 
 from jaxllm.checkpoint.loading import init
+from jaxllm.generation import generate
 from jaxllm.llm import LLM
 from jaxllm.model.parameters import Model
 
@@ -27,17 +29,20 @@ class Workload:
     prompt_tokens: int
     new_tokens: int
     quantize: str | None = "int4"
+    group_size: int | None = None
     kv_dtype: str | None = None
     n: int = 1
     top_p: float | None = None
     repeats: int = 1  # The median is reported.
     start: Literal["warm", "cold", "cached"] = "warm"  # "cached": nothing compiled but what is on disk.
+    pure: bool = False  # Through the pure `generate` inside a jit, and not through the engine.
 
 
 WORKLOADS = {
     "cold-start": Workload(LLAMA, 1, 128, 8, start="cold"),
     "cached-start": Workload(LLAMA, 1, 128, 8, start="cached"),
     "single": Workload(LLAMA, 1, 128, 256, repeats=3),
+    "single-pure": Workload(LLAMA, 1, 128, 256, repeats=3, pure=True),
     "rollouts": Workload(LLAMA, 32, 2048, 256, n=16, top_p=0.95),
     "single-bf16": Workload(LLAMA, 1, 128, 256, quantize=None, repeats=3),
     "first-token": Workload(QWEN, 1, 128, 1, repeats=21),
@@ -54,17 +59,34 @@ def run_workloads(
 ) -> Iterator[dict[str, Any]]:
     """Each workload's result, as it finishes. Neighbours share a model and an engine where they can."""
     rng = np.random.default_rng(0)
-    model = llm = last = None
+    model = llm = weights = kv_dtype = None
     for name, workload in workloads:
-        if last is None or (last.model, last.quantize) != (workload.model, workload.quantize):
+        if weights != (weights := (workload.model, workload.quantize, workload.group_size)):
             model = llm = None  # Frees the device first.
-            model = init(workload.model, jax.random.key(0), quantize=workload.quantize, **init_options)
-            jax.block_until_ready(model)
+            options = {"quantize": workload.quantize, "group_size": workload.group_size, **init_options}
+            model = jax.block_until_ready(init(workload.model, jax.random.key(0), **options))
         assert model is not None
-        if llm is None or last is None or last.kv_dtype != workload.kv_dtype or workload.start != "warm":
-            llm = LLM(model, kv_dtype=workload.kv_dtype, progress=False, **llm_options)
-        last = workload
-        yield {"name": name, **dataclasses.asdict(workload), **_measure(llm, workload, rng), **_memory(model)}
+        if kv_dtype != (kv_dtype := workload.kv_dtype) or workload.start != "warm" or workload.pure:
+            llm = None
+        if workload.pure:
+            figures = _measure_pure(model, workload, rng)
+        else:
+            llm = llm or LLM(model, kv_dtype=kv_dtype, progress=False, **llm_options)
+            figures = _measure(llm, workload, rng)
+        yield {"name": name, **dataclasses.asdict(workload), **figures, **_memory(model)}
+
+
+def _measure_pure(model: Model, workload: Workload, rng: np.random.Generator) -> dict[str, Any]:
+    options: dict[str, Any] = {"n": workload.n, "top_p": workload.top_p, "kv_dtype": workload.kv_dtype}
+    run = jax.jit(functools.partial(generate, max_tokens=workload.new_tokens, ignore_eos=True, **options))
+    times = []
+    for _ in range(1 + workload.repeats):
+        prompts = rng.integers(model.config.vocab_size, size=(workload.prompts, workload.prompt_tokens))
+        started = time.perf_counter()
+        tokens = int(np.asarray(run(model, prompts, None, jax.random.key(0)).lengths).sum())
+        times.append(time.perf_counter() - started)
+    seconds = statistics.median(times[1:])  # The first call compiles.
+    return {"seconds": seconds, "tokens_per_second": tokens / seconds}
 
 
 def _measure(llm: LLM, workload: Workload, rng: np.random.Generator) -> dict[str, Any]:
@@ -132,7 +154,7 @@ def summary(result: Mapping[str, Any]) -> str:
     notes = [
         f"{result[key]} {key.replace('_', ' ')}"
         for key in ("programs_compiled", "preemptions")
-        if result[key]
+        if result.get(key)
     ]
     return (
         f"{result['name']:15}{result['tokens_per_second']:10,.1f} tok/s{result['seconds'] * 1e3:11,.1f} ms   "

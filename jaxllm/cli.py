@@ -300,7 +300,5 @@ def bench(names: tuple[str, ...], as_json: bool, **options: Any) -> None:
     if changes.get("quantize") == "none":
         changes["quantize"] = None
     workloads = [(name, dataclasses.replace(WORKLOADS[name], **changes)) for name in names]
-    for result in run_workloads(
-        workloads, _take(options, ["mesh", "dtype", "group_size", "kernels"]), options
-    ):
+    for result in run_workloads(workloads, _take(options, ["mesh", "dtype", "kernels"]), options):
         click.echo(json.dumps(result) if as_json else summary(result))

@@ -52,3 +52,28 @@ def test_generation_is_as_exact_as_bfloat16_allows_and_repeats_its_bits(generate
     # The two round in different places, so their errors are two samples of the same noise.
     assert errors.mean() < 1.5 * xla_errors.mean() and errors.max() < 3 * xla_errors.max()
     np.testing.assert_array_equal(generate(model, n)[1], logprobs)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("batch", [1, 16])
+def test_a_whole_8b_model_is_as_exact_as_bfloat16_allows_and_repeats_its_bits(batch):
+    tokens = np.random.default_rng(0).integers(0, 128256, (batch, 68))
+
+    def decoded_logits(model):
+        _, cache = jaxllm.prefill(model, jaxllm.init_cache(model, batch, 128), tokens[:, :64])
+        steps = []
+        for column in tokens[:, 64:].T:
+            logits, cache = jaxllm.decode(model, cache, column)
+            steps.append(logits)
+        return np.stack(steps, 1)
+
+    def llama(dtype, kernels):
+        return jaxllm.init("llama-3.1-8b", KEY, quantize="int4", dtype=dtype, kernels=kernels)
+
+    exact, xla = (
+        np.asarray(jaxllm.forward(llama(dtype, "xla"), tokens)[:, 64:]) for dtype in ("float32", "bfloat16")
+    )
+    model = llama("bfloat16", "hopper")
+    logits = decoded_logits(model)
+    assert np.abs(logits - exact).mean() < 1.25 * np.abs(xla - exact).mean()
+    np.testing.assert_array_equal(decoded_logits(model), logits)

@@ -1,0 +1,75 @@
+"""Workloads that no tiling was tuned for, each beside an H100's limit and the nearest tuned workload.
+
+    python benchmarks/shapes.py [NAME ...]
+
+The limit is bytes over the memory's bandwidth, or operations over the tensor cores' burst rate where that
+takes longer, for the matmuls and for attention.
+"""
+
+import argparse
+import dataclasses
+import math
+
+import numpy as np
+
+import jaxllm
+from jaxllm.bench import WORKLOADS, run_workloads
+from jaxllm.model.assembly import specs_by_path
+from jaxllm.model.parameters import LinearSpec
+from jaxllm.model.placement import place
+
+BYTES_A_SECOND, OPERATIONS_A_SECOND = 3.1e12, 790e12
+
+# A name -> the nearest tuned workload, and how it differs. Neighbours share their weights.
+CASES = {
+    "single": ("single", {}),
+    "batch 3": ("single", {"prompts": 3}),
+    "context 16,384": ("single", {"prompt_tokens": 16384, "repeats": 1}),
+    "groups of 32": ("single", {"group_size": 32}),
+    "Qwen2.5-7B": ("single", {"model": "qwen2.5-7b"}),
+    "Qwen2.5-32B": ("single", {"model": "qwen2.5-32b", "repeats": 1}),
+    "Llama-3.2-1B": ("single", {"model": "llama-3.2-1b"}),
+    "batch-16": ("batch-16", {}),
+    "batch 24": ("batch-16", {"prompts": 24}),
+    "batch-64": ("batch-64", {}),
+    "batch 100": ("batch-64", {"prompts": 100}),
+}
+
+
+def limit_seconds(workload):
+    def at_best(size, operations):
+        return np.maximum(size / BYTES_A_SECOND, operations / OPERATIONS_A_SECOND)
+
+    config = jaxllm.read_config(workload.model)
+    specs = specs_by_path(config, place(config))
+    weights = sum(
+        math.prod(s.shape) for path, s in specs.items() if isinstance(s, LinearSpec) and path != "head"
+    )
+    weight_bytes = weights * (0.5 + 2.5 / (workload.group_size or 128))  # A 16-bit scale and a zero point.
+    head = config.vocab_size * config.hidden_size
+    key_bytes = sum(4 * layer.kv_heads * layer.head_dim for layer in config.layers)
+    pair_operations = sum(4 * layer.heads * layer.head_dim for layer in config.layers)
+
+    batch, prompt, new = workload.prompts, workload.prompt_tokens, workload.new_tokens
+    keys = batch * (prompt + np.arange(1, new)).sum()
+    return (
+        at_best(weight_bytes, 2 * weights * batch * prompt)
+        + at_best(key_bytes * batch * prompt, pair_operations * batch * prompt**2 / 2)
+        + at_best(weight_bytes, 2 * weights * batch) * (new - 1)
+        + at_best(key_bytes * keys, pair_operations * keys)
+        + at_best(2 * head, 2 * head * batch) * new
+    )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"any of: {'; '.join(CASES)}")
+    names = parser.parse_args().names or list(CASES)
+    workloads = {name: dataclasses.replace(WORKLOADS[CASES[name][0]], **CASES[name][1]) for name in names}
+    gaps = {}
+    print(f"{'':16}{'tok/s':>9}{'limit':>9}{'time / limit':>14}{'against the tuned':>19}")
+    for result in run_workloads(workloads.items(), {}, {}):
+        name, speed = result["name"], result["tokens_per_second"]
+        gap = gaps[name] = result["seconds"] / limit_seconds(workloads[name])
+        tuned = gaps.get(CASES[name][0], math.nan)
+        print(f"{name:16}{speed:9,.0f}{speed * gap:9,.0f}{gap:14.2f}{gap / tuned:19.2f}", flush=True)
