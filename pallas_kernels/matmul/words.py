@@ -42,10 +42,10 @@ def unpack(weight: PackedWeight) -> Codes:
 def product(
     x: Float[Array, "tokens inputs"], weight: PackedWeight, out_dtype: DTypeLike
 ) -> Float[Array, "tokens outputs"]:
-    x, weight = lax.optimization_barrier(_in_words(x, weight.group_size, weight.bits)), weight.after(x)
+    x = lax.optimization_barrier(_in_words(x, weight.group_size, weight.bits))
     by_dot = functools.partial(_by_dot, out_dtype=out_dtype)
-    on_cpu = functools.partial(_by_words, out_dtype=out_dtype, fused=False) if len(x) <= 2 else by_dot
-    elsewhere = functools.partial(_by_words, out_dtype=out_dtype, fused=True) if len(x) <= 4 else by_dot
+    on_cpu = functools.partial(_by_shares, out_dtype=out_dtype) if len(x) <= 2 else by_dot
+    elsewhere = functools.partial(_by_groups, out_dtype=out_dtype) if len(x) <= 4 else by_dot
     return lax.platform_dependent(x, weight, cpu=on_cpu, default=elsewhere)
 
 
@@ -57,7 +57,7 @@ def _parts(weight: PackedWeight) -> tuple[Array, Float32[Array, "..."], Float32[
 def _by_dot(
     x: Float[Array, "tokens groups words lanes"], weight: PackedWeight, out_dtype: DTypeLike
 ) -> Float[Array, "tokens outputs"]:
-    words, scales, zeros = (part[:, :, None] for part in _parts(weight))
+    words, scales, zeros = (part[:, :, None] for part in _parts(weight.after(x)))
     shifts = np.arange(0, 32, weight.bits, dtype=np.uint32)[:, None]
     values = (words >> shifts & 2**weight.bits - 1).astype(jnp.int32).astype(jnp.float32)
     dense = ((values - zeros) * scales).astype(x.dtype).reshape(-1, weight.shape[0])
@@ -65,20 +65,37 @@ def _by_dot(
     return jnp.matmul(flat, dense, precision=precision_for(x.dtype), preferred_element_type=out_dtype)
 
 
-def _by_words(
-    x: Float[Array, "tokens groups words lanes"], weight: PackedWeight, out_dtype: DTypeLike, fused: bool
-) -> Float[Array, "tokens outputs"]:
-    """For a few tokens: each word's share of the product, and then their sum. No matrix is written out."""
-    words, scales, zeros = _parts(weight)
+def _word_products(
+    x: Float[Array, "tokens groups words lanes"], weight: PackedWeight
+) -> list[Float32[Array, "groups words outputs"]]:
+    """For each of a few tokens, each word's share of the product, before its scale."""
+    words, _, zeros = _parts(weight)
     words = lax.bitcast_convert_type(words, jnp.int32)
     lanes = [(words >> shift & 2**weight.bits - 1) - zeros for shift in range(0, 32, weight.bits)]
-    shares = [
-        scales * functools.reduce(jnp.add, [lane * token[..., i, None] for i, lane in enumerate(lanes)])
+    return [
+        functools.reduce(jnp.add, [lane * token[..., i, None] for i, lane in enumerate(lanes)])
         for token in x.astype(jnp.float32)
     ]
-    if fused:  # One reduction with many operands reads the words once.
-        sums = lax.reduce(shares, [np.float32(0)] * len(x), lambda a, b: list(map(lax.add, a, b)), (0, 1))
-    else:  # For a sum, the CPU would write out every lane, or not vectorise at all.
-        ones = jnp.ones(words.shape[0] * words.shape[1], jnp.float32)
-        sums = [ones @ share.reshape(len(ones), -1) for share in lax.optimization_barrier(shares)]
+
+
+def _by_groups(
+    x: Float[Array, "tokens groups words lanes"], weight: PackedWeight, out_dtype: DTypeLike
+) -> Float[Array, "tokens outputs"]:
+    """Sums each group first. For one long sum, a GPU would write every word's share out."""
+
+    def add_up(arrays: list[Array], axis: int) -> list[Array]:
+        """One reduction with many operands, so that the words are read once."""
+        return lax.reduce(arrays, [np.float32(0)] * len(x), lambda a, b: list(map(lax.add, a, b)), (axis,))
+
+    scaled = [sums * _parts(weight)[1][:, 0] for sums in add_up(_word_products(x, weight), 1)]
+    return jnp.stack(add_up(scaled, 0)).astype(out_dtype)
+
+
+def _by_shares(
+    x: Float[Array, "tokens groups words lanes"], weight: PackedWeight, out_dtype: DTypeLike
+) -> Float[Array, "tokens outputs"]:
+    """For a sum, the CPU would write out every lane, or not vectorise at all."""
+    shares = [_parts(weight)[1] * share for share in _word_products(x, weight.after(x))]
+    ones = jnp.ones(shares[0].size // weight.shape[0], jnp.float32)
+    sums = [ones @ share.reshape(len(ones), -1) for share in lax.optimization_barrier(shares)]
     return jnp.stack(sums).astype(out_dtype)
