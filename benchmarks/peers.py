@@ -91,9 +91,10 @@ def torch_int4(outputs, inputs):
 def time_matmuls(model):
     def chain(x, layers):
         run = functools.partial(matmul, backend=model.kernels)
-        for qkv, o, mlp, down in layers:  # Every launch reads the one before, which keeps them in order.
-            (y,) = run(run(x, qkv)[0], o)
-            (x,) = run(run(y, mlp, gate=jax.nn.silu)[0], down)
+        # Every launch reads the one before, which keeps them in order.
+        for (qkv, o, mlp, down), following in zip(layers, layers[1:] + layers[:1], strict=True):
+            (y,) = run(run(x, qkv, upcoming=o)[0], o, upcoming=mlp)
+            (x,) = run(run(y, mlp, gate=jax.nn.silu, upcoming=down)[0], down, upcoming=following[0])
         return x
 
     layers = [

@@ -1,7 +1,7 @@
 """The pieces of a block. They run inside `shard_map`, on one device's share of the weights."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
@@ -11,8 +11,16 @@ from jaxtyping import Array, Float, Float32, Int32
 from jaxllm.model.parameters import Linear, Norm
 from jaxllm.model.placement import Axis, Placement
 from pallas_kernels.attention.preparation import rms_norm
-from pallas_kernels.matmul import matmul
+from pallas_kernels.matmul import Normed, Weight, add_and_normalize, matmul
+from pallas_kernels.matmul.norm import computed
 from pallas_kernels.matmul.reference import Activation, apply_gate
+
+
+class Entrance(NamedTuple):
+    """What the residual stream meets first in a branch."""
+
+    norm: Norm
+    linears: tuple[Linear, ...]
 
 
 def normalize(x: Float[Array, "... size"], norm: Norm, eps: float) -> Float32[Array, "... size"]:
@@ -20,6 +28,15 @@ def normalize(x: Float[Array, "... size"], norm: Norm, eps: float) -> Float32[Ar
     if norm.bias is not None:
         return rms_norm(x - x.mean(-1, keepdims=True), norm.scale, eps) + norm.bias
     return rms_norm(x, norm.scale, eps)
+
+
+def before(x: Float[Array, "tokens hidden"], norm: Norm, eps: float, placement: Placement) -> Normed:
+    """The residual stream on its way into a norm, which is left to the next projection if it can be."""
+    return Normed.of(x, norm.scale, eps, placement.dtype, placement.kernels)
+
+
+def normalized(stream: Normed, norm: Norm) -> Float[Array, "tokens hidden"] | Normed:
+    return stream if norm.bias is None else normalize(stream.x, norm, stream.eps)
 
 
 def embed(
@@ -37,22 +54,29 @@ def embed(
 
 
 def project(
-    x: Float[Array, "tokens inputs"],
+    x: Float[Array, "tokens inputs"] | Normed,
     linears: Sequence[Linear],
     placement: Placement,
     *,
     gate: Activation | None = None,
     out_dtype: DTypeLike | None = None,
+    upcoming: Sequence[Linear] = (),
 ) -> tuple[Float[Array, "tokens _"], ...]:
     """Projections of a whole `x`; with `gate`, the one result `gate(first) * second`."""
-    x = x.astype(placement.dtype)
-    options: dict[str, Any] = {"backend": placement.kernels, "out_dtype": out_dtype}
+    x = x if isinstance(x, Normed) else x.astype(placement.dtype)
+    options: dict[str, Any] = {
+        "backend": placement.kernels,
+        "out_dtype": out_dtype,
+        "upcoming": _weights(upcoming),
+    }
     if any(linear.order is not None for linear in linears):
-        products = tuple(matmul(_reorder(x, linear), [linear.weight], **options)[0] for linear in linears)
+        products = tuple(
+            matmul(_reorder(computed(x), linear), [linear.weight], **options)[0] for linear in linears
+        )
     elif all(linear.bias is None for linear in linears):
-        return matmul(x, [linear.weight for linear in linears], gate=gate, **options)
+        return matmul(x, _weights(linears), gate=gate, **options)
     else:
-        products = matmul(x, [linear.weight for linear in linears], **options)
+        products = matmul(x, _weights(linears), **options)
     return apply_gate(tuple(map(_add_bias, products, linears)), gate)
 
 
@@ -62,6 +86,7 @@ def project_and_reduce(
     axis: Axis,
     placement: Placement,
     residual: Float[Array, "tokens hidden"] | None = None,
+    upcoming: Sequence[Linear] = (),
 ) -> Float[Array, "tokens hidden"]:
     """`residual` plus the projection of an `x` whose columns are split along `axis`, summed over devices."""
     split = axis in placement.split_axes
@@ -73,6 +98,7 @@ def project_and_reduce(
         backend=placement.kernels,
         residual=None if split else residual,
         out_dtype=residual_dtype(placement),
+        upcoming=_weights(upcoming),
     )
     if split:
         y = lax.psum(y, placement.model_axis)
@@ -80,9 +106,39 @@ def project_and_reduce(
     return _add_bias(y, linear)
 
 
+def project_into(
+    stream: Normed,
+    x: Float[Array, "tokens inputs"],
+    linear: Linear,
+    axis: Axis,
+    placement: Placement,
+    following: Entrance,
+) -> Normed:
+    """Adds the projection to the stream."""
+    norm, upcoming = following
+    if axis in placement.split_axes or linear.bias is not None:
+        return before(
+            project_and_reduce(x, linear, axis, placement, stream.x, upcoming), norm, stream.eps, placement
+        )
+    x = _reorder(x.astype(placement.dtype), linear)
+    return add_and_normalize(
+        x,
+        linear.weight,
+        stream.x,
+        norm.scale,
+        stream.eps,
+        backend=placement.kernels,
+        upcoming=_weights(upcoming),
+    )
+
+
 def residual_dtype(placement: Placement) -> DTypeLike:
     """Residual streams outgrow float16."""
     return jnp.float32 if placement.dtype == jnp.float16 else placement.dtype
+
+
+def _weights(linears: Sequence[Linear]) -> list[Weight]:
+    return [linear.weight for linear in linears]
 
 
 def _reorder(x: Array, linear: Linear) -> Array:

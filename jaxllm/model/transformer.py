@@ -12,11 +12,22 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Float32, Int32
 
 from jaxllm.model.config import Config, LayerConfig
-from jaxllm.model.layers import embed, normalize, project, project_and_reduce, residual_dtype
+from jaxllm.model.layers import (
+    Entrance,
+    before,
+    embed,
+    normalize,
+    normalized,
+    project,
+    project_and_reduce,
+    project_into,
+    residual_dtype,
+)
 from jaxllm.model.parameters import Layer, Linear, Model, Norm, partition_specs
-from jaxllm.model.placement import Placement
+from jaxllm.model.placement import Axis, Placement
 from jaxllm.model.rope import turns
 from pallas_kernels.attention import Preparation, Scoring
+from pallas_kernels.matmul import Normed
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {"silu": jax.nn.silu, "gelu_tanh": jax.nn.gelu}
 
@@ -49,12 +60,20 @@ def transform(
     model: Model, tokens: Int32[Array, " tokens"], context: Context, states: Sequence[Any]
 ) -> tuple[Float[Array, "tokens hidden"], tuple[Any, ...]]:
     """The residual stream after the last block, and each layer's new state."""
-    x = enter(model, tokens, context.positions)
+    layers, config, placement = model.layers, model.config, model.placement
+    stream = before(
+        enter(model, tokens, context.positions), layers[0].attention_norm, config.norm_eps, placement
+    )
     new_states = []
-    for layer, spec, state in zip(model.layers, model.config.layers, states, strict=True):
-        x, state = _block(x, layer, state, context, spec, model.config, model.placement)
+    # The first layer follows the last, so that all are traced alike.
+    for layer, following, spec, state in zip(
+        layers, layers[1:] + layers[:1], config.layers, states, strict=True
+    ):
+        stream, state = _block(
+            stream, layer, attention_entrance(following), state, context, spec, config, placement
+        )
         new_states.append(state)
-    return x, tuple(new_states)
+    return stream.x, tuple(new_states)
 
 
 def enter(
@@ -99,66 +118,83 @@ def own_columns(attended: Float[Array, "tokens _ dim"], spec: LayerConfig, place
 
 
 # Jitted so that equal layers are traced, and their kernels lowered, only once.
-@functools.partial(jax.jit, static_argnums=(4, 5, 6))
+@functools.partial(jax.jit, static_argnums=(5, 6, 7))
 def _block(
-    x: Float[Array, "tokens hidden"],
+    stream: Normed,
     layer: Layer,
+    following: Entrance,
     state: Any,
     context: Context,
     spec: LayerConfig,
     config: Config,
     placement: Placement,
-) -> tuple[Float[Array, "tokens hidden"], Any]:
-    x, state = add_attention(x, layer, state, context, spec, config, placement)
-    return add_mlp(x, layer, spec, config, placement), state
+) -> tuple[Normed, Any]:
+    stream, state = add_attention(stream, layer, state, context, spec, config, placement)
+    return add_mlp(stream, layer, following, spec, config, placement), state
+
+
+def attention_entrance(layer: Layer) -> Entrance:
+    return Entrance(layer.attention_norm, (layer.q, layer.k, layer.v))
+
+
+def _mlp_entrance(layer: Layer) -> Entrance:
+    return Entrance(layer.mlp_norm, (layer.up,) if layer.gate is None else (layer.gate, layer.up))
 
 
 def add_attention(
-    x: Float[Array, "tokens hidden"],
+    stream: Normed,
     layer: Layer,
     state: Any,
     context: Context,
     spec: LayerConfig,
     config: Config,
     placement: Placement,
-) -> tuple[Float[Array, "tokens hidden"], Any]:
-    normed = normalize(x, layer.attention_norm, config.norm_eps)
-    q, k, v = _queries_keys_values(normed, layer, spec, placement)
+) -> tuple[Normed, Any]:
+    q, k, v = _queries_keys_values(stream, layer, spec, placement)
     attended, state = context.attend(q, k, v, _preparation(layer, context, spec, config), state, spec.scoring)
-    attended = own_columns(attended, spec, placement)
-    branch = functools.partial(project_and_reduce, attended, layer.o, "heads", placement)
-    return _add_branch(x, branch, layer.attention_out_norm, config), state
+    branch = own_columns(attended, spec, placement), layer.o, layer.attention_out_norm
+    return _add_branch(stream, *branch, "heads", _mlp_entrance(layer), config, placement), state
 
 
 def add_mlp(
-    x: Float[Array, "tokens hidden"], layer: Layer, spec: LayerConfig, config: Config, placement: Placement
-) -> Float[Array, "tokens hidden"]:
-    activations = mlp_activations(normalize(x, layer.mlp_norm, config.norm_eps), layer, spec, placement)
-    branch = functools.partial(project_and_reduce, activations, layer.down, "mlp", placement)
-    return _add_branch(x, branch, layer.mlp_out_norm, config)
+    stream: Normed, layer: Layer, following: Entrance, spec: LayerConfig, config: Config, placement: Placement
+) -> Normed:
+    branch = mlp_activations(stream, layer, spec, placement), layer.down, layer.mlp_out_norm
+    return _add_branch(stream, *branch, "mlp", following, config, placement)
 
 
 def mlp_activations(
-    x: Float[Array, "tokens hidden"], layer: Layer, spec: LayerConfig, placement: Placement
+    stream: Normed, layer: Layer, spec: LayerConfig, placement: Placement
 ) -> Float[Array, "tokens mlp"]:
-    activation = ACTIVATIONS[spec.activation]
-    if layer.gate is None:
-        return activation(project(x, [layer.up], placement, out_dtype=jnp.float32)[0])
-    return project(x, [layer.gate, layer.up], placement, gate=activation)[0]
+    activation, (norm, linears) = ACTIVATIONS[spec.activation], _mlp_entrance(layer)
+    run = functools.partial(project, normalized(stream, norm), linears, placement, upcoming=[layer.down])
+    return activation(run(out_dtype=jnp.float32)[0]) if layer.gate is None else run(gate=activation)[0]
 
 
-def _add_branch(x: Array, branch: Callable[..., Array], norm: Norm | None, config: Config) -> Array:
+def _add_branch(
+    stream: Normed,
+    x: Float[Array, "tokens inputs"],
+    linear: Linear,
+    norm: Norm | None,
+    axis: Axis,
+    following: Entrance,
+    config: Config,
+    placement: Placement,
+) -> Normed:
     if norm is None and config.branch_scale == 1:
-        return branch(residual=x)
-    y = branch().astype(jnp.float32) if norm is None else normalize(branch(), norm, config.norm_eps)
-    return x + (y * config.branch_scale).astype(x.dtype)
+        return project_into(stream, x, linear, axis, placement, following)
+    y = project_and_reduce(x, linear, axis, placement, upcoming=following.linears)
+    y = y.astype(jnp.float32) if norm is None else normalize(y, norm, config.norm_eps)
+    total = stream.x + (y * config.branch_scale).astype(stream.x.dtype)
+    return before(total, following.norm, config.norm_eps, placement)
 
 
 def _queries_keys_values(
-    x: Float[Array, "tokens hidden"], layer: Layer, spec: LayerConfig, placement: Placement
+    stream: Normed, layer: Layer, spec: LayerConfig, placement: Placement
 ) -> tuple[Float[Array, "tokens _ dim"], ...]:
-    q, k, v = project(x, [layer.q, layer.k, layer.v], placement)
-    q, k, v = (y.reshape(x.shape[0], -1, spec.head_dim) for y in (_whole_heads(q, spec, placement), k, v))
+    norm, linears = attention_entrance(layer)
+    q, k, v = project(normalized(stream, norm), linears, placement, upcoming=[layer.o])
+    q, k, v = (y.reshape(len(y), -1, spec.head_dim) for y in (_whole_heads(q, spec, placement), k, v))
     if k.shape[1] > local_kv_heads(spec, placement):
         head = lax.axis_index(placement.model_axis) * spec.kv_heads // placement.shards("heads")
         k, v = (lax.dynamic_slice_in_dim(y, head, 1, axis=1) for y in (k, v))

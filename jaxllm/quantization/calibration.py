@@ -12,10 +12,18 @@ from jaxtyping import Array, Float, Float32, Int32
 from jaxllm.model.assembly import place_linear, place_norm
 from jaxllm.model.config import Config, LayerConfig
 from jaxllm.model.contexts import WholeSequences
-from jaxllm.model.layers import normalize
+from jaxllm.model.layers import before, normalize
 from jaxllm.model.parameters import Layer, Linear, LinearSpec, Model, Norm, describe, partition_specs
 from jaxllm.model.placement import Placement
-from jaxllm.model.transformer import add_attention, add_mlp, enter, mlp_activations, on_shards, own_columns
+from jaxllm.model.transformer import (
+    add_attention,
+    add_mlp,
+    attention_entrance,
+    enter,
+    mlp_activations,
+    on_shards,
+    own_columns,
+)
 from jaxllm.progress import progress
 from jaxllm.quantization.awq import Gram, clip_and_round, search_scales
 from jaxllm.quantization.rounding import Rounding
@@ -84,11 +92,12 @@ def _observe(
 
     def run(x: Array, layer: Layer) -> tuple[Array, dict[str, Array]]:
         inputs = {"attention_norm": normalize(x, layer.attention_norm, config.norm_eps)}
-        x, attended = add_attention(x, layer, None, _Recorded(1, len(x)), spec, config, placement)
+        stream = before(x, layer.attention_norm, config.norm_eps, placement)
+        stream, attended = add_attention(stream, layer, None, _Recorded(1, len(x)), spec, config, placement)
         inputs["v"] = own_columns(attended, spec, placement)
-        inputs["mlp_norm"] = normalize(x, layer.mlp_norm, config.norm_eps)
-        inputs["up"] = mlp_activations(inputs["mlp_norm"], layer, spec, placement)
-        return add_mlp(x, layer, spec, config, placement), inputs
+        inputs["mlp_norm"] = normalize(stream.x, layer.mlp_norm, config.norm_eps)
+        inputs["up"] = mlp_activations(stream, layer, spec, placement)
+        return add_mlp(stream, layer, attention_entrance(layer), spec, config, placement).x, inputs
 
     whole = PartitionSpec()
     columns = dict.fromkeys(READERS, whole) | {

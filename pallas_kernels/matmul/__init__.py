@@ -2,17 +2,19 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Float32
 
 from pallas_kernels.backend import GPU_BACKENDS, Backend
 from pallas_kernels.matmul import records, reference, tpu_layout, words
+from pallas_kernels.matmul.norm import Halfway, Normed, computed, goes_halfway
 from pallas_kernels.matmul.reference import Activation, unpack
 from pallas_kernels.matmul.weight import Codes, PackedWeight, Weight
 
-__all__ = ["Codes", "PackedWeight", "Weight", "matmul", "pack", "unpack"]
+__all__ = ["Codes", "Normed", "PackedWeight", "Weight", "add_and_normalize", "matmul", "pack", "unpack"]
 
 
 def pack(codes: Codes, backend: Backend) -> PackedWeight:
@@ -28,55 +30,86 @@ def pack(codes: Codes, backend: Backend) -> PackedWeight:
 
 
 def matmul(
-    x: Float[Array, "tokens inputs"],
+    x: Float[Array, "tokens inputs"] | Normed,
     weights: Sequence[Weight],
     *,
     backend: Backend,
     gate: Activation | None = None,
     residual: Float[Array, "tokens outputs"] | None = None,
     out_dtype: DTypeLike | None = None,
+    upcoming: Sequence[Weight] = (),
 ) -> tuple[Float[Array, "tokens _"], ...]:
     """The product of `x` with each weight, in one launch where the weights are of one kind.
 
     With `gate`, there are two weights and one result: `gate(first product) * second product`.
     With `residual`, there is one weight, and the result is `residual + product`.
+    `upcoming` is a hint: the weights that will be multiplied next.
     """
+    return _matmul(x, tuple(weights), residual, None, tuple(upcoming), gate, out_dtype or x.dtype, backend)[0]
+
+
+def add_and_normalize(
+    x: Float[Array, "tokens inputs"],
+    weight: Weight,
+    residual: Float[Array, "tokens outputs"],
+    scale: Float32[Array, " outputs"],
+    eps: float,
+    *,
+    backend: Backend,
+    upcoming: Sequence[Weight] = (),
+) -> Normed:
+    """`residual + x @ weight.T`, and its RMS norm as the next matmul's input."""
+    fused = scale if goes_halfway(residual, backend) else None
+    (y,), halfway = _matmul(x, (weight,), residual, fused, tuple(upcoming), None, residual.dtype, backend)
+    return Normed(y, scale, halfway, eps, x.dtype) if halfway else Normed.of(y, scale, eps, x.dtype, backend)
+
+
+def _matmul(
+    x: Array | Normed,
+    weights: tuple[Weight, ...],
+    residual: Array | None,
+    scale: Array | None,
+    upcoming: tuple[Weight, ...],
+    gate: Activation | None,
+    out_dtype: DTypeLike,
+    backend: Backend,
+) -> tuple[tuple[Array, ...], Halfway | None]:
     for weight in weights:
         if weight.shape[1] != x.shape[1]:
             raise ValueError(f"x has {x.shape[1]} inputs, but a weight has {weight.shape[1]}")
     if gate and (len(weights) != 2 or weights[0].shape != weights[1].shape):
         raise ValueError("a gate needs two weights of one shape")
-    if residual is not None and [residual.shape] != [(len(x), weight.shape[0]) for weight in weights]:
+    if residual is not None and [residual.shape] != [(x.shape[0], weight.shape[0]) for weight in weights]:
         raise ValueError("a residual needs one weight, and the shape of the product")
-    operands = x, tuple(weights), residual, gate, out_dtype or x.dtype
-    return reference.matmul(*operands) if backend == "xla" else _kernel_matmul(*operands, backend)
 
+    def by_reference(
+        x: Array | Normed, weights: tuple[Weight, ...], residual: Array | None
+    ) -> tuple[Array, ...]:
+        return reference.matmul(computed(x), weights, residual, gate, out_dtype)
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(3, 4, 5))
-def _kernel_matmul(
-    x: Array,
-    weights: tuple[Weight, ...],
-    residual: Array | None,
-    gate: Activation | None,
-    out_dtype: DTypeLike,
-    backend: Backend,
-) -> tuple[Array, ...]:
+    if backend == "xla":
+        return by_reference(x, weights, residual), None
     if backend == "tpu":
         from pallas_kernels.matmul import tpu  # Other chips need not wait for Pallas to be imported.
 
-        return tpu.matmul(x, weights, residual, gate, out_dtype)
-    from pallas_kernels.matmul import gpu, tiling  # Mosaic GPU is not importable everywhere.
+        def by_kernel(x: Array | Normed, weights: tuple[Weight, ...], residual: Array | None, *_: Any) -> Any:
+            return tpu.matmul(computed(x), weights, residual, gate, out_dtype), None
 
-    if len({tiling.kind_of(weight) for weight in weights}) > 1:
-        products = tuple(_kernel_matmul(x, (w,), None, None, out_dtype, backend)[0] for w in weights)
-        return reference.finish(products, residual, gate)
-    if not tiling.suits_kernel(x, weights[0], backend):
-        return reference.matmul(x, weights, residual, gate, out_dtype)
-    return gpu.matmul(x, weights, residual, gate, out_dtype, backend)
+    else:
+        from pallas_kernels.matmul import gpu, tiling  # Mosaic GPU is not importable everywhere.
 
+        if len({tiling.kind_of(weight) for weight in weights}) > 1:
+            products = tuple(matmul(x, [w], backend=backend, out_dtype=out_dtype)[0] for w in weights)
+            return reference.finish(products, residual, gate), None
+        if not tiling.suits_kernel(x, weights[0], backend):
+            return by_reference(x, weights, residual), None
+        x = x if isinstance(x, Normed) and x.halfway else computed(x)
+        by_kernel = functools.partial(gpu.matmul, gate=gate, out_dtype=out_dtype, backend=backend)
 
-@_kernel_matmul.defjvp
-def _differentiate_reference(
-    gate: Activation | None, out_dtype: DTypeLike, _: Backend, primals: tuple, tangents: tuple
-) -> tuple[tuple[Array, ...], tuple[Array, ...]]:
-    return jax.jvp(functools.partial(reference.matmul, gate=gate, out_dtype=out_dtype), primals, tangents)
+    def with_halfway(x: Any, weights: Any, residual: Any, scale: Array | None, _: Any) -> Any:
+        products = by_reference(x, weights, residual)
+        return products, None if scale is None else Halfway.of(products[0], scale)
+
+    run = jax.custom_jvp(lambda *operands: by_kernel(*operands))
+    run.defjvp(functools.partial(jax.jvp, with_halfway))
+    return run(x, weights, residual, scale, upcoming)

@@ -8,12 +8,12 @@ import numpy as np
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
-from jaxlib.mlir.dialects import arith, vector
+from jaxlib.mlir.dialects import arith, memref, vector
 from jaxtyping import Array, BFloat16, Float32
 
 from pallas_kernels.matmul.records import DEPTH, ROWS, stored_group, value_words
 from pallas_kernels.matmul.weight import PackedWeight
-from pallas_kernels.mosaic import WGMMA, Ref
+from pallas_kernels.mosaic import PER_ROW, WGMMA, Ref
 from pallas_kernels.mosaic.threads import first_column, index, multiply_pairs, ptx, thread_in_warpgroup, word
 
 # What truncating the scale in $1 to bfloat16 leaves out, in both halves of $0.
@@ -24,6 +24,7 @@ _SCALE_REMAINDER = """{
     sub.f32 whole, whole, high;
     cvt.rn.bf16x2.f32 $0, whole, whole;
 }"""
+_ROW_VALUES = plgpu.ShapeDtypeStruct((ROWS,), jnp.float32, layout=PER_ROW)
 
 
 def _power_of_two(exponent: int, negative: bool = False) -> ir.Value:
@@ -31,7 +32,9 @@ def _power_of_two(exponent: int, negative: bool = False) -> ir.Value:
     return word((negative << 15 | exponent + 127 << 7) * 0x10001)
 
 
-def _dequantize_pair(packed: ir.Value, shift: int, affine: ir.Value, weight: PackedWeight) -> ir.Value:
+def _dequantize_pair(
+    packed: ir.Value, shift: int, affine: ir.Value, weight: PackedWeight, unscaled: bool
+) -> ir.Value:
     """The values at bit `shift` of each half of a word -> two bfloat16 weights, each rounded once.
 
     A byte read as a bfloat16 is exactly its value times 2**-133. So a mask and a multiply-add give
@@ -41,6 +44,8 @@ def _dequantize_pair(packed: ir.Value, shift: int, affine: ir.Value, weight: Pac
     values = arith.andi(arith.shrui(packed, word(8 * byte)), word((2**weight.bits - 1 << bit) * 0x10001))
     minus_zero = multiply_pairs(ptx("prmt.b32 $0, $1, 0, 0x4040;", affine), _power_of_two(127, negative=True))
     centred = multiply_pairs(values, _power_of_two(127 - bit), minus_zero)
+    if unscaled:
+        return centred
     scale = multiply_pairs(ptx("prmt.b32 $0, $1, $1, 0x3232;", affine), _power_of_two(6))
     if weight.scale_dtype == jnp.bfloat16:
         return multiply_pairs(centred, scale)
@@ -48,13 +53,18 @@ def _dequantize_pair(packed: ir.Value, shift: int, affine: ir.Value, weight: Pac
     return multiply_pairs(centred, scale, multiply_pairs(centred, remainder))
 
 
-def dequantize(record: Ref, start: int, size: int, weight: PackedWeight) -> BFloat16[Array, "ROWS size"]:
-    """`size` inputs from `start` of a record in shared memory -> an operand in registers."""
+def dequantize(
+    record: Ref, start: int, size: int, weight: PackedWeight, unscaled: bool
+) -> tuple[BFloat16[Array, "ROWS size"], Float32[Array, " ROWS"] | None]:
+    """`size` inputs from `start` of a record in shared memory -> an operand in registers.
+
+    If `unscaled`, they lie in one group, and the product with them has yet to be multiplied by the scales.
+    """
     bits, group = weight.bits, stored_group(weight.group_size, weight.shape[1])
     operand = plgpu.ShapeDtypeStruct((ROWS, size), jnp.bfloat16, layout=WGMMA)
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(),), return_type=operand)
-    def run(_: Any, record: ir.Value) -> mgpu.FragmentedArray:
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(),), return_type=(operand, _ROW_VALUES))
+    def run(_: Any, record: ir.Value) -> tuple[mgpu.FragmentedArray, ...]:
         i32, thread = ir.IntegerType.get_signless(32), thread_in_warpgroup()
 
         def load(count: int, offset: int, slot: ir.Value) -> list[ir.Value]:
@@ -70,14 +80,37 @@ def dequantize(record: Ref, start: int, size: int, weight: PackedWeight) -> BFlo
             which, place = divmod(i, 16 // bits)
             column_tile, half = divmod(i, 2)
             pair = _dequantize_pair(
-                words[which], bits * place, affine[8 * column_tile // group][half], weight
+                words[which], bits * place, affine[8 * column_tile // group][half], weight, unscaled
             )
             registers.flat[i - start // 4] = mgpu.utils.bitcast(
                 pair, ir.VectorType.get((2,), ir.BF16Type.get())
             )
-        return mgpu.FragmentedArray(_registers=registers, _layout=mgpu.WGMMA_LAYOUT, _is_signed=None)
+        scales = [
+            arith.bitcast(ir.F32Type.get(), arith.andi(each, word(~0xFF))) for each in affine[start // group]
+        ]
+        matrix = mgpu.FragmentedArray(_registers=registers, _layout=mgpu.WGMMA_LAYOUT, _is_signed=None)
+        return matrix, _per_row(scales)
 
-    return run(record)
+    matrix, scales = run(record)
+    return matrix, 64 * scales if unscaled else None
+
+
+def load_rows(source: Ref, rows_paired: bool) -> Float32[Array, " ROWS"]:
+    """A value for each output, from global memory."""
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(),), return_type=_ROW_VALUES)
+    def run(_: Any, source: ir.Value) -> mgpu.FragmentedArray:
+        rows = [arith.addi(row, index(i)) for row, count in _own_rows(rows_paired) for i in range(count)]
+        return _per_row([memref.load(source, [row]) for row in rows])
+
+    return run(source)
+
+
+def sum_rows(y: Float32[Array, "ROWS tokens"], scratch: Ref) -> Float32[Array, " tokens"]:
+    """Pallas's own sum would use one scratch for all warpgroups."""
+    result = plgpu.ShapeDtypeStruct(y.shape[1:], y.dtype, layout=WGMMA.reduce(0))
+    add = plgpu.inline_mgpu(arg_types=(WGMMA, plgpu.RefType()), return_type=result)
+    return add(lambda _, y, scratch: y.reduce("add", 0, scratch))(y, scratch)
 
 
 def load_transposed(source: Ref, rows_paired: bool) -> Float32[Array, "ROWS tokens"]:
@@ -136,6 +169,13 @@ def _own_rows(rows_paired: bool) -> list[tuple[ir.Value, int]]:
         return [(arith.muli(row_pair, index(2)), 2)]
     row = arith.addi(row_pair, arith.andi(row_pair, index(~7)))  # Warp w holds the 16 rows from 16 w.
     return [(row, 1), (arith.addi(row, index(8)), 1)]
+
+
+def _per_row(values: Sequence[ir.Value]) -> mgpu.FragmentedArray:
+    layout = PER_ROW.to_mgpu()
+    registers = np.empty(layout.registers_shape((ROWS,)), object)
+    registers.flat[0], registers.flat[1] = (_join([value]) for value in values)
+    return mgpu.FragmentedArray(_registers=registers, _layout=layout, _is_signed=None)
 
 
 def _join(values: Sequence[ir.Value]) -> ir.Value:

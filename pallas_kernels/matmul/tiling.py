@@ -1,34 +1,47 @@
 """Which products the GPU kernel takes, and how it divides them among blocks."""
 
 import dataclasses
+import functools
 import itertools
-from collections.abc import Hashable
+import math
+from collections.abc import Hashable, Iterator
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax.experimental.pallas import cdiv
 from jaxtyping import Array
 
 from pallas_kernels.backend import Backend
-from pallas_kernels.matmul.records import DEPTH, ROWS, first_tiles
+from pallas_kernels.matmul.norm import MOST_TOKENS, Normed
+from pallas_kernels.matmul.records import DEPTH, ROWS, first_tiles, stored_group
 from pallas_kernels.matmul.weight import PackedWeight, Weight
 from pallas_kernels.mosaic import MULTIPROCESSORS, SHARED_MEMORY
 from pallas_kernels.padding import round_up
 
 MOST_FLOAT_TOKENS = 64  # Above this, cuBLAS multiplies a float weight faster.
 MOST_MMA_TOKENS = 256  # Above this, writing the weight out for cuBLAS costs less than mma.sync loses.
+MOST_TOKENS_TO_PREFETCH = 32  # Above this, memory is not what a matmul waits for.
 MOST_ACCUMULATORS = 512  # Tokens times warpgroups: half of a multiprocessor's registers.
 
 
 @dataclasses.dataclass(frozen=True)
 class Tiling:
     tokens: int  # Of a block.
-    warpgroups: int  # Of a block. Each has its own tile of outputs, and they share the tokens.
+    tiles: int  # Of outputs, in a block. A team has a warpgroup for each.
     split: int  # Blocks that share the inputs out.
     stages: int  # Slots of the pipeline.
     records: int  # In each slot.
-    overlap: bool = (
-        False  # Unpacking a slot starts before the last one's products end, at the cost of a stage.
-    )
+    teams: int = 1  # Of a block. They share the inputs out further.
+    overlap: bool = False  # Unpacking a slot starts before the last one's products end; it costs a stage.
+    scales_sums: bool = False  # Each group's product is scaled, and not each weight.
+
+    @property
+    def warpgroups(self) -> int:
+        return self.teams * self.tiles
+
+    @property
+    def parts(self) -> int:
+        return self.teams * self.split
 
 
 def kind_of(weight: Weight) -> Hashable:
@@ -38,73 +51,105 @@ def kind_of(weight: Weight) -> Hashable:
     return weight.dtype, _fills_swizzle_tiles(weight)
 
 
-def suits_kernel(x: Array, weight: Weight, backend: Backend) -> bool:
+def suits_kernel(x: Array | Normed, weight: Weight, backend: Backend) -> bool:
     if x.dtype != jnp.bfloat16:
         return False
     if isinstance(weight, PackedWeight):
-        return weight.layout == "hopper" and (backend == "hopper" or len(x) <= MOST_MMA_TOKENS)
+        return weight.layout == "hopper" and (backend == "hopper" or x.shape[0] <= MOST_MMA_TOKENS)
     streamable = backend == "hopper" and weight.dtype == jnp.bfloat16 and _fills_swizzle_tiles(weight)
-    return streamable and len(x) <= MOST_FLOAT_TOKENS
+    return streamable and x.shape[0] <= MOST_FLOAT_TOKENS
 
 
 def _fills_swizzle_tiles(weight: Array) -> bool:
     return weight.shape[0] % 8 == 0 and weight.shape[1] % 64 == 0
 
 
-def choose_tiling(tokens: int, weights: tuple[Weight, ...], gated: bool, backend: Backend) -> Tiling:
-    first, tiles = weights[0], first_tiles(weights)[-1]
-    depth = cdiv(first.shape[1], DEPTH)
-    record = 4 * first.arrays[0].shape[2] if isinstance(first, PackedWeight) else 2 * ROWS * DEPTH  # Bytes.
+class Problem(NamedTuple):
+    tokens: int
+    tiles: int
+    depth: int  # Records of a tile.
+    record: int  # Its bytes.
+    group: int | None  # None for a float weight.
+    gated: bool
+
+    @staticmethod
+    def of(tokens: int, weights: tuple[Weight, ...], gated: bool) -> "Problem":
+        first, record, group = weights[0], 2 * ROWS * DEPTH, None
+        if isinstance(first, PackedWeight):
+            record, group = 4 * first.arrays[0].shape[2], stored_group(first.group_size, first.shape[1])
+        depth = cdiv(first.shape[1], DEPTH)
+        return Problem(tokens, first_tiles(weights)[-1], depth, record, group, gated)
+
+
+def choose_tiling(problem: Problem, backend: Backend) -> Tiling:
     if backend == "mma":
-        return _fill_the_chip(tokens, tiles, depth, record)
-    return _fastest_on_hopper(tokens, tiles, depth, record, isinstance(first, PackedWeight), gated)
+        return _fill_the_chip(problem)
+    return min(_candidates(problem), key=functools.partial(_microseconds, problem))
 
 
-def _fill_the_chip(tokens: int, tiles: int, depth: int, record: int) -> Tiling:
+def _fill_the_chip(p: Problem) -> Tiling:
     """Small blocks, about four for each multiprocessor."""
-    token_tiles = cdiv(tokens, 64)
-    width = round_up(cdiv(tokens, token_tiles), 8)
-    split = max(1, min(4 * MULTIPROCESSORS // (token_tiles * tiles), depth // 4, 8))
-    slots = SHARED_MEMORY["mma"] // 2 // (2 * width * DEPTH + record)
-    records = 2 if depth % 2 == 0 and slots >= 6 else 1
-    return Tiling(width, 1, split, max(2, min(slots // records, 3)), records)
+    token_tiles = cdiv(p.tokens, 64)
+    width = round_up(cdiv(p.tokens, token_tiles), 8)
+    split = max(1, min(4 * MULTIPROCESSORS // (token_tiles * p.tiles), p.depth // 4, 8))
+    slots = SHARED_MEMORY["mma"] // 2 // (2 * width * DEPTH + p.record)
+    records = 2 if p.depth % 2 == 0 and slots >= 6 else 1
+    stages = max(2, min(slots // records, 3))
+    return Tiling(width, 1, split, stages, records, scales_sums=_scales_sums(p, width))
 
 
-def _fastest_on_hopper(tokens: int, tiles: int, depth: int, record: int, packed: bool, gated: bool) -> Tiling:
-    estimates = {}
+def _scales_sums(p: Problem, width: int) -> bool:
+    """A group has far fewer sums than weights, unless it is small or the tokens are many."""
+    return p.group is not None and p.group >= max(4 * width, 64)
+
+
+def _candidates(p: Problem) -> Iterator[Tiling]:
     # Float weights need no unpacking, so a few warpgroups keep memory busy.
-    choices = ((1, 2, 4), (1, 2, 4, 8)) if packed else ((1, 2), (1, 2))
-    for most_tokens, warpgroups, split in itertools.product((256, 128), *choices):
-        token_tiles = cdiv(tokens, most_tokens)
-        width = round_up(cdiv(tokens, token_tiles), 8)
-        if (gated and warpgroups == 1) or warpgroups * width > MOST_ACCUMULATORS or split > depth:
+    choices = ((4, 2, 1), (1, 2, 4), (1, 2, 4)) if p.group else ((1, 2), (1, 2), (1,))
+    widths = [round_up(cdiv(p.tokens, cdiv(p.tokens, most)), 8) for most in (256, 128)]
+    for width, tiles, split, teams in itertools.product(widths, *choices):
+        t = Tiling(width, tiles, split, 0, 0, teams, bool(p.group) and width >= 64, _scales_sums(p, width))
+        if p.gated and (tiles == 1 or teams > 1):
             continue
-        blocks = token_tiles * cdiv(tiles, warpgroups) * split
-        turns = cdiv(blocks, MULTIPROCESSORS)  # The blocks of the busiest multiprocessor.
-        if split > 2 and width > 8 and 2 * blocks > MULTIPROCESSORS:
-            continue  # Large clusters of large blocks leave multiprocessors empty.
-        slot = 2 * width * DEPTH + warpgroups * record
-        partial_sums = warpgroups * (split - 1) * ROWS * width * 4
-        # As many blocks as registers allow should be resident together, if shared memory allows too.
-        for resident in range(min(turns, max(1, (4 if width <= 128 else 2) // warpgroups)), 0, -1):
-            slots = (SHARED_MEMORY["hopper"] // resident - partial_sums - 2048) // slot
-            if slots >= 3:
-                break
-        else:
+        if t.warpgroups > 4 or t.warpgroups * width > MOST_ACCUMULATORS or t.parts > min(8, p.depth):
             continue
-        records = 2 if packed and depth % 2 == 0 and slots >= 6 else 1
-        stages = min(slots // records, 2 if split == 8 else 3 if resident * warpgroups * records > 4 else 4)
-        tiling = Tiling(width, warpgroups, split, stages, records, overlap=packed and width >= 64)
-        estimates[tiling] = _microseconds(tiling, cdiv(depth, split), turns, resident, slot)
-    return min(estimates, key=estimates.__getitem__)
+        if tiles == 1 and width >= 128 and _turns(p, t) > 1:
+            continue  # L2 could not deliver so many tokens for long.
+        resident, slots = _residence(p, t)
+        if slots >= 3:
+            rings = resident * t.warpgroups  # Of a multiprocessor. Many can each be short.
+            roomy = slots >= (4 if rings >= 4 and width <= 16 else 6)
+            records = 2 if p.group and p.depth % 2 == 0 and roomy else 1
+            stages = min(slots // records, 3 if rings * records > 4 else 4, cdiv(p.depth, t.parts * records))
+            yield dataclasses.replace(t, stages=max(stages, 2), records=records)
 
 
-def _microseconds(tiling: Tiling, depth: int, turns: int, resident: int, slot_bytes: int) -> float:
-    """Fitted on an H100. A record takes a warpgroup's latency, or its share of the arithmetic or of L2."""
-    latency = (0.25 + 0.0027 * tiling.tokens) * (1 + 0.3 * (tiling.warpgroups > 1))
-    arithmetic = tiling.warpgroups * (0.16 + 0.0018 * tiling.tokens)
-    rounds = cdiv(turns, resident)
-    bound = max(rounds * latency, turns * arithmetic, turns * slot_bytes / 55e3)
-    return depth * (bound + 0.15 * rounds * latency) + rounds * (
-        2 + (tiling.split > 1) * (0.5 + 0.02 * tiling.tokens)
-    )
+def _turns(p: Problem, t: Tiling) -> int:
+    """The blocks of the busiest multiprocessor. Clusters of four leave some without any."""
+    blocks = cdiv(p.tokens, t.tokens) * cdiv(p.tiles, t.tiles) * t.split
+    return cdiv(blocks, MULTIPROCESSORS - 12 * (t.split > 2))
+
+
+def _slot_bytes(p: Problem, t: Tiling) -> int:
+    return t.teams * 2 * t.tokens * DEPTH + t.warpgroups * p.record
+
+
+def _residence(p: Problem, t: Tiling) -> tuple[int, int]:
+    """The blocks that registers and shared memory let a multiprocessor hold, and the records of a ring."""
+    mailbox = t.tiles * (t.parts - 1) * ROWS * t.tokens * 4
+    others = 2048 * (1 + t.warpgroups * (t.tokens <= MOST_TOKENS))
+    for resident in range(min(_turns(p, t), max(1, (4 if t.tokens <= 128 else 2) // t.warpgroups)), 0, -1):
+        if (slots := (SHARED_MEMORY["hopper"] // resident - mailbox - others) // _slot_bytes(p, t)) >= 3:
+            break
+    return resident, slots
+
+
+def _microseconds(p: Problem, t: Tiling) -> float:
+    """Fitted on an H100. A record takes a warpgroup's latency, and its share of the arithmetic or of L2."""
+    turns = _turns(p, t)
+    rounds = cdiv(turns, _residence(p, t)[0])
+    work = turns * max(t.warpgroups * (0.12 + 0.0019 * t.tokens), _slot_bytes(p, t) / 100e3)
+    ends = 1.4 + (t.split - 1) * (0.1 + 0.025 * t.tokens)
+    # Clusters that share multiprocessors wait for one another's blocks.
+    waiting = (t.split > 1) * (turns - 1) * 0.1 * min(t.tokens, 32)
+    return cdiv(p.depth, t.parts) * math.hypot(0.18 * rounds, work) + rounds * ends + waiting

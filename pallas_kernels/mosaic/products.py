@@ -1,7 +1,7 @@
 """Matrix products on the tensor cores."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,8 +17,21 @@ from pallas_kernels.mosaic import WGMMA, WGMMA_ROWS, Index, Ref
 MMA_LEFT, MMA_RIGHT = plgpu.Layout.MMA_LHS(jnp.bfloat16), plgpu.Layout.MMA_RHS(jnp.bfloat16)
 
 
+class Factors(NamedTuple):
+    """`left @ right`, with each row times its scale if there are any."""
+
+    left: Array | Ref
+    right: Ref
+    scales: Float32[Array, " 64"] | None
+
+
 def zeros(columns: int) -> Float32[Array, "64 columns"]:
     return plgpu.layout_cast(jnp.zeros((WGMMA_ROWS, columns), jnp.float32), WGMMA)
+
+
+def across(values: Float32[Array, " size"], like: Float32[Array, "64 columns"], axis: int) -> Array:
+    """A value for each row or each column, spread over a matrix."""
+    return plgpu.layout_cast(lax.broadcast_in_dim(values, like.shape, [axis]), WGMMA)
 
 
 def add_product(
@@ -32,28 +45,35 @@ def add_product(
 
 def sum_products(
     steps: Index,
-    factors: Callable[[Index], Iterable[tuple[Array | Ref, Ref]]],
+    factors: Callable[[Index], Iterable[Factors]],
     release: Callable[[Index], None],
     columns: int,
-    overlap: bool,
     backend: Backend,
+    *,
+    overlap: bool,
+    scaled: bool,
 ) -> Float32[Array, "64 columns"]:
     """The sum of `left @ right` over each step's pairs. `release(step)` follows a step's last read.
 
     wgmma runs while a generator prepares the next pair; with `overlap`, from one step to the next too.
-    Then a step is released during the next, and the last one never.
+    Then a step is released during the next, and the last one never. `scaled` pairs wait for each product.
     """
 
     def visit(step: Index, total: Array) -> Array:
-        for left, right in factors(step):
-            total = add_product(total, left, right, backend)
+        for left, right, scales in factors(step):
+            if scales is None:
+                total = add_product(total, left, right, backend)
+            else:
+                # For eight columns, wgmma takes longer than mma.sync does.
+                product = add_product(zeros(columns), left, right, "mma" if columns == 8 else backend)
+                total += across(scales, total, 0) * product
         release(step)
         return total
 
     def run_wgmma(accumulator: Ref) -> Array:
         @pl.loop(0, steps)
         def _(step: Index) -> None:
-            for count, (left, right) in enumerate(factors(step)):
+            for count, (left, right, _) in enumerate(factors(step)):
                 plgpu.wgmma(accumulator, left, right)
                 if overlap:
                     plgpu.wgmma_wait(1)
@@ -65,7 +85,7 @@ def sum_products(
 
         return accumulator[...]
 
-    if backend == "hopper":
+    if backend == "hopper" and not scaled:
         return pl.run_scoped(run_wgmma, plgpu.ACC((WGMMA_ROWS, columns), jnp.float32))
     return lax.fori_loop(0, steps, visit, zeros(columns))
 

@@ -5,6 +5,7 @@ and calls `release` once all of the warpgroup's threads have done so.
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -25,7 +26,7 @@ Fetch = Callable[[Index, Index, Copy], None]  # Issues a step's copies into a sl
 
 @dataclasses.dataclass(frozen=True)
 class BulkRing:
-    """Filled by Hopper's tensor memory accelerator. With `free`, all of a block's warpgroups read it."""
+    """Filled by Hopper's tensor memory accelerator. With `free`, a team of warpgroups reads it."""
 
     fetch: Fetch
     steps: Index
@@ -33,10 +34,17 @@ class BulkRing:
     ready: Ref
     free: Ref = None
     first_slot: Index = 0
+    team: int | None = None  # Its size, unless it is the whole block.
+    unrolled: bool = False  # Less code than the loop that ptxas makes, if a step has few copies.
 
     def fill(self) -> None:
         first_steps = lax.min(self.steps, self.stages)
-        pl.loop(0, first_steps if self.free is None else first_steps * _leads())(self._start)
+        first_steps = first_steps if self.free is None else first_steps * self._leads()
+        if self.unrolled:
+            for step in range(self.stages):
+                pl.when(step < first_steps)(functools.partial(self._start, step))
+        else:
+            pl.loop(0, first_steps)(self._start)
 
     def wait(self, step: Index) -> Index:
         plgpu.barrier_wait(self.ready.at[self._slot(step)])
@@ -50,7 +58,7 @@ class BulkRing:
         # Refilling a step late lets the warpgroups drift apart, and take turns on the tensor cores.
         done = step - 1 if self.stages > 3 else step
 
-        @pl.when(_leads() & (done >= 0) & (done + self.stages < self.steps))
+        @pl.when(self._leads() & (done >= 0) & (done + self.stages < self.steps))
         def _() -> None:
             plgpu.barrier_wait(self.free.at[self._slot(done)])
             self._start(done + self.stages)
@@ -66,9 +74,9 @@ class BulkRing:
 
         self.fetch(step, self._slot(step), copy)
 
-
-def _leads() -> Any:
-    return lax.axis_index("warpgroup") == 0
+    def _leads(self) -> Any:
+        wg = lax.axis_index("warpgroup")
+        return (lax.rem(wg, self.team) if self.team else wg) == 0
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,6 +9,8 @@ from jaxlib.mlir.dialects import arith, gpu, llvm
 
 from pallas_kernels.backend import Backend
 
+SCALAR = plgpu.Layout.WG_SPLAT(())  # How inline code takes a Pallas scalar.
+
 
 @plgpu.inline_mgpu()
 def warpgroup_barrier(_: Any) -> None:
@@ -55,6 +57,19 @@ def multiply_pairs(a: ir.Value, b: ir.Value, plus: ir.Value | None = None) -> ir
     return ptx("fma.rn.bf16x2 $0, $1, $2, $3;", a, b, word(0x80008000) if plus is None else plus)
 
 
+def effect(text: str, *values: ir.Value) -> None:
+    """Inline PTX that reads the registers $0, $1... and touches memory."""
+    constraints = [{"i32": "r", "i64": "l", "f32": "f"}[str(value.type)] for value in values]
+    void = ir.Type.parse("!llvm.void")
+    llvm.inline_asm(void, list(values), text, ",".join([*constraints, "~{memory}"]), has_side_effects=True)
+
+
+def address(ref: ir.Value) -> ir.Value:
+    """As an integer: of 32 bits in shared memory, and 64 in global."""
+    bits = 32 if mgpu.utils.is_smem_ref(ref) else 64
+    return llvm.ptrtoint(ir.IntegerType.get_signless(bits), mgpu.utils.memref_ptr(ref))
+
+
 def instruction(text: str) -> None:
     """Inline PTX that has an effect and no operands."""
-    plgpu.inline_mgpu()(lambda _: mgpu.utils.inline_ptx(text, has_side_effects=True))()
+    plgpu.inline_mgpu()(lambda _: effect(text))()

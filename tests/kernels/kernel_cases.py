@@ -70,6 +70,9 @@ PRODUCTS = {
     "a long chunk": Product(250, 1536, (576,), out_dtype="float32", residual=True),
     "prefill": Product(2051, 1152, (1088, 192), scale_dtype="float16"),
     "prefill with a residual": Product(777, 384, (200,), residual=True),
+    "teams in one block": Product(16, 4096, (4096, 1024, 1024)),
+    "teams in a cluster": Product(30, 4224, (3584,), residual=True, scale_dtype="float16"),
+    "two teams": Product(60, 2048, (4096,), residual=True),
     "float with a residual": Product(7, 1536, (576,), bits=16, residual=True),
     "int8": Product(4, 1280, (192,), bits=8, scale_dtype="float16"),
     "int8 per channel, gated": Product(300, 576, (136, 136), bits=8, group=576, gate="silu"),
@@ -77,6 +80,14 @@ PRODUCTS = {
     "float, three weights": Product(20, 2048, (256, 72, 72), bits=16),
     "float, gated": Product(64, 1024, (1536, 1536), bits=16, gate="silu"),
     "float that fills no tile": Product(2, 100, (50,), bits=16),
+}
+
+# A product with a residual, and the one that reads its norm.
+NORMED = {
+    "gated": (Product(8, 1024, (576,), residual=True), Product(8, 576, (1536, 1536), gate="silu")),
+    "more than 64 tiles": (Product(24, 256, (5120,), residual=True), Product(24, 5120, (256, 72, 72))),
+    "float": (Product(16, 512, (256,), bits=16, residual=True), Product(16, 256, (640,), bits=16)),
+    "too many tokens to fuse": (Product(40, 256, (128,), residual=True), Product(40, 128, (1024,))),
 }
 
 

@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 import pytest
 from described_gpus import compile_for
-from kernel_cases import DECODES, PRODUCTS, SEQUENCES
+from kernel_cases import DECODES, NORMED, PRODUCTS, SEQUENCES
 
 from pallas_kernels.attention import Preparation, append_and_attend, paged_attention
-from pallas_kernels.matmul import Codes, matmul, pack
+from pallas_kernels.matmul import Codes, add_and_normalize, matmul, pack
 
 CAPABILITY = int(os.environ.get("COMPUTE_CAPABILITY", 90))
 BACKENDS = ["hopper", "mma"] if CAPABILITY == 90 else ["mma"]
@@ -23,11 +23,15 @@ def kernels_in(function, *arguments):
     return compile_for(CAPABILITY, function, *arguments).as_text().count('custom_call_target="mosaic_gpu')
 
 
+def shapes_of(weights, backend):
+    return [jax.eval_shape(lambda w: pack(w, backend), w) if isinstance(w, Codes) else w for w in weights]
+
+
 @pytest.mark.parametrize("name", PRODUCTS)
 def test_matmul_compiles(name, backend):
     case = PRODUCTS[name]
     x, weights, residual = case.arguments()
-    weights = [jax.eval_shape(lambda w: pack(w, backend), w) if isinstance(w, Codes) else w for w in weights]
+    weights = shapes_of(weights, backend)
 
     def run(x, weights, residual):
         return matmul(x, weights, backend=backend, residual=residual, **case.options)
@@ -38,6 +42,20 @@ def test_matmul_compiles(name, backend):
         assert "mpmd_map" not in str(jax.make_jaxpr(run)(x, weights, residual))
     else:
         assert kernels_in(run, x, weights, residual) == 1
+
+
+@pytest.mark.parametrize("name", NORMED)
+def test_hopper_needs_no_launch_for_a_norm_of_a_few_tokens(name, backend):
+    first, second = NORMED[name]
+    (x, down, residual), (_, ups, _) = first.arguments(), second.arguments()
+
+    def run(x, residual, scale, down, *ups):
+        normed = add_and_normalize(x, down, residual, scale, 1e-6, backend=backend, upcoming=ups)
+        return matmul(normed, ups, backend=backend, upcoming=[down], **second.options)
+
+    arguments = x, residual, jnp.ones(residual.shape[1]), *shapes_of(down + ups, backend)
+    norm_in_xla = " rsqrt(" in compile_for(CAPABILITY, run, *arguments).as_text()
+    assert norm_in_xla == (backend == "mma" or len(x) > 32)
 
 
 @pytest.mark.parametrize("name", SEQUENCES)

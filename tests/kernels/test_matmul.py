@@ -2,9 +2,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from kernel_cases import BACKENDS, PRODUCTS, Product
+from kernel_cases import BACKENDS, NORMED, PRODUCTS, Product
 
-from pallas_kernels.matmul import Codes, matmul, pack, unpack
+from pallas_kernels.matmul import Codes, add_and_normalize, matmul, pack, unpack
 
 ACTIVATIONS = {
     "silu": lambda x: x / (1 + np.exp(-x)),
@@ -50,6 +50,30 @@ def test_products_match_float64(name, backend):
     # Each token's outputs: weights and results are rounded to bfloat16, and a gate compounds that.
     assert relative_error(np.hstack(actual), np.hstack(expected), axis=1) < (1e-2 if case.gate else 4e-3)
     np.testing.assert_array_equal(np.hstack(actual), np.hstack(run(x, weights)))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("name", NORMED)
+def test_a_norm_between_two_products_matches_float64(name, backend):
+    first, second = NORMED[name]
+    (x, (down,), residual), (_, ups, _) = first.arguments(), second.arguments()
+    residual = residual * np.geomspace(0.01, 100, len(x)).astype(x.dtype)[:, None]
+    scale = np.random.default_rng(1).normal(1, 0.5, residual.shape[1]).astype(np.float32)
+
+    @jax.jit
+    def run(x, down, ups):
+        down, *ups = packed([down, *ups], backend)
+        normed = add_and_normalize(x, down, residual, scale, 0.5, backend=backend, upcoming=ups)
+        return normed.x, matmul(normed, ups, backend=backend, upcoming=[down], **second.options)
+
+    total, products = run(x, down, ups)
+    assert relative_error(total, residual + x.astype(np.float64) @ in_float64(down).T, axis=1) < 4e-3
+    total = np.asarray(total, np.float64)
+    normed = total / np.sqrt(np.square(total).mean(1, keepdims=True) + 0.5) * scale
+    expected = [normed @ in_float64(weight).T for weight in ups]
+    if second.gate:
+        expected = [ACTIVATIONS[second.gate](expected[0]) * expected[1]]
+    assert relative_error(np.hstack(products), np.hstack(expected), axis=1) < (1e-2 if second.gate else 5e-3)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

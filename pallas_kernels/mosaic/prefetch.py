@@ -1,0 +1,38 @@
+"""Asking for the next kernel's weights, so that memory stays busy from one launch to the next."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.extend.mlir import ir
+from jaxlib.mlir.dialects import arith
+
+from pallas_kernels.mosaic import Index, Ref
+from pallas_kernels.mosaic.threads import SCALAR, address, effect, index, thread_in_warpgroup
+
+_PIECE = 4096
+_MOST_BYTES = 12e6  # About what memory delivers while a kernel ends and the next one starts.
+
+
+def prefetch(refs: Sequence[Ref], worker: Index, workers: int) -> None:
+    """Each of `workers` warpgroups asks Hopper's L2 for its part, and does not wait.
+
+    The pieces are spread evenly, so that the reader meets hits and misses in turn, whatever its tiling.
+    """
+    sizes = [math.prod(ref.shape) * ref.dtype.itemsize for ref in refs]
+    stride = _PIECE * max(2, round(sum(sizes) / _MOST_BYTES))
+
+    @plgpu.inline_mgpu(arg_types=(SCALAR, *[plgpu.RefType()] * len(refs)))
+    def run(_: Any, worker: mgpu.FragmentedArray, *refs: ir.Value) -> None:
+        rank = arith.index_cast(ir.IndexType.get(), worker.registers.item())
+        rank = arith.addi(rank, arith.muli(thread_in_warpgroup(), index(workers)))
+        offset = arith.index_cast(ir.IntegerType.get_signless(64), arith.muli(rank, index(stride)))
+        for ref, size in zip(refs, sizes, strict=True):
+            with mgpu.when(arith.cmpi(arith.CmpIPredicate.ult, rank, index(size // stride))):
+                effect(f"cp.async.bulk.prefetch.L2.global [$0], {_PIECE};", arith.addi(address(ref), offset))
+
+    if refs:
+        run(jnp.int32(worker), *refs)
