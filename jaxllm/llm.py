@@ -2,15 +2,15 @@
 
 import inspect
 import os
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Generator, Mapping, Sequence
+from contextlib import closing
 from typing import Any
 
 import numpy as np
 from jaxtyping import Float32
-from tqdm.auto import tqdm
 
 from jaxllm.cache import PAGE_SIZE
+from jaxllm.checkpoint.eos import eos_ids
 from jaxllm.checkpoint.loading import load
 from jaxllm.engine.beams import Search, run_searches
 from jaxllm.engine.core import Engine, Stats
@@ -20,6 +20,7 @@ from jaxllm.engine.options import Sampling, check_integer, check_names, check_nu
 from jaxllm.engine.request import Scoring
 from jaxllm.engine.results import Completion, Piece
 from jaxllm.model.parameters import Model
+from jaxllm.progress import sequence_bar
 from jaxllm.tokenizer import (
     Conversation,
     Prompt,
@@ -31,8 +32,6 @@ from jaxllm.tokenizer import (
 )
 
 OnResult = Callable[[int, Completion], Any]
-
-_PROGRESS_AFTER_SECONDS = 2
 
 
 class LLM:
@@ -69,23 +68,20 @@ class LLM:
         check_names("LLM", load_options, [*_keywords(LLM), *_keywords(load)])
         # Before the weights, which can take minutes.
         self.tokenizer = None if tokenizer is None else load_tokenizer(tokenizer)
-        if isinstance(source, Model):
-            if load_options:
-                raise ValueError(
-                    f"{', '.join(load_options)} cannot be given with a model that is already loaded"
-                )
-            model = source
-        else:
-            model = load(source, **load_options)
-            folder = model.config.origin.folder if model.config.origin else None
-            if tokenizer is None and folder and has_tokenizer(folder):
-                self.tokenizer = load_tokenizer(folder)
+        if isinstance(source, Model) and load_options:
+            raise ValueError(f"{', '.join(load_options)} cannot be given with a model that is already loaded")
+        model = source if isinstance(source, Model) else load(source, **load_options)
+        if tokenizer is None:
+            self.tokenizer = _own_tokenizer(model)
         self.progress = progress
         self._decode = None if self.tokenizer is None else self.tokenizer.backend_tokenizer.decode
         self._vocab_size = drawable = model.config.vocab_size
-        if self.tokenizer is not None:  # A head is often padded beyond the tokenizer's ids.
+        eos = model.config.eos_token_ids
+        if self.tokenizer is not None:
+            # A head is often padded beyond the tokenizer's ids.
             drawable = min(drawable, max(self.tokenizer.get_vocab().values()) + 1)
-        self._engine = Engine(model, options, drawable)
+            eos = eos_ids({"eos_token_id": eos}, {"eos_token_id": self.tokenizer.eos_token_id})
+        self._engine = Engine(model, options, drawable, eos)
 
     @property
     def model(self) -> Model:
@@ -115,7 +111,8 @@ class LLM:
         ids = encode_prompts(self.tokenizer, prompts, self._vocab_size)
         generations = Generations(self._engine, self._decode, ids, sampling, options)
         results: dict[int, Completion] = {}
-        with closing(generations.completions()) as steps, self._bar(len(generations.requests)) as advance:
+        bar = sequence_bar(len(generations.requests), self.progress)
+        with closing(generations.completions()) as steps, bar as advance:
             for finished in steps:
                 for index, completion in finished:
                     results[index] = completion
@@ -157,7 +154,10 @@ class LLM:
     def score(self, prompts: str | Sequence[Prompt]) -> list[Float32[np.ndarray, " length-1"]]:
         """For each prompt, the logprob of every token but the first."""
         requests = [Scoring(index, ids) for index, ids in enumerate(self._checked(prompts, 0))]
-        with closing(self._engine.run(requests)) as steps, self._bar(len(requests)) as advance:
+        with (
+            closing(self._engine.run(requests)) as steps,
+            sequence_bar(len(requests), self.progress) as advance,
+        ):
             for finished in steps:
                 advance(len(finished))
         return [np.array(request.logprobs, np.float32) for request in requests]
@@ -174,13 +174,13 @@ class LLM:
         check_integer("width", width, 1, self._engine.vocab)
         check_integer("max_tokens", max_tokens, 1)
         check_number("length_penalty", length_penalty, -10, 10)
-        limits, eos = self.limits, self.model.config.eos_token_ids
+        limits, eos = self.limits, self._engine.eos
         searches = [
             Search(index, ids, width, min(max_tokens, limits.max_len - len(ids)), length_penalty, eos)
             for index, ids in enumerate(self._checked(prompts, max_tokens))
         ]
         together = max(1, limits.max_batch // width)
-        with self._bar(len(searches)) as advance:
+        with sequence_bar(len(searches), self.progress) as advance:
             for first in range(0, len(searches), together):
                 run_searches(self._engine, group := searches[first : first + together])
                 advance(len(group))
@@ -221,15 +221,11 @@ class LLM:
             self.limits.check_prompt(index, len(ids), new)
         return encoded
 
-    @contextmanager
-    def _bar(self, total: int) -> Iterator[Callable[[int], Any]]:
-        if total < 2 or not self.progress:
-            yield lambda finished: None
-            return
-        with tqdm(
-            total=total, unit=" sequences", delay=_PROGRESS_AFTER_SECONDS, miniters=0, smoothing=0
-        ) as bar:
-            yield bar.update
+
+def _own_tokenizer(model: Model) -> Any | None:
+    """That of the checkpoint which the model came from."""
+    folder = model.config.origin.folder if model.config.origin else None
+    return load_tokenizer(folder) if folder and has_tokenizer(folder) else None
 
 
 def _keywords(function: Callable) -> list[str]:

@@ -1,13 +1,33 @@
-"""The progress bar of loading, quantising and saving."""
+"""Progress bars. They are shown on a terminal or in a notebook, and never written to a log."""
 
-from collections.abc import Collection, Iterable
-from typing import TypeVar
+import sys
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
 
 from tqdm.auto import tqdm
 
 Item = TypeVar("Item")
 
+_AFTER_SECONDS = 2
+
 
 def progress(items: Collection[Item], doing: str) -> Iterable[Item]:
-    """Shown only on a terminal or in a notebook, and cleared at the end."""
-    return tqdm(items, doing, leave=False, disable=None, bar_format="{l_bar}{bar}| {elapsed}<{remaining}")
+    """For loading, quantising and saving. It is cleared at the end."""
+    return _bar(items, doing, leave=False, bar_format="{l_bar}{bar}| {elapsed}<{remaining}")
+
+
+@contextmanager
+def sequence_bar(total: int, wanted: bool) -> Iterator[Callable[[int], Any]]:
+    """Gives a function that counts finished sequences. Only a long call with several shows a bar."""
+    if total < 2 or not wanted:
+        yield lambda finished: None
+        return
+    with _bar(total=total, unit=" sequences", delay=_AFTER_SECONDS, miniters=0, smoothing=0) as bar:
+        yield bar.update
+
+
+def _bar(*arguments: Any, **options: Any) -> tqdm:
+    # With None, tqdm asks for a terminal, which a notebook that has no widgets is not.
+    in_notebook = type(sys.stderr).__module__.startswith("ipykernel")
+    return tqdm(*arguments, disable=False if in_notebook else None, **options)

@@ -39,9 +39,10 @@ class Engine:
     cell that is run again makes its new engine while the old one is still alive.
     """
 
-    def __init__(self, model: Model, options: EngineOptions, vocab: int) -> None:
+    def __init__(self, model: Model, options: EngineOptions, vocab: int, eos: tuple[int, ...]) -> None:
         options.check_against(model)
         self.vocab = vocab  # Ids from this one up are never drawn.
+        self.eos = eos
         self._model: Model | None = model
         self._signature: tuple[Any, tuple[jax.ShapeDtypeStruct, ...]] = (
             jax.tree.structure(model),

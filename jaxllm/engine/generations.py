@@ -1,7 +1,7 @@
 """From prompts and options to the engine's requests, and from those back to results."""
 
 import hashlib
-from collections.abc import Collection, Generator, Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
 from typing import Any
 
@@ -30,9 +30,9 @@ class Generations:
         per_prompt = sampling_per_prompt(len(prompts), sampling, keywords)
         own_seeds = isinstance(sampling, Sequence) and "seed" not in keywords
         for index, (prompt, options) in enumerate(zip(prompts, per_prompt, strict=True)):
-            self._add(index, prompt, options, 0 if own_seeds else index, engine.model.config.eos_token_ids)
+            self._add(index, prompt, options, 0 if own_seeds else index)
 
-    def _add(self, index: int, prompt: list[int], options: Sampling, fold: int, eos: Collection[int]) -> None:
+    def _add(self, index: int, prompt: list[int], options: Sampling, fold: int) -> None:
         limits = self._engine.limits
         limits.check_prompt(index, len(prompt), options.max_tokens)
         try:
@@ -54,7 +54,7 @@ class Generations:
                 options,
                 limits.max_len,
                 key=key,
-                eos=eos,
+                eos=self._engine.eos,
                 detokenizer=detokenizer,
                 streamed=self._streamed,
             )

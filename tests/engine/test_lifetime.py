@@ -1,6 +1,7 @@
 """Threads, cancellation, new weights, compilation and memory."""
 
 import gc
+import io
 import signal
 import threading
 import weakref
@@ -203,7 +204,11 @@ def test_default_sizes_follow_the_devices_memory():
 
 
 @pytest.mark.parametrize("progress", [True, False])
-def test_a_long_call_shows_its_progress(monkeypatch, capsys, progress):
-    monkeypatch.setattr("jaxllm.llm._PROGRESS_AFTER_SECONDS", 0)
+@pytest.mark.parametrize("place", ["terminal", "notebook", "log"])
+def test_a_long_call_shows_its_progress_but_not_in_a_log(monkeypatch, progress, place):
+    module = "ipykernel.iostream" if place == "notebook" else "io"
+    stream = type("Stream", (io.StringIO,), {"__module__": module, "isatty": lambda _: place == "terminal"})()
+    monkeypatch.setattr("sys.stderr", stream)
+    monkeypatch.setattr("jaxllm.progress._AFTER_SECONDS", 0)
     tiny.engine(progress=progress).generate([[5], [6], [7]], max_tokens=2)
-    assert ("3/3" in capsys.readouterr().err) == progress
+    assert "3/3" in stream.getvalue() if progress and place != "log" else not stream.getvalue()

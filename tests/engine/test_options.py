@@ -1,5 +1,6 @@
 """Sampling options, stopping and text, through `LLM`."""
 
+import copy
 import json
 import shutil
 
@@ -198,3 +199,19 @@ def test_on_result_hears_of_each_completion_as_it_ends(llm):
     )
     assert heard == [(index, completions[index]) for index in (1, 2, 0)]
     assert llm.generate([]) == llm.score([]) == llm.beam_search([]) == llm.chat([]) == []
+
+
+def test_a_loaded_model_brings_the_tokenizer_of_its_checkpoint(tmp_path):
+    folder = shutil.copytree(tiny.CHECKPOINT, tmp_path / "model")
+    tiny.tokenizer().save_pretrained(folder)
+    llm = tiny.engine(jaxllm.load(folder, dtype="float32"))
+    assert llm.generate("hi", **tiny.spelling(b"abc"))[0].text == "abc"
+
+
+def test_the_eos_of_a_given_tokenizer_stops_a_completion():
+    tokenizer = copy.deepcopy(tiny.tokenizer())
+    tokenizer.eos_token = "b"
+    llm = tiny.engine(tokenizer=tokenizer)
+    for end in (ord("b"), tiny.EOS):
+        (completion,) = llm.generate("hi", **tiny.spelling([ord("a"), end, ord("c")]))
+        assert (completion.text, completion.finish_reason, completion.stop_reason) == ("a", "stop", None)
