@@ -116,6 +116,9 @@ _source_options = _options(
 _text_options = _options(
     _source_options,
     _engine_options,
+    click.option(
+        "--speculate", metavar="ngram|MODEL", help="Guess ahead from the text, or by a draft model."
+    ),
     click.option("--max-tokens", type=int, help=f"Default: {Sampling.max_tokens}."),
     click.option("--min-tokens", type=int),
     click.option("--temperature", type=float, help=f"0 is greedy. Default: {Sampling.temperature}."),

@@ -4,7 +4,7 @@ import inspect
 import os
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from jaxtyping import Float32
@@ -15,7 +15,7 @@ from jaxllm.checkpoint.loading import load
 from jaxllm.engine.beams import Search, run_searches
 from jaxllm.engine.core import Engine, Stats
 from jaxllm.engine.generations import Generations
-from jaxllm.engine.limits import EngineOptions, Limits
+from jaxllm.engine.limits import EngineOptions, Limits, Speculate
 from jaxllm.engine.options import Sampling, check_integer, check_names, check_number
 from jaxllm.engine.request import Scoring
 from jaxllm.engine.results import Completion, Piece
@@ -32,6 +32,8 @@ from jaxllm.tokenizer import (
 )
 
 OnResult = Callable[[int, Completion], Any]
+
+_SAMPLE = "Do two tokenizers agree?\n    print(1234.5)  # Très bien, 谢谢"
 
 
 class LLM:
@@ -53,6 +55,7 @@ class LLM:
         page_size: int = PAGE_SIZE,
         kv_dtype: str | None = None,
         prefix_cache: bool = True,
+        speculate: str | os.PathLike | Model | None = None,
         progress: bool = True,
         **load_options: Any,
     ) -> None:
@@ -66,6 +69,8 @@ class LLM:
             prefix_cache=prefix_cache,
         )
         check_names("LLM", load_options, [*_keywords(LLM), *_keywords(load)])
+        if not isinstance(speculate, str | os.PathLike | Model | None):
+            raise ValueError(f'speculate must be "ngram", a draft model or its source, got {speculate!r}')
         # Before the weights, which can take minutes.
         self.tokenizer = None if tokenizer is None else load_tokenizer(tokenizer)
         if isinstance(source, Model) and load_options:
@@ -81,7 +86,7 @@ class LLM:
             # A head is often padded beyond the tokenizer's ids.
             drawable = min(drawable, max(self.tokenizer.get_vocab().values()) + 1)
             eos = eos_ids({"eos_token_id": eos}, {"eos_token_id": self.tokenizer.eos_token_id})
-        self._engine = Engine(model, options, drawable, eos)
+        self._engine = Engine(model, options, drawable, eos, _drafter(speculate, model, self.tokenizer))
 
     @property
     def model(self) -> Model:
@@ -154,10 +159,8 @@ class LLM:
     def score(self, prompts: str | Sequence[Prompt]) -> list[Float32[np.ndarray, " length-1"]]:
         """For each prompt, the logprob of every token but the first."""
         requests = [Scoring(index, ids) for index, ids in enumerate(self._checked(prompts, 0))]
-        with (
-            closing(self._engine.run(requests)) as steps,
-            sequence_bar(len(requests), self.progress) as advance,
-        ):
+        bar = sequence_bar(len(requests), self.progress)
+        with closing(self._engine.run(requests)) as steps, bar as advance:
             for finished in steps:
                 advance(len(finished))
         return [np.array(request.logprobs, np.float32) for request in requests]
@@ -195,7 +198,8 @@ class LLM:
     ) -> None:
         """Compiles the programs for every length, batch size and sampling option, in parallel.
 
-        Given the arguments of a `generate` call, it compiles only what that needs if nothing stops early.
+        Given the arguments of a `generate` call, it compiles only what that needs if nothing stops early,
+        or with `speculate` what a call of that size could need.
         """
         if prompts is None:
             if sampling or options:
@@ -226,6 +230,23 @@ def _own_tokenizer(model: Model) -> Any | None:
     """That of the checkpoint which the model came from."""
     folder = model.config.origin.folder if model.config.origin else None
     return load_tokenizer(folder) if folder and has_tokenizer(folder) else None
+
+
+def _drafter(speculate: str | os.PathLike | Model | None, model: Model, tokenizer: Any | None) -> Speculate:
+    if speculate is None or speculate == "ngram":
+        return cast(Speculate, speculate)
+    if not isinstance(speculate, Model):
+        try:
+            speculate = load(speculate, mesh=model.mesh, dtype=model.dtype, kernels=model.kernels)
+        except (ValueError, FileNotFoundError) as error:
+            raise type(error)(
+                f'speculate is not "ngram", and no draft model loads from it: {error}'
+            ) from error
+    if tokenizer is not None and (own := _own_tokenizer(speculate)) is not None:
+        ours, theirs = (each.encode(_SAMPLE, add_special_tokens=False) for each in (tokenizer, own))
+        if ours != theirs:
+            raise ValueError("the draft model in speculate has another tokenizer than the model")
+    return speculate
 
 
 def _keywords(function: Callable) -> list[str]:

@@ -68,6 +68,12 @@ def test_generate_streams_text_and_flags_override_the_config(run, folder, tmp_pa
     ] * 2
 
 
+def test_speculate_reaches_the_engine(run, folder):
+    command = ["generate", "hi", "--model", folder, "--max-tokens=4", "--logit-bias=65=100", *SIZES]
+    assert run(*command, "--speculate=ngram").stdout == "AAAA\n"
+    assert "no draft model loads" in run(*command, "--speculate=./absent").stderr
+
+
 def test_a_config_and_a_prompt_saved_on_windows(run, folder, tmp_path):
     config = tmp_path / "options.toml"
     config.write_text(f"model = '{folder}'\njson = true\nmax_tokens = 1\n", "utf-8-sig", newline="\r\n")

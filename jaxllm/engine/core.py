@@ -1,4 +1,4 @@
-"""The engine's loop: plan a step, launch it, and only then read the one before."""
+"""The engine as its callers see it: requests in, updates out, and the weights and memory that it holds."""
 
 import copy
 import dataclasses
@@ -12,11 +12,18 @@ from typing import Any
 import jax
 
 from jaxllm.engine.compiler import describe_arrays
-from jaxllm.engine.limits import EngineOptions, Limits
+from jaxllm.engine.costs import Costs
+from jaxllm.engine.draft_model import DraftModel, checked_draft
+from jaxllm.engine.launched import Launched
+from jaxllm.engine.limits import EngineOptions, Limits, Speculate
+from jaxllm.engine.loop import advance
+from jaxllm.engine.ngrams import Ngrams
+from jaxllm.engine.options import Features
 from jaxllm.engine.replicas import Replicas, rehearse
-from jaxllm.engine.request import Beam, Generation, Request, Update
-from jaxllm.engine.runner import Launched, Runner
+from jaxllm.engine.request import Generation, Request, Update
+from jaxllm.engine.runner import Runner
 from jaxllm.engine.scheduler import Counters
+from jaxllm.engine.speculation import Drafter, Speculator
 from jaxllm.engine.turns import Turns
 from jaxllm.model.devices import device_memory, from_every_device
 from jaxllm.model.parameters import Model
@@ -39,8 +46,14 @@ class Engine:
     cell that is run again makes its new engine while the old one is still alive.
     """
 
-    def __init__(self, model: Model, options: EngineOptions, vocab: int, eos: tuple[int, ...]) -> None:
+    def __init__(
+        self, model: Model, options: EngineOptions, vocab: int, eos: tuple[int, ...], speculate: Speculate
+    ) -> None:
         options.check_against(model)
+        self._speculate = (
+            checked_draft(speculate, model, vocab) if isinstance(speculate, Model) else speculate
+        )
+        self._speculator: Speculator | None = None
         self.vocab = vocab  # Ids from this one up are never drawn.
         self.eos = eos
         self._model: Model | None = model
@@ -82,7 +95,7 @@ class Engine:
                 pages_cached=sum(each.pool.idle for each in schedulers),
                 running=sum(len(each.running) for each in schedulers),
                 waiting=sum(len(each.waiting) for each in schedulers),
-                programs_compiled=len(runner.compiler.compiled),
+                programs_compiled=sum(len(each.compiler.compiled) for each in self._runners(runner)),
             )
 
     def random_seed(self) -> int:
@@ -121,17 +134,23 @@ class Engine:
     def cancel(self, requests: Sequence[Request]) -> None:
         self._inbox.append(((), requests))
 
-    def warmup(self, requests: Sequence[Request] | None) -> None:
+    def warmup(self, requests: Sequence[Generation] | None) -> None:
         """Compiles every program, or those that `requests` would need. It uses the requests up."""
         replicas, runner = self._started()
-        if requests is not None:
+        lengths = [sample.max_length for request in requests or () for sample in (request, *request.forks)]
+        sizes = () if requests is None else (len(lengths), sum(lengths))
+        for own in self._runners(runner)[1:]:
+            own.compiler.compile(own.shapes.generating([Features.PLAIN, Features.TOP_P], *sizes))
+        if requests is None:
+            runner.compiler.compile(runner.shapes.all())
+            with self._turns.take():
+                runner.borrow(self.model)
+                runner.allocate_history()
+        elif self._speculator:  # Its steps depend on the tokens, so they cannot be rehearsed.
+            runner.compiler.compile(runner.shapes.generating({each.features for each in requests}, *sizes))
+        else:
             steps = rehearse(replicas.limits, requests)
             runner.compiler.compile(program for step in steps for program in runner.shapes.needed(step))
-            return
-        runner.compiler.compile(runner.shapes.all())
-        with self._turns.take():
-            runner.borrow(self.model)
-            runner.allocate_history()
 
     def update(self, model: Model | None) -> None:
         """Finishes the requests under way, then changes the weights; None lets go of them and of the pool."""
@@ -145,7 +164,7 @@ class Engine:
                     self._step(replicas, runner)
                 replicas.clear()
                 if model is None:
-                    runner.release()
+                    self._release(runner)
                 else:
                     runner.borrow(model)
             self._model = model
@@ -167,9 +186,25 @@ class Engine:
         while self._parts is None:
             with self._turns.try_take(patient=True) as mine:
                 if mine and self._parts is None:
-                    limits = Limits.choose(self.model, self._options, device_memory(self.model.mesh))
-                    self._parts = Replicas(limits), Runner(self.model, limits, self.vocab)
+                    self._parts = self._start(self.model, self._speculate)
         return self._parts
+
+    def _start(self, model: Model, speculate: Speculate) -> tuple[Replicas, Runner]:
+        limits = Limits.choose(model, self._options, device_memory(model.mesh), speculate)
+        replicas, runner = Replicas(limits), Runner(model, limits, self.vocab)
+        if speculate is not None:
+            drafter: Drafter = (
+                DraftModel(speculate, replicas, self.vocab) if isinstance(speculate, Model) else Ngrams()
+            )
+            self._speculator = Speculator(drafter, replicas, runner.shapes, Costs(model, limits))
+        return replicas, runner
+
+    def _runners(self, runner: Runner) -> list[Runner]:
+        return [runner, *(self._speculator.drafter.runners if self._speculator else ())]
+
+    def _release(self, runner: Runner) -> None:
+        for each in self._runners(runner):
+            each.release()
 
     def _read_inbox(self, replicas: Replicas) -> None:
         while self._inbox:
@@ -183,18 +218,10 @@ class Engine:
             self._read_inbox(replicas)
             if not runner.ready:
                 runner.borrow(self.model)
-            step = replicas.schedule()
-            previous, self._launched = self._launched, runner.launch(step) if step else None
-            for request in previous.deliver() if previous else ():
-                if isinstance(request, Beam):
-                    replicas.of(request).park(request)
-                    continue
-                replicas.counters.tokens_generated += isinstance(request, Generation)
-                if request.finished:
-                    replicas.of(request).remove(request)
+            self._launched = advance(replicas, self._speculator, runner.launch, self._launched)
         except Exception as error:
             # The pages may be lost or half written. Every caller is told, and the next call starts afresh.
             self._launched = None
-            runner.release()
+            self._release(runner)
             replicas.clear(RuntimeError(f"a step failed in another call: {error!r}"))
             raise

@@ -8,19 +8,28 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Int32
 
+from jaxllm.engine.limits import MAX_DRAFTS
 from jaxllm.engine.replicas import Step
 from jaxllm.engine.request import Generation
 from jaxllm.engine.scheduler import Plan
 
 
 class Body(NamedTuple):
-    """The shape of a pass through the layers. In a `decode` pass each sequence has one new token."""
+    """The shape of a pass through the layers. In a `decode` pass each sequence has one new token, and in
+    a `short` one also some guesses. In both, no sequence may read what another writes.
+    """
 
     tokens: int
     decode: bool
     max_batch: int
     table_width: int
     shares_pages: bool = False  # Attention reads a common prefix once for all its sequences.
+    short: bool = False
+
+    @property
+    def max_new(self) -> int:
+        """Any other pass claims more than a short one, however small it is, to promise attention nothing."""
+        return 1 if self.decode else MAX_DRAFTS + 1 if self.short else max(self.tokens, MAX_DRAFTS + 2)
 
     @property
     def sequences(self) -> int:
@@ -29,6 +38,9 @@ class Body(NamedTuple):
     @property
     def size(self) -> int:
         return self.tokens + self.sequences * (4 + self.table_width)
+
+    def holds(self, sequences: int, tokens: int) -> bool:
+        return sequences <= self.sequences and tokens <= self.tokens
 
     def unpack(self, packed: Any) -> tuple[Any, ...]:
         """Tokens, each sequence's (start, cached, new, horizon), and the page table."""
@@ -50,10 +62,11 @@ class Body(NamedTuple):
         """A token that is still on the device is written as -1 minus its row in the previous draw."""
         tokens, spans, table = self.unpack(packed)
         flat: list[int] = []
+        drafts: Mapping[Any, list[int]] = plan.drafts
         for sequence, (request, start, size, _) in enumerate(plan.chunks):
             flat += request.tokens[start : start + size]
             if start + size > len(request.tokens):
-                flat.append(-1 - previous_rows[request])
+                flat += drafts.get(request) or [-1 - previous_rows[request]]
             table[sequence, : len(request.pages)] = request.pages
         tokens[: len(flat)] = flat
         requests, cached, new, starts = zip(*plan.chunks, strict=True)
@@ -62,13 +75,16 @@ class Body(NamedTuple):
 
 DRAW = np.dtype(
     [(name, np.uint32) for name in ("key_high", "key_low")]
-    + [(name, np.int32) for name in ("row", "position", "slot", "min_length", "top_k")]
+    + [(name, np.int32) for name in ("row", "position", "guess", "slot", "min_length", "top_k")]
     + [(name, np.float32) for name in ("temperature", "top_p", "min_p")]
     + [(f"{name}_penalty", np.float32) for name in ("repetition", "presence", "frequency")]
 )
-"""One row's sampling options. Every field has four bytes, so that the rows travel as one int32 array."""
+"""One row's sampling options. Every field has four bytes, so that the rows travel as one int32 array.
 
-_ROW, _POSITION = map((DRAW.names or ()).index, ("row", "position"))
+`guess` is what the row takes the draw of the row before it to be, or -1 if it follows a known token.
+"""
+
+_ROW, _POSITION, _GUESS = map((DRAW.names or ()).index, ("row", "position", "guess"))
 
 
 class Draw(NamedTuple):
@@ -82,13 +98,8 @@ class Draw(NamedTuple):
         options = request.sampling
         fields = (
             *divmod(request.key, 2**32),
-            *(
-                0,
-                0,
-                slot,
-                min(len(request.prompt) + options.min_tokens, request.max_length),
-                options.top_k or 0,
-            ),
+            *(0, 0, 0, slot),
+            *(min(len(request.prompt) + options.min_tokens, request.max_length), options.top_k or 0),
             *(options.temperature, options.top_p or 1.0, options.min_p or 0.0),
             *(options.repetition_penalty, options.presence_penalty, options.frequency_penalty),
         )
@@ -102,12 +113,26 @@ def pack_draws(
     records: list[bytes] = []
     positions: list[int] = []
     sources: list[int] = []
+    guesses: list[int] = []
     for plan, replica in zip(step, draws, strict=True):
-        sources += [*plan.draws.values()] + [0] * (rows - len(replica))
-        records += [draw.packed for draw in replica.values()] + [unused * (rows - len(replica))]
-        positions += [request.length - 1 for request in replica] + [0] * (rows - len(replica))
-    table = np.frombuffer(bytearray().join(records), np.int32).reshape(len(positions), -1)
-    table[:, _ROW], table[:, _POSITION] = sources, positions
+        if plan.drafts:
+            for request, row in plan.draws.items():
+                run = [-1, *plan.drafts.get(request, ())]
+                records += [replica[request].packed] * len(run)
+                positions += range(request.length - 1, request.length - 1 + len(run))
+                sources += range(row, row + len(run))
+                guesses += run
+        else:
+            records += [draw.packed for draw in replica.values()]
+            positions += [request.length - 1 + plan.ahead for request in replica]
+            sources += plan.draws.values()
+        spare = -len(records) % rows if replica else rows
+        records += [unused] * spare
+        positions += [0] * spare
+        sources += [0] * spare
+        guesses += [-1] * (len(records) - len(guesses))
+    table = np.frombuffer(bytearray().join(records), np.int32).reshape(len(records), -1)
+    table[:, _ROW], table[:, _POSITION], table[:, _GUESS] = sources, positions, guesses
     return table
 
 

@@ -1,14 +1,30 @@
 """The engine's sizes: what the user asked for, and what the device's memory makes of the rest."""
 
 import dataclasses
+from typing import Literal
 
 from jaxllm.cache import PAGE_SIZE, page_bytes
 from jaxllm.engine.options import check_integer
 from jaxllm.model.parameters import Model
 
+Speculate = Literal["ngram"] | Model | None
+
 _GIB = 2**30
 _CPU_POOL_BYTES = _GIB // 2
 _SHARE_OF_FREE_MEMORY = 0.9
+
+MAX_DRAFTS = 7  # Guesses for one sequence in a step. With its real token, attention takes them in one launch.
+# The tokens of each step that checks guesses, and its sequences. Fewer sequences get more of the chip each.
+_CHECKS = {8: 1, 16: 4, 32: 8, 64: 32, 128: 64, 256: 128}
+
+
+def check_sizes(max_batch: int, max_batch_tokens: int) -> dict[int, int]:
+    """Those of `_CHECKS` that an engine with these limits can use."""
+    return {
+        min(tokens, max_batch_tokens): min(sequences, max_batch)
+        for tokens, sequences in _CHECKS.items()
+        if tokens // 2 < min(max_batch * (MAX_DRAFTS + 1), max_batch_tokens)
+    }
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -49,6 +65,7 @@ class Limits:
     kv_dtype: str | None = None
     prefix_cache: bool = True
     replicas: int = 1
+    speculates: bool = False
 
     def check_prompt(self, index: int, length: int, new: int) -> None:
         """Refuses a prompt that leaves no room for a new token, or that could outgrow the whole pool."""
@@ -64,7 +81,9 @@ class Limits:
             )
 
     @staticmethod
-    def choose(model: Model, options: EngineOptions, memory: tuple[int, int] | None) -> "Limits":
+    def choose(
+        model: Model, options: EngineOptions, memory: tuple[int, int] | None, speculate: Speculate = None
+    ) -> "Limits":
         """`memory` is a device's total and free bytes, or None on CPU."""
         batch, batch_tokens = (
             (32, 512) if memory is None else (128, 2048) if memory[0] < 24 * _GIB else (512, 8192)
@@ -74,7 +93,8 @@ class Limits:
 
         size, config = options.page_size, model.config
         max_len = options.max_len or config.max_len
-        one_page = page_bytes(model, size, options.kv_dtype)
+        models = [each for each in (model, speculate) if isinstance(each, Model)]
+        one_page = sum(page_bytes(each, size, options.kv_dtype) for each in models)
         if options.cache_tokens:
             pages = -(-options.cache_tokens // size)
             if memory and pages * one_page > memory[1]:
@@ -86,7 +106,8 @@ class Limits:
             pages = max(_CPU_POOL_BYTES // one_page, -(-(options.max_len or 2) // size))
         else:
             # Several copies of the logits and the penalties' tables, and one layer's activations.
-            workspace = 32 * batch * config.vocab_size + 64 * batch_tokens * config.hidden_size
+            rows = max([batch, *(check_sizes(batch, batch_tokens) if speculate else ())])
+            workspace = 32 * rows * config.vocab_size + 64 * batch_tokens * config.hidden_size
             pages = int(_SHARE_OF_FREE_MEMORY * (memory[1] - workspace)) // one_page
             # Rounded, so that a few bytes more or less in use do not miss the compilation cache.
             pages -= pages % 2 ** max(pages.bit_length() - 6, 0)
@@ -106,4 +127,5 @@ class Limits:
             kv_dtype=options.kv_dtype,
             prefix_cache=options.prefix_cache,
             replicas=model.placement.replicas,
+            speculates=speculate is not None,
         )

@@ -10,6 +10,7 @@ class PagePool:
     def __init__(self, total: int) -> None:
         self.total = total
         self.references = [0] * total
+        self._drafted = [0] * total  # How many of each page's tokens a draft model has in its own pool.
         self._empty = list(reversed(range(total)))
         self._idle: OrderedDict[int, None] = OrderedDict()  # Published and unused, least recently used first.
         self._page_of: dict[bytes, int] = {}
@@ -32,7 +33,7 @@ class PagePool:
         else:
             page, _ = self._idle.popitem(last=False)
             del self._page_of[self._digest_of.pop(page)]
-        self.references[page] = 1
+        self.references[page], self._drafted[page] = 1, 0
         return page
 
     def share(self, pages: Iterable[int]) -> None:
@@ -64,6 +65,14 @@ class PagePool:
                 break
             pages.append(self._page_of[digest])
         return pages
+
+    def fill_draft(self, pages: Sequence[int], length: int, page_size: int) -> int:
+        """The first of a sequence's tokens that the draft model lacks. It must now compute up to `length`."""
+        first = next(place for place, page in enumerate(pages) if self._drafted[page] < page_size)
+        start = first * page_size + self._drafted[pages[first]]
+        for place in range(first, -(-length // page_size)):
+            self._drafted[pages[place]] = min(length - place * page_size, page_size)
+        return start
 
     def forget(self) -> None:
         """Empty the prefix cache."""

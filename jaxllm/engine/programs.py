@@ -60,9 +60,7 @@ def body(
     ) -> tuple[Leaves, Array]:
         tokens, (starts, cached, new, horizons), table = shape.unpack(packed[0])
         tokens = jnp.where(tokens < 0, previous[jnp.maximum(-1 - tokens, 0)], tokens)
-        batch = RaggedBatch(
-            table, starts, cached, new, 1 if shape.decode else shape.tokens, shape.shares_pages
-        )
+        batch = RaggedBatch(table, starts, cached, new, shape.max_new, shape.shares_pages)
         states, pool = ragged_step(model, trees[1].unflatten(pages), tokens, batch, horizons)
         return tuple(jax.tree.leaves(pool)), lax.dynamic_update_slice(hidden, states, (0, 0))
 
@@ -102,7 +100,7 @@ def _draw(
     logits = unembed(model, hidden[draws["row"]])
     allowed = logits[:, : shape.vocab]
     tokens, logprobs, sampling_logprobs = draw(
-        logits if history is None else adjust(allowed, history, draws),
+        logits if history is None else adjust(allowed, history, draws, shape.checks),
         jax.vmap(jax.random.fold_in)(keys, draws["position"]),
         draws["temperature"],
         draws["top_k"] if shape.features >= Features.ALL else None,
@@ -111,7 +109,7 @@ def _draw(
         shape.vocab,
     )
     if history is not None:
-        logprobs, history = token_logprobs(logits, tokens), record(history, draws["slot"], tokens)
+        logprobs, history = token_logprobs(logits, tokens), record(history, draws, tokens, shape.checks)
     ids, floats = [tokens], [logprobs, sampling_logprobs]
     if shape.top:
         top_tokens, top_logits = best_tokens(allowed, shape.top)
@@ -120,7 +118,7 @@ def _draw(
     results = jnp.column_stack([*ids, lax.bitcast_convert_type(jnp.column_stack(floats), jnp.int32)])
     return (
         history,
-        jnp.pad(tokens, (0, shape.max_batch - shape.rows)),
+        jnp.pad(tokens, (0, shape.max_batch))[: shape.max_batch],
         _for_every_host(results, model.placement),
     )
 

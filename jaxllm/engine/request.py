@@ -121,6 +121,13 @@ class Generation(Request):
                 Update(self, len(self.tokens), self.detokenizer.settled if self.detokenizer else 0)
             )
 
+    def confirm(self, guess: int) -> bool:
+        """Whether the newest token was guessed. Then it is in the pages, and the draw after it stands."""
+        if right := not self.finished and self.tokens[-1] == guess:
+            self.cached += 1
+            self.length += 1
+        return right
+
     def shown(self, tokens: list[int]) -> list[int]:
         """The newest `tokens` without a stop token, which is left out of the text."""
         hidden = tokens[-1] in self.stop_ids and not self.sampling.include_stop_str_in_output

@@ -1,8 +1,7 @@
-"""Launches the scheduler's plans on the device, and hands the results to their requests."""
+"""Launches the scheduler's plans on the device."""
 
-import math
-from collections.abc import Collection, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Collection
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,64 +10,19 @@ from jaxtyping import Array, Float32, Int32
 
 from jaxllm.cache import Pages, allocate_pages
 from jaxllm.engine.compiler import Compiler
+from jaxllm.engine.launched import Launched
 from jaxllm.engine.layout import Draw, pack_draws
 from jaxllm.engine.limits import Limits
 from jaxllm.engine.options import Features
 from jaxllm.engine.penalties import History, empty_history, history_of
 from jaxllm.engine.programs import COPIES_AT_ONCE, Hidden, Leaves, without_layers
 from jaxllm.engine.replicas import Step
-from jaxllm.engine.request import Generation, Request, Scoring
+from jaxllm.engine.request import Generation, Scoring
 from jaxllm.engine.scheduler import Chunk
 from jaxllm.engine.shapes import Head, Score, Shapes
 from jaxllm.model.parameters import Model
 from jaxllm.model.placement import no_context_mesh
 from pallas_kernels.backend import GPU_BACKENDS
-
-_NOT_FINITE = (
-    "the model's logits are not finite: its weights are damaged, or its activations overflow its dtype"
-)
-
-
-class Launched(NamedTuple):
-    """A step that may still be running."""
-
-    drawn: list[list[Generation]]  # By replica.
-    results: Int32[Array, "replicas*rows columns"] | None
-    scored: list[Chunk]  # With their rows in `scores`.
-    scores: Float32[Array, " replicas*tokens"] | None
-
-    def deliver(self) -> Iterator[Request]:
-        """Waits for the step and gives out its results. Yields each request that took one."""
-        for replica, drawn in enumerate(self.drawn):
-            results = np.asarray(self.results)
-            first = replica * len(results) // len(self.drawn)
-            results = results[first : first + len(drawn)]
-            top = (results.shape[1] - 3) // 2
-            ids, floats = results[:, : 1 + top], results[:, 1 + top :].view(np.float32)
-            columns = zip(drawn, ids[:, 0].tolist(), *floats[:, :2].T.tolist(), strict=True)
-            for row, (request, token, logprob, sampling_logprob) in enumerate(columns):
-                if request.finished:
-                    continue  # It stopped or was cancelled while this step ran.
-                if math.isnan(logprob):
-                    request.finish(FloatingPointError(f"prompt {request.index}: {_NOT_FINITE}"))
-                elif math.isnan(sampling_logprob):
-                    request.finish(ValueError(f"prompt {request.index}: the options leave no token to draw"))
-                else:
-                    if count := request.top_count:
-                        pairs = zip(
-                            ids[row, 1:][:count].tolist(), floats[row, 2:][:count].tolist(), strict=True
-                        )
-                        request.top_logprobs.append(dict(pairs))
-                    request.accept(token, logprob, sampling_logprob)
-                yield request
-        for scoring, start, size, row in self.scored:
-            if isinstance(scoring, Scoring) and not scoring.finished:
-                scores = np.asarray(self.scores)[row : row + size]
-                if np.isnan(scores).any():
-                    scoring.finish(FloatingPointError(f"prompt {scoring.index}: {_NOT_FINITE}"))
-                else:
-                    scoring.accept(start, scores.tolist())
-                yield scoring
 
 
 class Runner:
@@ -131,7 +85,7 @@ class Runner:
             if isinstance(chunk.request, Scoring)
         ]
         return Launched(
-            [list(plan.draws) for plan in step] if head else [],
+            step,
             self._draw(step, head) if head else None,
             scored,
             self._score(scored, body.tokens) if scored else None,

@@ -3,11 +3,13 @@
 import dataclasses
 from array import array
 from collections import OrderedDict
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from jaxllm.engine.limits import Limits
+from jaxllm.engine.limits import MAX_DRAFTS, Limits
 from jaxllm.engine.pool import PagePool
 from jaxllm.engine.request import Beam, Generation, Request, Scoring
+
+Drafts = dict[Generation, list[int]]  # Guesses at the tokens that follow those known.
 
 
 class Chunk(NamedTuple):
@@ -21,17 +23,45 @@ class Chunk(NamedTuple):
 
 @dataclasses.dataclass
 class Plan:
-    """One step. First copy pages, then compute the chunks, then draw a token from each row in `draws`."""
+    """One step. First copy pages, then compute the chunks, then draw a token from each row in `draws`.
+
+    A request's `drafts` are in the rows after that one, and a token is drawn from each of them too.
+    """
 
     copies: list[tuple[int, int]] = dataclasses.field(default_factory=list)
     chunks: list[Chunk] = dataclasses.field(default_factory=list)
     draws: dict[Generation, int] = dataclasses.field(default_factory=dict)
+    drafts: Drafts = dataclasses.field(default_factory=dict)
     tokens: int = 0
     joins_prefix: bool = False  # A request starts on cached pages, which this very step may be writing.
+    speculative: bool = False  # It makes or checks guesses, and may use the shapes kept for that.
+    ahead: int = 0  # How far its draws are past their requests' newest positions, when it makes guesses.
 
     @property
     def only_decodes(self) -> bool:
         return self.tokens == len(self.chunks) and not self.joins_prefix
+
+    @property
+    def only_short_runs(self) -> bool:
+        return not self.joins_prefix and all(chunk.size <= MAX_DRAFTS + 1 for chunk in self.chunks)
+
+    @property
+    def can_take_drafts(self) -> bool:
+        """Forks that start here would need more draws than the step has rows."""
+        return self.only_decodes and len(self.draws) <= len(self.chunks)
+
+    def add(self, request: Request, start: int, size: int) -> None:
+        self.chunks.append(Chunk(request, start, size, self.tokens))
+        self.tokens += size
+
+    def add_drafts(self, drafts: Drafts) -> None:
+        """Lengthens each request's one token by its guesses, for which it must have pages."""
+        guessed: dict[Any, list[int]] = drafts
+        chunks, self.chunks, self.tokens = self.chunks, [], 0
+        for request, start, _, _ in chunks:
+            self.add(request, start, 1 + len(guessed.get(request, ())))
+        self.draws = {request: self.chunks[row].row for request, row in self.draws.items()}
+        self.drafts, self.speculative = drafts, True
 
     def shares_page(self, place: int) -> bool:
         """Whether neighbouring sequences often have the same page in this place, by a sample."""
@@ -46,6 +76,8 @@ class Counters:
     tokens_prefilled: int = 0
     tokens_reused: int = 0
     tokens_generated: int = 0
+    tokens_drafted: int = 0
+    drafts_accepted: int = 0
     preemptions: int = 0
 
 
@@ -112,6 +144,22 @@ class Scheduler:
             self._place(request, plan)
         return plan
 
+    def room_for_drafts(self, request: Generation) -> int:
+        """How many guesses may follow the token just planned. They never cost another request its pages."""
+        if request.finished or request.cached <= len(request.prompt):  # A prompt's last page may be shared.
+            return 0
+        size = self.limits.page_size
+        plenty = self.pool.available >= len(self.running) * -(-MAX_DRAFTS // size)
+        slots = MAX_DRAFTS if plenty else len(request.pages) * size - request.cached
+        return min(slots, MAX_DRAFTS, request.max_length - request.length)
+
+    def reserve(self, counts: dict[Generation, int]) -> None:
+        """Pages for guesses. Those of wrong ones stay with the request, which will soon need them."""
+        for request, count in counts.items():
+            while len(request.pages) * self.limits.page_size < request.cached + count:
+                request.pages.append(self.pool.allocate())
+            self.counters.tokens_drafted += count
+
     def _admit(self, request: Request) -> bool:
         """Give a waiting request the pages for all its tokens, if there is room."""
         size, pool = self.limits.page_size, self.pool
@@ -168,8 +216,7 @@ class Scheduler:
     def _place(self, request: Request, plan: Plan) -> None:
         start = request.cached
         size = min(request.length - start, self.limits.max_batch_tokens - plan.tokens)
-        plan.chunks.append(Chunk(request, start, size, plan.tokens))
-        plan.tokens += size
+        plan.add(request, start, size)
         request.cached += size
         if (request.published + 1) * self.limits.page_size <= request.cached:
             self._publish(request)

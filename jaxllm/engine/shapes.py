@@ -1,10 +1,12 @@
 """The few shapes that programs are compiled for, and which of them a step uses."""
 
 import bisect
+import sys
+from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 from jaxllm.engine.layout import Body
-from jaxllm.engine.limits import Limits
+from jaxllm.engine.limits import MAX_DRAFTS, Limits, check_sizes
 from jaxllm.engine.options import MAX_TOP_LOGPROBS, Features
 from jaxllm.engine.replicas import Step
 from jaxllm.engine.request import Generation
@@ -24,6 +26,7 @@ class Head(NamedTuple):
     top: int
     vocab: int
     max_batch: int
+    checks: bool = False  # Its penalties count guesses.
 
 
 class Score(NamedTuple):
@@ -39,10 +42,11 @@ class Shapes:
     def __init__(self, limits: Limits, vocab: int, can_share: bool) -> None:
         def bodies(smallest: int, largest: int, decode: bool) -> list[Body]:
             sizes = [size for size in _BUCKETS if smallest <= size < largest] + [largest]
-            return [
-                Body(size, decode, limits.max_batch, -(-limits.max_len // limits.page_size)) for size in sizes
-            ]
+            return [Body(size, decode, limits.max_batch, width) for size in sizes]
 
+        width = -(-limits.max_len // limits.page_size)
+        sizes = check_sizes(limits.max_batch, limits.max_batch_tokens) if limits.speculates else {}
+        self.checks = [Body(size, False, sequences, width, short=True) for size, sequences in sizes.items()]
         self._decode = bodies(1, limits.max_batch, decode=True)
         self._mixed = bodies(_SMALLEST_MIXED, limits.max_batch_tokens, decode=False)
         self._sharing = {
@@ -58,6 +62,10 @@ class Shapes:
         for plan in step:
             tokens = max(tokens, plan.tokens)
             bodies = bodies if plan.only_decodes else self._mixed
+        speculative = bodies is self._mixed and any(plan.speculative for plan in step)
+        if speculative and all(plan.only_short_runs for plan in step):
+            sequences = max(len(plan.chunks) for plan in step)
+            bodies = [body for body in self.checks if body.holds(sequences, tokens)] or bodies
         body = _smallest(bodies, tokens)
         if body in self._sharing and any(plan.shares_page(self._shared_place) for plan in step):
             return self._sharing[body]
@@ -73,6 +81,8 @@ class Shapes:
             return None
         features = max([request.features for request in drawn])
         top = max([request.top_count for request in drawn]) if features == Features.ALL else 0
+        if any(plan.drafts for plan in step):
+            return self._head(self.body(step).tokens, features, top, checks=True)
         return self._head(_smallest(self._decode, rows).tokens, features, top)
 
     def needed(self, step: Step) -> list[Program]:
@@ -89,14 +99,28 @@ class Shapes:
         return [_smallest(self._decode, continuing)] if continuing else []
 
     def all(self) -> list[Program]:
-        bodies = self._decode + self._mixed
-        heads = [self._head(body.tokens, features) for features in Features for body in self._decode]
-        scores = [Score(body.tokens) for body in bodies]
-        return [*bodies, *self._sharing.values(), *heads, *scores, "copy", "write_history"]
+        bodies = self._decode + self._mixed + self.checks
+        return [*self.generating(Features), *(Score(body.tokens) for body in bodies)]
 
-    def _head(self, rows: int, features: Features, top: int = 0) -> Head:
+    def generating(
+        self, kinds: Iterable[Features], sequences: int = sys.maxsize, tokens: int = sys.maxsize
+    ) -> list[Program]:
+        """Whatever these kinds of draws can need, with no more sequences and tokens than these."""
+
+        def leading(bodies: list[Body], tokens: int) -> list[Body]:
+            return bodies[: bisect.bisect_left(bodies, (tokens,)) + 1]
+
+        decode, checks = leading(self._decode, sequences), leading(self.checks, sequences * (MAX_DRAFTS + 1))
+        sharing = [self._sharing[body] for body in decode if body in self._sharing]
+        heads = [
+            self._head(body.tokens, kind, checks=body.short) for kind in kinds for body in decode + checks
+        ]
+        return [*decode, *leading(self._mixed, tokens), *checks, *sharing, *heads, "copy", "write_history"]
+
+    def _head(self, rows: int, features: Features, top: int = 0, checks: bool = False) -> Head:
+        checks &= features == Features.ALL
         top = min(max(top, MAX_TOP_LOGPROBS), self._vocab) if features == Features.ALL else 0
-        return Head(rows, features, top, self._vocab, self._decode[-1].max_batch)
+        return Head(rows, features, top, self._vocab, self._decode[-1].max_batch, checks)
 
 
 def _smallest(bodies: list[Body], tokens: int) -> Body:

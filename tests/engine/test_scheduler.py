@@ -1,16 +1,25 @@
 """The scheduler and the pool against a pretend device whose pages hold token ids."""
 
+import functools
 import random
 from collections import Counter
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
+from jaxllm.engine.draft_model import DraftModel, Shadow
+from jaxllm.engine.launched import Launched
 from jaxllm.engine.limits import Limits
+from jaxllm.engine.loop import advance
+from jaxllm.engine.ngrams import Ngrams
 from jaxllm.engine.options import Sampling
 from jaxllm.engine.pool import PagePool
+from jaxllm.engine.replicas import Replicas
 from jaxllm.engine.request import Beam, Generation, Scoring
 from jaxllm.engine.scheduler import Scheduler
 from jaxllm.engine.shapes import Shapes
+from jaxllm.engine.speculation import Speculator
 
 STOP = 0
 
@@ -22,33 +31,67 @@ def next_token(context, key):
 class Device:
     """Each slot of a page holds the whole context of its token, as keys and values do."""
 
-    def __init__(self, limits):
-        self.size = limits.page_size
+    def __init__(self, limits, draw=next_token):
+        self.limits, self.size, self.draw = limits, limits.page_size, draw
+        self.shapes = Shapes(limits, 7, can_share=False)
         self.pages = [[None] * self.size for _ in range(limits.pages)]
-        self.drawn = {}
+        self.drawn = {}  # By request, the tokens of consecutive steps that the host need not know.
 
     def run(self, plan):
+        body = self.shapes.body([plan])
+        assert body.holds(len(plan.chunks), plan.tokens) and len(plan.draws) <= self.limits.max_batch
+        assert max(chunk.size for chunk in plan.chunks) <= body.max_new
         for source, target in plan.copies:
             self.pages[target] = list(self.pages[source])
-        contexts, written = {}, set()
+        contexts, written, scores = [], set(), []
         for request, start, size, row in plan.chunks:
-            tokens = [*request.tokens, self.drawn.get(request)][: start + size]
-            contexts[row + size - 1] = tokens
+            unknown = plan.drafts.get(request) or self.drawn.get(request, [])
+            tokens = request.tokens + unknown[max(0, len(unknown) - (start + size - len(request.tokens))) :]
+            assert row == len(contexts)
             for position in range(start, start + size):
-                page, slot = request.pages[position // self.size], position % self.size
-                assert (page, slot) not in written
+                contexts.append(tuple(tokens[: position + 1]))
+                scores.append(position)
+                page, slot = self.place(request, position)
+                assert (page, slot) not in written or isinstance(request, Shadow)
                 written.add((page, slot))
-                self.pages[page][slot] = tuple(tokens[: position + 1])
+                self.pages[page][slot] = contexts[-1]
         for request, start, size, row in plan.chunks:
-            tokens = contexts[row + size - 1]
-            if plan.only_decodes:  # Then attention itself writes, so no one may need another's new token.
-                assert not written & {(request.pages[p // self.size], p % self.size) for p in range(start)}
-            for position in range(len(tokens)):
-                assert self.pages[request.pages[position // self.size]][position % self.size] == tuple(
-                    tokens[: position + 1]
-                )
-        self.drawn = {request: next_token(contexts[row], request.key) for request, row in plan.draws.items()}
-        return self.drawn, [chunk for chunk in plan.chunks if isinstance(chunk.request, Scoring)]
+            if body.max_new <= 8:  # Then attention itself writes, so no one may need another's new token.
+                assert not written & {self.place(request, position) for position in range(start)}
+            for position in range(start + size):
+                page, slot = self.place(request, position)
+                assert self.pages[page][slot] == contexts[row + size - 1][: position + 1]
+        tokens, before, self.drawn = [], self.drawn, {}
+        for request, row in plan.draws.items():
+            assert request.length - 1 + plan.ahead == len(contexts[row])
+            rows = contexts[row : row + 1 + len(plan.drafts.get(request, ()))]
+            tokens += [self.draw(context, request.key) for context in rows]
+            self.drawn[request] = [*before.get(request, []), tokens[-1]]
+        results = np.pad(np.array(tokens, np.int32)[:, None], ((0, 0), (0, 2)))
+        scored = [chunk for chunk in plan.chunks if isinstance(chunk.request, Scoring)]
+        return Launched([plan], results, scored, np.array(scores, np.float32))
+
+    def place(self, request, position):
+        return request.pages[position // self.size], position % self.size
+
+
+class MoodyDraft(DraftModel):
+    """A draft model that is usually right, and whose chances come and go at random."""
+
+    def __init__(self, replicas, rng):
+        def draw(context, key):
+            return next_token(context, key) if rng.random() < 0.8 else rng.randrange(7)
+
+        device = Device(replicas.limits, draw)
+        self._schedulers, self._shadows, self._rng = replicas.schedulers, {}, rng
+        self.runners = (SimpleNamespace(ready=True, launch=lambda step: device.run(*step)),)
+
+    def chances(self, request):
+        super().chances(request)
+        return [1.0] * self._rng.choice([0, 0, 1, 3, 7])
+
+    def prices(self, sequences, tokens, pages):
+        return {7: 0.0}
 
 
 def check_pool(scheduler, everyone):
@@ -84,7 +127,7 @@ def arrivals(rng, limits, stems):
     return samples
 
 
-def simulate(seed):
+def simulate(seed, speculate):
     rng = random.Random(seed)
     size, pages, batch = rng.choice([1, 2, 4]), rng.randint(4, 24), rng.randint(1, 6)
     limits = Limits(
@@ -94,10 +137,23 @@ def simulate(seed):
         pages=pages,
         page_size=size,
         prefix_cache=rng.random() < 0.8,
+        speculates=speculate,
     )
-    scheduler, device = Scheduler(limits), Device(limits)
+    replicas, device = Replicas(limits), Device(limits)
+    (scheduler,), speculator = replicas.schedulers, None
+    if speculate:
+        drafter = MoodyDraft(replicas, rng) if seed % 3 else Ngrams()
+        costs = SimpleNamespace(step=lambda tokens, pages: 1 + tokens / 100, wait=0)
+        speculator = Speculator(drafter, replicas, device.shapes, costs)
     stems = [rng.choices(range(1, 7), k=14) for _ in range(2)]
-    everyone, cancelled, unread, copies = [], set(), ({}, []), 0
+    everyone, cancelled, unread, seen = [], set(), None, Counter()
+
+    def launch(before, step):
+        (plan,) = step
+        check_no_shared_write(plan, everyone, before, size)
+        seen["copies"] += len(plan.copies)
+        return device.run(plan)
+
     for step in range(3000):
         if step < 40 and rng.random() < 0.4:
             everyone += (new := arrivals(rng, limits, stems))
@@ -115,21 +171,7 @@ def simulate(seed):
             scheduler.remove(parent)
 
         before = {request: set(request.pages) for request in everyone}
-        plan = scheduler.schedule()
-        assert plan.tokens <= limits.max_batch_tokens and max(len(plan.chunks), len(plan.draws)) <= batch
-        check_no_shared_write(plan, everyone, before, size)
-        copies += len(plan.copies)
-        (drawn, scored), unread = unread, device.run(plan)
-        for request, token in drawn.items():
-            if not request.finished:
-                request.accept(token, 0.0, 0.0)
-                if request.finished:
-                    (scheduler.park if isinstance(request, Beam) else scheduler.remove)(request)
-        for request, start, count, _ in scored:
-            if not request.finished:
-                request.accept(start, list(range(start, start + count)))
-                if request.finished:
-                    scheduler.remove(request)
+        unread = advance(replicas, speculator, functools.partial(launch, before), unread)
         check_pool(scheduler, everyone)
         if step >= 40 and not (scheduler.running or scheduler.waiting or scheduler.parked):
             break
@@ -143,12 +185,14 @@ def simulate(seed):
             while len(expected) < request.max_length and expected[-1] not in request.stop_ids:
                 expected.append(next_token(expected, request.key))
             assert request.tokens == expected
-    return Counter(vars(scheduler.counters), copies=copies, cancelled=len(cancelled))
+    return Counter(vars(scheduler.counters), cancelled=len(cancelled)) + seen
 
 
+@pytest.mark.parametrize("speculate", [False, True])
 @pytest.mark.parametrize("first_seed", [0, 100, 200])
-def test_random_arrivals_cancellations_and_evictions(first_seed):
-    seen = sum(map(simulate, range(first_seed, first_seed + 100)), Counter())
+def test_random_arrivals_cancellations_and_evictions(first_seed, speculate):
+    seen = sum((simulate(seed, speculate) for seed in range(first_seed, first_seed + 100)), Counter())
+    assert not speculate or 200 < seen["drafts_accepted"] < seen["tokens_drafted"] - 200
     assert min(seen[event] for event in ("preemptions", "tokens_reused", "copies", "cancelled")) > 50
 
 

@@ -1,0 +1,76 @@
+"""Hands the results of a step to its requests."""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Array, Float32, Int32
+
+from jaxllm.engine.replicas import Step
+from jaxllm.engine.request import Generation, Request, Scoring
+from jaxllm.engine.scheduler import Chunk, Plan
+
+_NOT_FINITE = (
+    "the model's logits are not finite: its weights are damaged, or its activations overflow its dtype"
+)
+
+
+class Launched(NamedTuple):
+    """A step that may still be running."""
+
+    step: Step
+    results: Int32[Array, "replicas*rows columns"] | None
+    scored: list[Chunk]  # With their rows in `scores`.
+    scores: Float32[Array, " replicas*tokens"] | None
+
+    def tokens(self) -> Iterator[tuple[Generation, int]]:
+        """Waits for a step that has no drafts."""
+        for plan, results in self._by_replica():
+            yield from zip(plan.draws, results[:, 0].tolist(), strict=False)
+
+    def deliver(self) -> Iterator[Request]:
+        """Waits for the step and gives out its results. Yields a request each time that it takes one."""
+        for plan, results in self._by_replica():
+            top = (results.shape[1] - 3) // 2
+            ids, floats = results[:, : 1 + top], results[:, 1 + top :].view(np.float32)
+            columns = zip(_drawers(plan), ids[:, 0].tolist(), *floats[:, :2].T.tolist(), strict=False)
+            stands = True
+            for row, ((request, guess), token, logprob, sampling_logprob) in enumerate(columns):
+                # It may have stopped or been cancelled while this step ran.
+                stands = not request.finished if guess is None else stands and request.confirm(guess)
+                if not stands:
+                    continue
+                if math.isnan(logprob):
+                    request.finish(FloatingPointError(f"prompt {request.index}: {_NOT_FINITE}"))
+                elif math.isnan(sampling_logprob):
+                    request.finish(ValueError(f"prompt {request.index}: the options leave no token to draw"))
+                else:
+                    if count := request.top_count:
+                        pairs = zip(
+                            ids[row, 1:][:count].tolist(), floats[row, 2:][:count].tolist(), strict=True
+                        )
+                        request.top_logprobs.append(dict(pairs))
+                    request.accept(token, logprob, sampling_logprob)
+                yield request
+        for scoring, start, size, row in self.scored:
+            if isinstance(scoring, Scoring) and not scoring.finished:
+                scores = np.asarray(self.scores)[row : row + size]
+                if np.isnan(scores).any():
+                    scoring.finish(FloatingPointError(f"prompt {scoring.index}: {_NOT_FINITE}"))
+                else:
+                    scoring.accept(start, scores.tolist())
+                yield scoring
+
+    def _by_replica(self) -> Iterator[tuple[Plan, Int32[np.ndarray, "rows columns"]]]:
+        if self.results is not None:
+            results = np.asarray(self.results)
+            yield from zip(self.step, results.reshape(len(self.step), -1, results.shape[1]), strict=True)
+
+
+def _drawers(plan: Plan) -> Iterable[tuple[Generation, int | None]]:
+    """Whose each row of the results is, and the guess that it follows."""
+    if not plan.drafts:
+        return zip(plan.draws, itertools.repeat(None))
+    return [(request, guess) for request in plan.draws for guess in (None, *plan.drafts.get(request, ()))]

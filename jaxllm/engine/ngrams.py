@@ -1,0 +1,73 @@
+"""Guesses that a sequence goes on as it did when its last few tokens last occurred."""
+
+import itertools
+import operator
+import sys
+from weakref import WeakKeyDictionary
+
+from jaxllm.engine.limits import MAX_DRAFTS
+from jaxllm.engine.request import Generation
+from jaxllm.engine.scheduler import Drafts
+from jaxllm.engine.speculation import Counts
+
+# How often a match of 0, 1, 2... tokens predicts the next, until a sequence shows otherwise.
+_FIRST_RATES = (0.0, 0.15, 0.35, 0.5, 0.6, 0.7, 0.75, 0.8, 0.9)
+_LONGEST = len(_FIRST_RATES) - 1
+_LEARNING_RATE = 1 / 8
+
+
+class _Match:
+    """The `length` newest tokens of a sequence are also those before `source`."""
+
+    def __init__(self) -> None:
+        self.source = self.length = 0
+        self.rates = list(_FIRST_RATES)
+        self._text = ""  # A character for each token: `rfind` is quick enough to need no index.
+
+    def read(self, tokens: list[int]) -> None:
+        """Learns from the new tokens whether or not they were guessed, and then seeks a longer match."""
+        new = tokens[len(self._text) :]
+        for token in new if self.length else ():
+            right = tokens[self.source] == token
+            self.rates[self.length] += _LEARNING_RATE * (right - self.rates[self.length])
+            if not right:
+                self.length = 0
+                break
+            self.source, self.length = self.source + 1, min(self.length + 1, _LONGEST)
+        self._text += "".join([chr(token % sys.maxunicode) for token in new])
+        for length in range(self.length + 1, _LONGEST + 1):
+            start = self._text.rfind(self._text[-length:], 0, -1)
+            if start < 0:
+                break
+            self.source, self.length = start + length, length
+
+
+class Ngrams:
+    """A `Drafter` that costs nothing."""
+
+    runners = ()
+
+    def __init__(self) -> None:
+        self._matches: WeakKeyDictionary[Generation, _Match] = WeakKeyDictionary()
+
+    def chances(self, request: Generation) -> list[float]:
+        if (match := self._matches.get(request)) is None:
+            match = self._matches[request] = _Match()
+        match.read(request.tokens)
+        rates = match.rates[match.length :] + match.rates[-1:] * MAX_DRAFTS
+        # A token that is still on the device must fit the match too.
+        unread = request.cached - len(request.tokens)
+        return list(itertools.accumulate(rates, operator.mul))[unread:]
+
+    def prices(self, sequences: int, tokens: int, pages: int) -> dict[int, float]:
+        return {MAX_DRAFTS: 0.0}
+
+    def draft(self, counts: Counts) -> list[Drafts]:
+        return [
+            {request: self._following(request, count) for request, count in own.items()} for own in counts
+        ]
+
+    def _following(self, request: Generation, count: int) -> list[int]:
+        """A match near the end is a cycle, which is guessed to go on."""
+        source = self._matches[request].source
+        return (request.tokens[source : source + count] * count)[:count]
