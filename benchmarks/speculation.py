@@ -160,7 +160,10 @@ def check(arguments):
     report("ngram, left to itself", llm, plain)
     wrong = {"chances": lambda *_: [1.0] * MAX_DRAFTS, "_following": lambda _, request, count: [0] * count}
     with always_guessing(), mock.patch.multiple(Ngrams, **wrong):
+        before = llm.stats
         report("checking guesses", llm, plain)
+    guesses = llm.stats.tokens_drafted - before.tokens_drafted
+    print(f"{guesses / (llm.stats.tokens_generated - before.tokens_generated):.1f} guesses a token")
 
 
 def main():

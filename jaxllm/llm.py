@@ -11,6 +11,7 @@ from jaxtyping import Float32
 
 from jaxllm.cache import PAGE_SIZE
 from jaxllm.checkpoint.eos import eos_ids
+from jaxllm.checkpoint.hub import locate
 from jaxllm.checkpoint.loading import load
 from jaxllm.engine.beams import Search, run_searches
 from jaxllm.engine.core import Engine, Stats
@@ -69,9 +70,9 @@ class LLM:
             prefix_cache=prefix_cache,
         )
         check_names("LLM", load_options, [*_keywords(LLM), *_keywords(load)])
-        if not isinstance(speculate, str | os.PathLike | Model | None):
-            raise ValueError(f'speculate must be "ngram", a draft model or its source, got {speculate!r}')
         # Before the weights, which can take minutes.
+        if not isinstance(speculate, Model | None) and speculate != "ngram":
+            _find_draft(speculate)
         self.tokenizer = None if tokenizer is None else load_tokenizer(tokenizer)
         if isinstance(source, Model) and load_options:
             raise ValueError(f"{', '.join(load_options)} cannot be given with a model that is already loaded")
@@ -232,16 +233,18 @@ def _own_tokenizer(model: Model) -> Any | None:
     return load_tokenizer(folder) if folder and has_tokenizer(folder) else None
 
 
+def _find_draft(source: str | os.PathLike) -> None:
+    try:
+        locate(source, None)
+    except (ValueError, FileNotFoundError) as error:
+        raise type(error)(f'speculate must be "ngram" or a draft model: {error}') from error
+
+
 def _drafter(speculate: str | os.PathLike | Model | None, model: Model, tokenizer: Any | None) -> Speculate:
     if speculate is None or speculate == "ngram":
         return cast(Speculate, speculate)
     if not isinstance(speculate, Model):
-        try:
-            speculate = load(speculate, mesh=model.mesh, dtype=model.dtype, kernels=model.kernels)
-        except (ValueError, FileNotFoundError) as error:
-            raise type(error)(
-                f'speculate is not "ngram", and no draft model loads from it: {error}'
-            ) from error
+        speculate = load(speculate, mesh=model.mesh, dtype=model.dtype, kernels=model.kernels)
     if tokenizer is not None and (own := _own_tokenizer(speculate)) is not None:
         ours, theirs = (each.encode(_SAMPLE, add_special_tokens=False) for each in (tokenizer, own))
         if ours != theirs:

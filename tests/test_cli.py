@@ -71,7 +71,7 @@ def test_generate_streams_text_and_flags_override_the_config(run, folder, tmp_pa
 def test_speculate_reaches_the_engine(run, folder):
     command = ["generate", "hi", "--model", folder, "--max-tokens=4", "--logit-bias=65=100", *SIZES]
     assert run(*command, "--speculate=ngram").stdout == "AAAA\n"
-    assert "no draft model loads" in run(*command, "--speculate=./absent").stderr
+    assert "speculate must be" in run(*command, "--speculate=./absent").stderr
 
 
 def test_a_config_and_a_prompt_saved_on_windows(run, folder, tmp_path):

@@ -5,6 +5,7 @@ its pages only when it is asked to guess, and costs nothing in between.
 """
 
 import itertools
+from typing import cast
 from weakref import WeakKeyDictionary
 
 import jax
@@ -18,6 +19,7 @@ from jaxllm.engine.runner import Runner
 from jaxllm.engine.scheduler import Drafts, Plan, Scheduler
 from jaxllm.engine.speculation import Counts
 from jaxllm.model.parameters import Model
+from jaxllm.model.placement import no_context_mesh
 
 # A sequence starts as if it had seen these, so that any draft that could win is tried.
 _FIRST_HITS, _FIRST_TRIALS = 3.6, 4.0
@@ -25,6 +27,7 @@ _KEPT_PER_TRIAL = 0.95
 _FIRST_HALF_LIFE = 16  # In tokens.
 
 
+@no_context_mesh()
 def checked_draft(draft: Model, model: Model, vocab: int) -> Model:
     """`draft`, with copies of any arrays that it shares with `model`, which a trainer may donate."""
     if draft.mesh != model.mesh:
@@ -96,9 +99,8 @@ class DraftModel:
         # A replica that has less to do idles at the end: a draw must be in the step just before its use.
         steps = itertools.zip_longest(*plans, fillvalue=Plan())
         for launched in [runner.launch(list(step)) for step in steps]:
-            for shadow, token in launched.tokens():
-                assert isinstance(shadow, Shadow)
-                shadow.guesses.append(token)
+            for drawer, token in launched.tokens():
+                cast(Shadow, drawer).guesses.append(token)
         return [{request: self._shadows[request].guesses for request in own} for own in counts]
 
 

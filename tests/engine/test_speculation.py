@@ -294,5 +294,5 @@ def test_a_draft_that_cannot_serve_is_refused(tmp_path):
     ]:
         with pytest.raises(ValueError, match=cause):
             tiny.engine(**options)
-    with pytest.raises(FileNotFoundError, match=r'speculate is not "ngram".*absent'):
-        tiny.engine(speculate=tmp_path / "absent")
+    with pytest.raises(FileNotFoundError, match=r"speculate must be .*absent"):
+        jaxllm.LLM("./never-loaded", speculate=tmp_path / "absent")
