@@ -49,6 +49,7 @@ class Shadow(Generation):
         super().__init__(request.index, request.prompt, plain, request.max_length, key=request.key)
         self.tokens, self.horizon = request.tokens, request.horizon
         self.guesses: list[int] = []
+        self.length = 0  # The request's, when it was last guessed for.
         self._read = len(self.tokens)
         self._hits = self._trials = 0.0
 
@@ -79,7 +80,10 @@ class DraftModel:
     def chances(self, request: Generation) -> list[float]:
         if (shadow := self._shadows.get(request)) is None:
             shadow = self._shadows[request] = Shadow(request)
-        rate = shadow.hit_rate()
+        rate, step = shadow.hit_rate(), self._costs.step
+        # Catching up must be repaid, at about one of the draft's steps for each token to come.
+        if step(request.length - shadow.length, 0) > (1 + request.max_length - request.length) * step(1, 0):
+            return []
         return [rate**depth for depth in range(1, MAX_DRAFTS + 1)]
 
     def prices(self, sequences: int, tokens: int, pages: int) -> dict[int, float]:

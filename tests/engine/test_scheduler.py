@@ -84,6 +84,7 @@ class MoodyDraft(DraftModel):
 
         device = Device(replicas.limits, draw)
         self._schedulers, self._shadows, self._rng = replicas.schedulers, {}, rng
+        self._costs = SimpleNamespace(step=lambda tokens, pages: 1)
         self.runners = (SimpleNamespace(ready=True, launch=lambda step: device.run(*step)),)
 
     def chances(self, request):

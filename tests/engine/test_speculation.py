@@ -218,6 +218,15 @@ def test_nothing_is_guessed_where_it_costs_more_than_it_could_give(monkeypatch, 
     assert not any(waited[1:]) and not llm.stats.tokens_drafted
 
 
+def test_a_draft_does_not_read_a_long_prompt_for_a_short_completion():
+    llm = tiny.engine(speculate=tiny.model())
+    llm._engine._started()
+    llm._engine._speculator.drafter._costs.step = lambda tokens, pages: 10 + tokens
+    for max_tokens, guesses in ((6, False), (20, True)):
+        llm.generate(tiny.prompts(100), max_tokens=max_tokens, **GREEDY)
+        assert bool(llm.stats.tokens_drafted) == guesses
+
+
 def test_a_match_is_the_longest_then_the_latest_and_a_cycle_goes_on():
     for tokens, guesses in [
         ([1, 2, 3, 4, 9, 2, 5, 1, 2], [3, 4, 9, 2]),
