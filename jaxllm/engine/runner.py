@@ -10,6 +10,7 @@ from jaxtyping import Array, Float32, Int32
 
 from jaxllm.cache import Pages, allocate_pages
 from jaxllm.engine.compiler import Compiler
+from jaxllm.engine.gaps import Gaps
 from jaxllm.engine.launched import Launched
 from jaxllm.engine.layout import Draw, pack_draws
 from jaxllm.engine.limits import Limits
@@ -31,7 +32,7 @@ class Runner:
     _hidden: Hidden | None
 
     def __init__(self, model: Model, limits: Limits, vocab: int) -> None:
-        self._limits, self._vocab = limits, vocab
+        self._limits, self._vocab, self._mesh = limits, vocab, model.mesh
         self.shapes = Shapes(limits, vocab, can_share=model.kernels in GPU_BACKENDS)
         self.release()
         pages = self._allocate_pages(model)
@@ -55,7 +56,7 @@ class Runner:
     def release(self) -> None:
         self._weights = self._head = ()
         self._pages: Leaves = ()
-        self._hidden = None
+        self._hidden, self._gaps = None, Gaps(self._mesh)
         self._history: History | None = None
         # For each replica, the previous draw's requests, in the order of its rows.
         self._draws: list[dict[Generation, Draw]] = [{} for _ in range(self._limits.replicas)]
@@ -70,6 +71,7 @@ class Runner:
         if body not in self.compiler.compiled:
             self.compiler.compile([*self.shapes.needed(step), *self.shapes.needed_next(step)])
         packed = body.pack(step, self._draws)
+        self._gaps.keep(packed[0].nbytes)
         for first in range(0, max([len(plan.copies) for plan in step]), COPIES_AT_ONCE):
             pairs = []
             for plan in step:
@@ -127,6 +129,7 @@ class Runner:
         for replica, plan in enumerate(step):
             self._prepare_draws(replica, plan.draws)
         packed = pack_draws(step, self._draws, head.rows, self._limits.max_batch)
+        self._gaps.keep(packed.nbytes // len(step))
         history = self.allocate_history() if head.features == Features.ALL else None
         history, self._previous, results = self.compiler[head](self._head, history, self._hidden, packed)
         self._history = history or self._history
