@@ -55,12 +55,12 @@ def launcher(
     )
 
 
-def tiles_of(dtype: DTypeLike) -> tuple[Any, ...]:
+def tiles_of(dtype: DTypeLike, width: int) -> tuple[Any, ...]:
     """The tiling and swizzle of a matrix in shared memory."""
-    columns = 8 if np.dtype(dtype).itemsize == 4 else 64
+    columns = {1: min(width, 128), 2: 64, 4: 8}[np.dtype(dtype).itemsize]
     swizzle = columns * np.dtype(dtype).itemsize
     return plgpu.TilingTransform((8, columns)), plgpu.SwizzleTransform(swizzle)  # type: ignore[abstract]
 
 
 def tiled(dtype: DTypeLike, *shape: int) -> Ref:
-    return plgpu.SMEM(shape, dtype, transforms=tiles_of(dtype))
+    return plgpu.SMEM(shape, dtype, transforms=tiles_of(dtype, shape[-1]))

@@ -17,7 +17,15 @@ from jax.extend.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, nvvm
 
 from pallas_kernels.mosaic import Index, Ref, tiles_of
-from pallas_kernels.mosaic.threads import index, instruction, thread_in_warpgroup, warpgroup_barrier
+from pallas_kernels.mosaic.threads import (
+    address,
+    divide,
+    index,
+    instruction,
+    thread_in_warpgroup,
+    tiled_place,
+    warpgroup_barrier,
+)
 
 Copy = Callable[[Ref, Ref], None]  # From global to shared memory: a vector, or a matrix into its tiles.
 Fetch = Callable[[Index, Index, Copy], None]  # Issues a step's copies into a slot.
@@ -97,41 +105,23 @@ class ThreadRing:
 
 def _copy_by_threads(source: Ref, target: Ref) -> None:
     """Pallas has this copy only for Ampere, so that no other chip could test it."""
-    is_matrix, itemsize = len(source.shape) == 2, source.dtype.itemsize
-    chunk = 16 // itemsize
+    is_matrix, width = len(source.shape) == 2, source.shape[-1]
+    chunk = 16 // source.dtype.itemsize
     chunks = math.prod(source.shape) // chunk
 
     @plgpu.inline_mgpu(
-        arg_types=(plgpu.RefType(), plgpu.RefType(tiles_of(source.dtype) if is_matrix else ()))
+        arg_types=(plgpu.RefType(), plgpu.RefType(tiles_of(source.dtype, width) if is_matrix else ()))
     )
     def run(_: Any, source: ir.Value, target: ir.Value) -> None:
         for first in range(0, chunks, 128):
             own = arith.addi(thread_in_warpgroup(), index(first))
             start = arith.muli(own, index(chunk))
-            places = _tiled_places(start, source, target, itemsize) if is_matrix else ([start], [start])
+            row, column = divide(start, width)
+            places = ([row, column], tiled_place(target, row, column)) if is_matrix else ([start], [start])
             inside = arith.cmpi(arith.CmpIPredicate.ult, thread_in_warpgroup(), index(chunks - first))
             with mgpu.when(inside):
-                from_global = llvm.addrspacecast(llvm.PointerType.get(1), _address(source, places[0]))
-                to_shared = _address(target, places[1])
+                from_global = llvm.addrspacecast(llvm.PointerType.get(1), address(source, places[0]))
+                to_shared = address(target, places[1])
                 nvvm.cp_async_shared_global(to_shared, from_global, 16, nvvm.LoadCacheModifierKind.CG)
 
     run(source, target)
-
-
-def _tiled_places(start: ir.Value, source: ir.Value, target: ir.Value, itemsize: int) -> tuple[list, list]:
-    """Where element `start` of a matrix is in global memory, and in its swizzled tiles."""
-
-    def divide(value: ir.Value, divisor: int) -> tuple[ir.Value, ir.Value]:
-        return arith.divui(value, index(divisor)), arith.remui(value, index(divisor))
-
-    tile_columns = ir.MemRefType(target.type).shape[-1]
-    row, column = divide(start, ir.MemRefType(source.type).shape[1])
-    (row_tile, tile_row), (column_tile, tile_column) = divide(row, 8), divide(column, tile_columns)
-    # The swizzle XORs the number of a 16-byte chunk with that of its 128-byte line.
-    line, _ = divide(tile_row, 128 // (tile_columns * itemsize))
-    swizzled = arith.xori(tile_column, arith.muli(line, index(16 // itemsize)))
-    return [row, column], [row_tile, column_tile, tile_row, swizzled]
-
-
-def _address(ref: ir.Value, place: list[ir.Value]) -> ir.Value:
-    return mgpu.utils.memref_ptr(mgpu.memref_slice(ref, tuple(place)))

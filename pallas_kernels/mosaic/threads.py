@@ -58,3 +58,21 @@ def multiply_pairs(a: ir.Value, b: ir.Value, plus: ir.Value | None = None) -> ir
 def instruction(text: str) -> None:
     """Inline PTX that has an effect and no operands."""
     plgpu.inline_mgpu()(lambda _: mgpu.utils.inline_ptx(text, has_side_effects=True))()
+
+
+def divide(value: ir.Value, divisor: int) -> tuple[ir.Value, ir.Value]:
+    return arith.divui(value, index(divisor)), arith.remui(value, index(divisor))
+
+
+def tiled_place(tiles: ir.Value, row: ir.Value, column: ir.Value) -> list[ir.Value]:
+    """Where an element of a matrix is in its swizzled tiles."""
+    tiles_type = ir.MemRefType(tiles.type)
+    tile_columns, itemsize = tiles_type.shape[-1], mgpu.bytewidth(tiles_type.element_type)
+    (row_tile, tile_row), (column_tile, tile_column) = divide(row, 8), divide(column, tile_columns)
+    # The swizzle XORs the number of a 16-byte chunk with that of its 128-byte line.
+    line, _ = divide(tile_row, 128 // (tile_columns * itemsize))
+    return [row_tile, column_tile, tile_row, arith.xori(tile_column, arith.muli(line, index(16 // itemsize)))]
+
+
+def address(ref: ir.Value, place: list[ir.Value]) -> ir.Value:
+    return mgpu.utils.memref_ptr(mgpu.memref_slice(ref, tuple(place)))
