@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from pallas_kernels.attention import reference
-from pallas_kernels.attention.batch import RaggedBatch, locate_rows
+from pallas_kernels.attention.batch import FEW_TOKENS, RaggedBatch, locate_rows
 from pallas_kernels.attention.pages import KVPages, empty_pages, write
 from pallas_kernels.attention.preparation import Preparation
 from pallas_kernels.attention.reference import causal_attention
@@ -13,6 +13,7 @@ from pallas_kernels.backend import GPU_BACKENDS, Backend
 from pallas_kernels.padding import pad_to
 
 __all__ = [
+    "FEW_TOKENS",
     "KVPages",
     "Preparation",
     "RaggedBatch",
@@ -37,19 +38,20 @@ def append_and_attend(
     *,
     backend: Backend,
 ) -> tuple[Float[Array, "tokens heads dim"], KVPages]:
-    """`preparation.apply`, `write` and `paged_attention`; in one launch when a GPU decodes."""
+    """`preparation.apply`, `write` and `paged_attention`; on a GPU, in one launch or two."""
     if backend in GPU_BACKENDS:
         from pallas_kernels.attention import gpu, tiling  # Mosaic GPU is not importable everywhere.
 
-        tokens, heads, dim = q.shape
-        if tiling.suits_kernel(heads, pages, backend) and tiling.can_write(
-            heads, dim, preparation, pages, batch
-        ):
+        (tokens, heads, dim), width = q.shape, pages.entries.shape[-1]
+        if tiling.suits_kernel(heads, pages, backend):
+            whole_turns = preparation.turns is None or preparation.turns.shape[1] == dim
+            if dim < width or not whole_turns or preparation.query_factors is not None:
+                (q, k), preparation = preparation.apply(q, k), Preparation()
             # Joined flat, XLA sees that this is the projection's own result.
-            rows = jnp.concatenate([x.reshape(tokens, -1) for x in (q, k, v)], axis=1).reshape(
-                tokens, -1, dim
-            )
-            return gpu.paged_attention(rows, preparation, pages, batch, scoring, backend)
+            rows = jnp.concatenate([pad_to(x, width).reshape(tokens, -1) for x in (q, k, v)], axis=1)
+            rows = rows.reshape(tokens, -1, width)
+            out, pages = gpu.paged_attention(rows, preparation, pages, batch, scoring, backend)
+            return out[..., :dim], pages
     q, k = preparation.apply(q, k)
     pages = write(pages, k, v, batch)
     return paged_attention(q, pages, batch, scoring, backend=backend), pages

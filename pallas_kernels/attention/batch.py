@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int32
 
+FEW_TOKENS = 8
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -16,8 +18,8 @@ class RaggedBatch:
     Sequence s has `cached[s]` tokens in its pages, and `new[s]`, at most `max_new`, in the rows from
     `starts[s]` on. An unused sequence has no new tokens. Unused table entries may name any page.
 
-    When `max_new` is 1, no sequence may read what another writes in the same step. `shares_pages` is a
-    hint that neighbouring sequences have long prefixes in the same pages.
+    When `max_new` is at most FEW_TOKENS, no sequence may read what another writes in the same step.
+    `shares_pages` is a hint that neighbouring sequences have long prefixes in the same pages.
     """
 
     page_table: Int32[Array, "sequences pages"]

@@ -1,5 +1,6 @@
-"""Ragged paged attention in Pallas Mosaic GPU: the launches of `kernel` that a batch needs.
+"""Ragged paged attention in Pallas Mosaic GPU: the launches that a batch needs.
 
+A few new tokens a sequence are stored by the blocks that attend to them, and more by a launch before.
 Decoding sequences with pages in common first read those together, as the rows of one tile, and then
 each goes on with its own. When several blocks split a tile's keys, they merge their results within
 a cluster if they can; otherwise XLA does.
@@ -10,18 +11,24 @@ import functools
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, BFloat16
+from jax import lax
+from jaxtyping import Array, BFloat16, Int32
 
-from pallas_kernels.attention.batch import RaggedBatch, most_tiles, plan_tiles
-from pallas_kernels.attention.kernel import Kernel, Operands, Work
-from pallas_kernels.attention.pages import KVPages
+from pallas_kernels.attention.batch import RaggedBatch, Tiles, most_tiles, plan_tiles
+from pallas_kernels.attention.block import Kernel, Operands, Work
+from pallas_kernels.attention.kernel import attend
+from pallas_kernels.attention.pages import KVPages, destinations
 from pallas_kernels.attention.preparation import Preparation
+from pallas_kernels.attention.registers import row_numbers, warp_rows
 from pallas_kernels.attention.scores import Scoring
 from pallas_kernels.attention.sharing import group_by_prefix
-from pallas_kernels.attention.softmax import merge
-from pallas_kernels.attention.tiling import Tiling, choose_tiling, reads_together
+from pallas_kernels.attention.softmax import Part, merge
+from pallas_kernels.attention.tiling import Tiling, choose_tiling, reads_together, tiling_together
+from pallas_kernels.attention.tokens import Tokens
 from pallas_kernels.backend import Backend
-from pallas_kernels.mosaic import WGMMA_ROWS, launcher
+from pallas_kernels.mosaic import Ref, launcher
+
+STORED_AT_ONCE = 16  # Tokens, by a block of the launch that only stores.
 
 
 @functools.partial(jax.jit, static_argnames=("scoring", "backend", "tiling"))
@@ -40,46 +47,78 @@ def paged_attention(
     writes, quantized = preparation is not None, pages.scales is not None
     heads = rows.shape[1] - 2 * kv_heads * writes
     t = tiling or choose_tiling(tokens, heads, pages, batch, backend)
-    kernel = Kernel(heads, kv_heads, dim, page_size, quantized, scoring, backend, t, writes)
-    tile_size = t.warpgroups * WGMMA_ROWS // kernel.group
+    kernel = Kernel(heads, kv_heads, dim, page_size, quantized, scoring, backend, t, writes and t.short)
 
-    tiles = plan_tiles(batch, most_tiles(batch, tokens, tile_size), tile_size)
-    start = jnp.broadcast_to(scoring.first_key(tiles.position), tiles.position.shape)
-    if preparation is not None and preparation.norms is not None:
-        preparation = dataclasses.replace(preparation, norms=jax.tree.map(jnp.atleast_2d, preparation.norms))
+    new = Tokens(rows, preparation or Preparation(), _places(pages, batch, tokens) if writes else None)
     pool = [array.reshape(-1, *array.shape[3:]) for array in jax.tree.leaves(pages)]
-    # Clipping also makes a new array: XLA passes a slice in place, at an alignment that Mosaic refuses.
-    page_table = jnp.clip(batch.page_table, 0, count - 1)
+    if writes:
+        pool = [jax.new_ref(array) for array in pool]
+    if writes and not t.short:
+        _store(new, pool, kv_heads)
+
+    if t.short:
+        tiles = Tiles(jnp.arange(len(batch.new)), batch.starts, batch.cached, batch.new)
+    else:
+        tiles = _last_first(plan_tiles(batch, most_tiles(batch, tokens, t.tokens), t.tokens))
+    start = jnp.broadcast_to(scoring.first_key(tiles.position), tiles.position.shape)
     work = Work(*tiles, start, tiles.position + tiles.queries)
-    operands = Operands(rows.reshape(-1, dim), preparation, pool, page_table, work, None)
+    # Clipping also makes a new array: XLA passes a slice in place, at an alignment that Mosaic refuses.
+    operands = Operands(new, pool, jnp.clip(batch.page_table, 0, count - 1), work, None)
 
     def result(parts: int, columns: int, dtype: jax.typing.DTypeLike) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((parts, tokens * heads, columns), dtype)
 
-    if reads_together(batch, kv_heads, tile_size, t) and scoring.window is None:
+    if reads_together(batch, kv_heads, kernel.group, t) and scoring.window is None:
+        first = dataclasses.replace(kernel, tiling=tiling_together(kernel.group, dim, backend), writes=False)
         groups, shared = group_by_prefix(batch, page_size, t.keys)
-        together = plan_tiles(groups, len(shared) // 2, tile_size)  # A group has two members or more.
+        together = plan_tiles(
+            groups, len(shared) // 2, first.tiling.tokens
+        )  # A group has two members or more.
         common = Work(*together, 0 * together.row, shared[together.sequence])
         results = [result(1, dim, jnp.float32), result(1, 8, jnp.float32)]
-        earlier = _launch(dataclasses.replace(kernel, writes=False), operands._replace(work=common), results)
-        own = work._replace(start=shared[work.sequence])
-        operands = operands._replace(work=own, earlier=[array[0] for array in earlier])
+        earlier = _launch(first, operands._replace(work=common), results)
+        operands = operands._replace(
+            work=work._replace(start=shared), earlier=[array[0] for array in earlier]
+        )
 
-    if writes:
-        operands = operands._replace(pool=[entries := jax.new_ref(pool[0])])
     if t.splits > 1 and not t.clustered:
-        out = merge(*_launch(kernel, operands, [result(t.splits, dim, jnp.float32)] * 2))
+        parts = _launch(kernel, operands, [result(t.splits, dim, jnp.float32)] * 2)
+        out = merge(list(map(Part, *parts))).mean
     else:
         (out,) = _launch(kernel, operands, [result(1, dim, rows.dtype)])
     if writes:
-        pages = KVPages(jax.freeze(entries).reshape(pages.entries.shape))
+        pages = jax.tree.map(lambda old, ref: jax.freeze(ref).reshape(old.shape), pages, KVPages(*pool))
     return out.astype(rows.dtype).reshape(tokens, heads, dim), pages
 
 
+def _places(pages: KVPages, batch: RaggedBatch, tokens: int) -> Int32[Array, "tokens 1"]:
+    count, kv_heads, _, page_size, _ = pages.entries.shape
+    page, position = destinations(pages, batch, tokens)
+    return jnp.where(page < count, page * kv_heads * 2 * page_size + position % page_size, -1)[:, None]
+
+
+def _last_first(tiles: Tiles) -> Tiles:
+    """The last tiles of a prompt see the most keys, so they start first. Spare tiles stay at the end."""
+    count = len(tiles.row)
+    order = ((tiles.queries > 0).sum() - 1 - jnp.arange(count)) % count
+    return Tiles(*(field[order] for field in tiles))
+
+
+def _store(new: Tokens, pool: list[Ref], kv_heads: int) -> None:
+    tokens, _, dim = new.heads.shape
+
+    def store(new: Tokens, pool: list[Ref]) -> None:
+        token = lax.axis_index("tile") * STORED_AT_ONCE + row_numbers(STORED_AT_ONCE, warp_rows(dim))
+        token, head = jnp.minimum(token, tokens - 1), lax.axis_index("head")
+        new.store(pool, new.keys_and_values(token, head, kv_heads, len(pool) > 1), token, head)
+
+    grid = {"tile": -(-tokens // STORED_AT_ONCE), "head": kv_heads}
+    launcher(store, "store_tokens", grid, False, 1, {}, [])(new, pool)
+
+
 def _launch(kernel: Kernel, operands: Operands, results: list[jax.ShapeDtypeStruct]) -> list[Array]:
-    t = kernel.tiling
-    grid = {"tile": len(operands.work.row), "head": kernel.kv_heads, "split": t.splits}
-    run = launcher(
-        kernel, "paged_attention", grid, t.clustered, t.warpgroups, kernel.shared_memory(), [results]
-    )
-    return run(operands)[0]
+    t, work = kernel.tiling, jnp.stack(operands.work, axis=1)
+    grid = {"tile": len(work), "head": kernel.kv_heads, "split": t.splits}
+    body, shared = functools.partial(attend, kernel), kernel.shared_memory()
+    run = launcher(body, "paged_attention", grid, t.clustered, t.warpgroups, shared, [results])
+    return run(operands._replace(work=work))[0]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Float32, Shaped
+from jaxtyping import Array, Float, Float32, Int8, Int32, Shaped
 
 from pallas_kernels.attention.batch import RaggedBatch, locate_rows
 from pallas_kernels.backend import LANES, Backend
@@ -52,14 +52,13 @@ def write(
     batch: RaggedBatch,
 ) -> KVPages:
     """Stores the batch's new tokens; in place when `pages` is donated."""
-    count, kv_heads, planes, page_size, width = pages.entries.shape
-    rows = locate_rows(batch, keys.shape[0])
-    page = jnp.where(rows.used, batch.page_table[rows.sequence, rows.position // page_size], count)
+    _, kv_heads, planes, _, width = pages.entries.shape
+    page, position = destinations(pages, batch, keys.shape[0])
 
     def scatter(pool: Array, update: Array) -> Array:
         # Every leading axis gets an index: with a slice among them, XLA would transpose the whole pool.
         _, head, plane = jnp.indices((1, kv_heads, pool.shape[2]), sparse=True)
-        slots = pool.at[page[:, None, None], head, plane, (rows.position % pool.shape[3])[:, None, None]]
+        slots = pool.at[page[:, None, None], head, plane, (position % pool.shape[3])[:, None, None]]
         update = update.astype(pool.dtype).reshape(len(page), *pool.shape[1:3], *pool.shape[4:])
         return slots.set(update, mode="drop", unique_indices=True, wrap_negative_indices=False)
 
@@ -69,5 +68,22 @@ def write(
     entries = entries.astype(jnp.float32)
     # A scale that bfloat16 holds exactly lets a kernel multiply by it two values at a time.
     scales = lax.reduce_precision(jnp.abs(entries).max(-1) / 127, exponent_bits=8, mantissa_bits=7)
-    entries = jnp.clip(jnp.round(entries / jnp.where(scales > 0, scales, 1)[..., None]), -127, 127)
-    return KVPages(scatter(pages.entries, entries), scatter(pages.scales, scales))
+    return KVPages(
+        scatter(pages.entries, quantize(entries, scales[..., None])), scatter(pages.scales, scales)
+    )
+
+
+def destinations(
+    pages: KVPages, batch: RaggedBatch, tokens: int
+) -> tuple[Int32[Array, " tokens"], Int32[Array, " tokens"]]:
+    """Each row's page, which is beyond the pool if the row is unused, and its position."""
+    count, _, _, page_size, _ = pages.entries.shape
+    rows = locate_rows(batch, tokens)
+    page = batch.page_table[rows.sequence, rows.position // page_size]
+    return jnp.where(rows.used, page, count), rows.position
+
+
+def quantize(entries: Float32[Array, "*shape"], scales: Float32[Array, "*#shape"]) -> Int8[Array, "*shape"]:
+    """The nudge sends halves away from zero, however a chip rounds its division."""
+    steps = entries * ((1 + 2**-19) / jnp.where(scales > 0, scales, 1))
+    return jnp.clip(jnp.round(steps), -127, 127).astype(jnp.int8)

@@ -1,87 +1,117 @@
-"""Attention's work a thread at a time: moving scattered rows, and widening int8."""
+"""Moving scattered rows between memory and a warpgroup's registers."""
 
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
-from jaxlib.mlir.dialects import arith, vector
-from jaxtyping import Array, BFloat16, Float, Float32, Int8, Int32
+from jaxlib.mlir.dialects import arith, llvm, vector
+from jaxtyping import Array, Int32, Shaped
 
-from pallas_kernels.mosaic import PER_ROW, WGMMA, WGMMA_ROWS, Ref
-from pallas_kernels.mosaic.threads import first_column, index, multiply_pairs, ptx, word
+from pallas_kernels.mosaic import WGMMA, Ref, tiles_of
+from pallas_kernels.mosaic.threads import address, divide, index, thread_in_warpgroup, tiled_place
 
-FOUR_COLUMNS = plgpu.Layout.WGMMA_UPCAST_2X
-WIDENED_UNIT = 2.0**33  # What a 1 in `widen`'s result stands for.
+Layout = Any  # Of a matrix in registers. Neighbouring lanes hold neighbouring columns.
+WARPS = 4
+FOUR_COLUMNS = plgpu.Layout.WGMMA_8BIT  # As WGMMA, but a thread's columns come in fours.
 
 
-def gather_rows(source: Ref, rows: Int32[Array, " 64"], *sequel: Ref) -> Float[Array, "64 columns"]:
-    """Rows beyond `source` are read from `sequel`, which has its shape."""
-    shape = (WGMMA_ROWS, source.shape[1])
+@functools.cache
+def warp_rows(dim: int) -> Layout:
+    """A warp to each row, so that a few rows take few instructions. A thread has both of RoPE's partners."""
+    run = min(dim // 64, 2)
+    tiling = plgpu.Tiling(((WARPS, 32 * run), (run,)))
+    return plgpu.Layout.TILED(tiling, warp_dims=(-3,), lane_dims=(-2,), vector_dim=-1)
+
+
+def row_numbers(count: int, layout: Layout) -> Int32[Array, " count"]:
+    return plgpu.broadcasted_iota(jnp.int32, (count,), 0, layout=layout.reduce(1))
+
+
+def per_row(
+    values: Shaped[Array, " rows"], columns: int, layout: Layout = WGMMA
+) -> Shaped[Array, "rows columns"]:
+    return plgpu.layout_cast(lax.broadcast_in_dim(values, (len(values), columns), [0]), layout)
+
+
+def gather_rows(
+    source: Ref, rows: Int32[Array, " rows"], layout: Layout, columns: int | slice = slice(None)
+) -> Shaped[Array, "rows *columns"]:
+    """`source[rows, columns]`, for one column or a run of them from the first."""
+    single, signed = isinstance(columns, int), True if source.dtype == jnp.int32 else None
+    shape = (len(rows), *np.empty(source.shape[1])[columns].shape)
+    result = plgpu.ShapeDtypeStruct(shape, source.dtype, layout=layout.reduce(1) if single else layout)
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), layout.reduce(1)), return_type=result)
+    def run(_: Any, source: ir.Value, rows: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        held: Any = result.layout.to_mgpu()
+        element = ir.MemRefType(source.type).element_type
+        register = ir.VectorType.get((held.vector_length,), element)
+        registers = np.empty(held.registers_shape(shape), object)
+        for row, own in own_pieces(rows, registers, layout, columns if isinstance(columns, int) else 0):
+            for place, column in own:
+                registers.flat[place] = vector.load(
+                    register, source, [row, column], alignment=mgpu.bytewidth(register)
+                )
+        return mgpu.FragmentedArray(_registers=registers, _layout=held, _is_signed=signed)
+
+    return run(source, rows)
+
+
+def scatter_rows(
+    target: Ref,
+    rows: Int32[Array, " rows"],
+    values: Shaped[Array, "rows *columns"],
+    layout: Layout,
+    column: int = 0,
+    tiled: bool = False,
+    reorder: Callable[[ir.Value], ir.Value] | None = None,
+) -> None:
+    """Stores whole rows, or one value of each in `column`. A negative row is skipped."""
+    target_type = plgpu.RefType(tiles_of(target.dtype, target.shape[-1]) if tiled else ())
 
     @plgpu.inline_mgpu(
-        arg_types=(PER_ROW, *[plgpu.RefType()] * (1 + len(sequel))),
-        return_type=plgpu.ShapeDtypeStruct(shape, source.dtype, layout=WGMMA),
+        arg_types=(target_type, layout.reduce(1), layout if values.ndim == 2 else layout.reduce(1))
     )
-    def run(_: Any, rows: mgpu.FragmentedArray, first: ir.Value, *others: ir.Value) -> mgpu.FragmentedArray:
-        element, length = ir.MemRefType(first.type).element_type, index(ir.MemRefType(first.type).shape[0])
-        registers = np.empty(mgpu.WGMMA_LAYOUT.registers_shape(shape), object)
-        for row, own in zip(_own_rows(rows), registers.reshape(-1, 2).T, strict=True):
-            source = first
-            for other in others:
-                beyond = arith.cmpi(arith.CmpIPredicate.sge, row, length)
-                source, row = (
-                    arith.select(beyond, other, source),
-                    arith.select(beyond, arith.subi(row, length), row),
-                )
-            for tile in range(len(own)):
-                at = [row, arith.addi(first_column(), index(8 * tile))]
-                own[tile] = vector.load(
-                    ir.VectorType.get((2,), element), source, at, alignment=_pair_bytes(element)
-                )
-        return mgpu.FragmentedArray(_registers=registers, _layout=mgpu.WGMMA_LAYOUT, _is_signed=None)
+    def run(_: Any, target: ir.Value, rows: mgpu.FragmentedArray, values: mgpu.FragmentedArray) -> None:
+        for row, own in own_pieces(rows, values.registers, layout, column):
+            with mgpu.when(arith.cmpi(arith.CmpIPredicate.sge, row, index(0))):
+                for place, start in own:
+                    register = values.registers.flat[place]
+                    start = start if reorder is None else reorder(start)
+                    at = tiled_place(target, row, start) if tiled else [row, start]
+                    vector.store(register, target, at, alignment=mgpu.bytewidth(register.type))
 
-    return run(rows, source, *sequel)
+    run(target, rows, values)
 
 
-@plgpu.inline_mgpu(arg_types=(plgpu.RefType(), PER_ROW, WGMMA))
-def scatter_rows(_: Any, target: ir.Value, rows: mgpu.FragmentedArray, values: mgpu.FragmentedArray) -> None:
-    """A negative row is skipped."""
-    for row, own in zip(_own_rows(rows), values.registers.reshape(-1, 2).T, strict=True):
-        with mgpu.when(arith.cmpi(arith.CmpIPredicate.sge, row, index(0))):
-            for tile, pair in enumerate(own):
-                at = [row, arith.addi(first_column(), index(8 * tile))]
-                vector.store(pair, target, at, alignment=_pair_bytes(values.mlir_dtype))
+def own_pieces(
+    rows: mgpu.FragmentedArray, registers: np.ndarray, layout: Layout, column: int
+) -> Iterator[tuple[ir.Value, list[tuple[int, ir.Value]]]]:
+    """Each row of this thread, with the flat place and first column of each of its registers.
+
+    A vector, with one value to a row, counts as `column`.
+    """
+    held = layout.to_mgpu()
+    width, run = held.base_tile_shape[1], held.vector_length
+    first = arith.muli(divide(thread_in_warpgroup(), width // run)[1], index(run))
+    places = np.arange(registers.size).reshape(len(registers), registers.size // rows.registers.size, -1)
+    for row, own in zip(
+        rows.registers.flat, places.swapaxes(1, 2).reshape(rows.registers.size, -1), strict=True
+    ):
+        columns = [arith.addi(first, index(tile * width)) for tile in range(len(own))]
+        if registers.shape == rows.registers.shape:
+            columns = [index(column)]
+        yield (
+            arith.index_cast(ir.IndexType.get(), vector.extract(row, [], [0])),
+            list(zip(own, columns, strict=True)),
+        )
 
 
-def widen(entries: Int8[Array, "64 dim"], scales: Float32[Array, " 64"]) -> BFloat16[Array, "64 dim"]:
-    """`entries * scales / WIDENED_UNIT` in one multiply-add: as a bfloat16, a byte b reads b * 2**-133."""
-    per_row = FOUR_COLUMNS.reduce(1)
-    result = plgpu.ShapeDtypeStruct(entries.shape, jnp.bfloat16, layout=FOUR_COLUMNS)
-
-    @plgpu.inline_mgpu(arg_types=(FOUR_COLUMNS, per_row, per_row), return_type=result)
-    def run(_: Any, entries: mgpu.FragmentedArray, *terms: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
-        i32 = ir.IntegerType.get_signless(32)
-        registers = np.empty_like(entries.registers)
-        for i, four in enumerate(entries.registers.flat):
-            floats = (mgpu.utils.bitcast(term.registers.flat[i % 2], i32) for term in terms)
-            factor, offset = (ptx("prmt.b32 $0, $1, $1, 0x3232;", each) for each in floats)
-            unsigned = arith.xori(mgpu.utils.bitcast(four, i32), word(0x80808080))
-            pairs = [ptx(f"prmt.b32 $0, $1, 0, {bytes_};", unsigned) for bytes_ in ("0x4140", "0x4342")]
-            wide = vector.from_elements(
-                ir.VectorType.get((2,), i32), [multiply_pairs(p, factor, offset) for p in pairs]
-            )
-            registers.flat[i] = vector.bitcast(ir.VectorType.get((4,), ir.BF16Type.get()), wide)
-        return mgpu.FragmentedArray(_registers=registers, _layout=entries.layout, _is_signed=None)
-
-    return run(entries, scales * (2.0**133 / WIDENED_UNIT), scales * (-128 / WIDENED_UNIT))
-
-
-def _own_rows(rows: mgpu.FragmentedArray) -> list[ir.Value]:
-    return [arith.index_cast(ir.IndexType.get(), vector.extract(row, [], [0])) for row in rows.registers.flat]
-
-
-def _pair_bytes(element: ir.Type) -> int:
-    return 2 * mgpu.bytewidth(element)
+def shared_address(ref: ir.Value, place: list[ir.Value]) -> ir.Value:
+    return llvm.ptrtoint(ir.IntegerType.get_signless(32), address(ref, place))

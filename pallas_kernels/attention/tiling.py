@@ -2,43 +2,54 @@
 
 import dataclasses
 
-from pallas_kernels.attention.batch import RaggedBatch, most_tiles
+from pallas_kernels.attention.batch import FEW_TOKENS, RaggedBatch, most_tiles
 from pallas_kernels.attention.pages import GPU_HEAD_SIZES, KVPages
-from pallas_kernels.attention.preparation import Preparation
 from pallas_kernels.backend import Backend
 from pallas_kernels.mosaic import MULTIPROCESSORS, WGMMA_ROWS
 
 
 @dataclasses.dataclass(frozen=True)
 class Tiling:
+    tokens: int  # Of a tile.
     warpgroups: int  # Of a block. Each has its own query rows, and they share the keys.
     keys: int  # In each slot of the pipeline.
     stages: int  # Slots.
-    splits: int  # Blocks that share one tile's keys out.
+    splits: int = 1  # Blocks that share one tile's keys out.
     clustered: bool = False  # They merge their results themselves.
+    short: bool = False  # Each tile is all of one sequence's new tokens.
+    ways: int = 1  # Into which a short tile's warps divide each slot's keys.
+    in_turns: bool = False  # Two warpgroups take turns on the tensor cores.
+    piece: int = 128
 
 
 def choose_tiling(tokens: int, heads: int, pages: KVPages, batch: RaggedBatch, backend: Backend) -> Tiling:
     _, kv_heads, _, page_size, dim = pages.entries.shape
-    group = heads // kv_heads
+    group, longest = heads // kv_heads, batch.page_table.shape[1] * page_size
+    rows = batch.max_new * group
+    # The parts that a short tile's warps merge must fit in shared memory.
+    if batch.max_new <= FEW_TOKENS and rows <= WGMMA_ROWS and rows * dim <= WGMMA_ROWS * 128:
+        blocks = len(batch.new) * kv_heads
+        splits = max(1, min(MULTIPROCESSORS // blocks, longest // 128))
+        # Clusters have at most eight blocks, which must be enough to draw most of the memory's bandwidth.
+        cluster = min(8, 2 ** (splits.bit_length() - 1))
+        clustered = backend == "hopper" and cluster > 1 and (cluster * blocks >= 64 or longest <= 4096)
+        splits = cluster if clustered else _splits(blocks, longest, 64)
+        ways = 4 if rows <= 16 else 2 if rows <= 32 else 1
+        stages = _stages(blocks, dim, backend) + (pages.scales is not None)
+        return Tiling(batch.max_new, 1, 64, stages, splits, clustered, True, ways)
     # Prefill reads its keys from L2, which cannot keep up unless two warpgroups share each read.
-    warpgroups = 1 if batch.max_new * group <= WGMMA_ROWS else _most_warpgroups(pages, backend)
+    warpgroups = 1 if rows <= WGMMA_ROWS else _most_warpgroups(pages, backend)
     keys = 128 if warpgroups == 2 and dim <= 128 and pages.scales is None else 64
-    blocks = most_tiles(batch, tokens, warpgroups * WGMMA_ROWS // group) * kv_heads
-    # A split costs a second pass, so each should have several slots' worth of keys at its longest.
-    longest = batch.page_table.shape[1] * page_size
-    splits = max(1, min(MULTIPROCESSORS // blocks, longest // (8 * keys)))
-    # Clusters have at most eight blocks, which must be enough to draw most of the memory's bandwidth.
-    cluster = min(8, 2 ** (splits.bit_length() - 1))
-    merges_rows = (
-        backend == "hopper" and batch.max_new == 1 and group * dim % 128 == 0 and group * dim <= 1024
-    )
-    clustered = merges_rows and cluster > 1 and (cluster == splits or cluster * blocks >= 64)
-    # Where a block has a multiprocessor to itself, it needs a deeper pipeline to keep memory busy.
-    stages = 3 if warpgroups == 1 and blocks <= MULTIPROCESSORS and dim <= 128 else 2
-    if backend == "mma":
-        stages = 2 if dim <= 128 else 1  # All that 99 KB hold.
-    return Tiling(warpgroups, keys, stages, cluster if clustered else splits, clustered)
+    tile_size = warpgroups * WGMMA_ROWS // group
+    blocks = most_tiles(batch, tokens, tile_size) * kv_heads
+    in_turns = keys == 128  # It takes a third slot.
+    stages = _stages(blocks, dim, backend) if warpgroups == 1 else 2 + in_turns
+    return Tiling(tile_size, warpgroups, keys, stages, _splits(blocks, longest, keys), in_turns=in_turns)
+
+
+def tiling_together(group: int, dim: int, backend: Backend) -> Tiling:
+    """Of the pass over shared pages."""
+    return Tiling(WGMMA_ROWS // group, 1, 64, _stages(MULTIPROCESSORS + 1, dim, backend))
 
 
 def suits_kernel(heads: int, pages: KVPages, backend: Backend) -> bool:
@@ -47,20 +58,24 @@ def suits_kernel(heads: int, pages: KVPages, backend: Backend) -> bool:
     return dim in GPU_HEAD_SIZES and heads // kv_heads <= _most_warpgroups(pages, backend) * WGMMA_ROWS
 
 
-def can_write(heads: int, dim: int, preparation: Preparation, pages: KVPages, batch: RaggedBatch) -> bool:
-    """In decode, the kernel can also prepare each new token and store it."""
-    _, kv_heads, _, _, width = pages.entries.shape
-    whole_turns = preparation.turns is None or preparation.turns.shape[1] == dim
-    plain = pages.scales is None and dim == width and whole_turns and preparation.query_factors is None
-    return plain and batch.max_new == 1 and heads // kv_heads + 2 <= WGMMA_ROWS
-
-
-def reads_together(batch: RaggedBatch, kv_heads: int, tile_size: int, tiling: Tiling) -> bool:
+def reads_together(batch: RaggedBatch, kv_heads: int, group: int, tiling: Tiling) -> bool:
     """A pass over the shared pages pays only when sequences would otherwise queue for multiprocessors."""
     crowded = len(batch.new) * kv_heads > MULTIPROCESSORS
-    return batch.shares_pages and batch.max_new == 1 and crowded and tile_size > 2 and tiling.splits == 1
+    return batch.shares_pages and batch.max_new == 1 and crowded and WGMMA_ROWS // group > 2 and tiling.short
+
+
+def _splits(blocks: int, longest: int, keys: int) -> int:
+    """XLA's merge is a second pass, so each split should have several slots' worth of keys at its longest."""
+    return max(1, min(MULTIPROCESSORS // blocks, longest // (8 * keys)))
+
+
+def _stages(blocks: int, dim: int, backend: Backend) -> int:
+    if backend == "mma":
+        return 2 if dim <= 128 else 1  # All that 99 KB hold.
+    # Where a block has a multiprocessor to itself, it needs a deeper pipeline to keep memory busy.
+    return 3 if blocks <= MULTIPROCESSORS and dim <= 128 else 2
 
 
 def _most_warpgroups(pages: KVPages, backend: Backend) -> int:
-    """The widened copy of the largest int8 slots takes the shared memory of one more warpgroup."""
-    return (2 if backend == "hopper" else 1) - (pages.scales is not None and pages.entries.shape[-1] == 256)
+    """The widened copy of the largest int8 slots takes the shared memory of a second warpgroup."""
+    return 1 if backend == "mma" or (pages.scales is not None and pages.entries.shape[-1] == 256) else 2

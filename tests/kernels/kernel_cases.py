@@ -142,7 +142,7 @@ SEQUENCES = {
 
 _COMMON = (0, 3, 3, 1, 3, 3, 0, 0, 2, 3, *[2] * 20, 0, 1, 1)
 _SAMPLES = [(192 + 5 * i, i != 12) for i in range(len(_COMMON))]
-DECODES = {
+APPENDS = {
     "normed": Sequences([(0, 1), (63, 1), (64, 1), (5, 0), (200, 1)], normed=True),
     "one long sequence": Sequences([(4159, 1)], heads=32, kv_heads=8, normed=True),
     "splits left empty": Sequences([(4500, 1), (2, 1)], heads=28, kv_heads=4),
@@ -154,6 +154,18 @@ DECODES = {
         [(1100, 1), (70, 1)], heads=4, dim=256, page_size=256, normed=True
     ),
     "head size 80": Sequences([(70, 1)], dim=80),
+    "int8": Sequences([(0, 1), (63, 1), (64, 1), (5, 0), (1200, 1)], kv_dtype="int8", normed=True),
+    "int8, head size 256": Sequences([(300, 1), (31, 1)], heads=4, dim=256, page_size=32, kv_dtype="int8"),
+    "drafts": Sequences([(1020, 8), (0, 3), (9, 0), (63, 2)], normed=True),
+    "drafts, many sequences": Sequences(
+        [(9 * i, i % 5) for i in range(20)], heads=24, kv_heads=8, page_size=16
+    ),
+    "drafts, seven heads a group": Sequences([(700, 8), (125, 7)], heads=14, dim=64, window=300),
+    "drafts, head size 256": Sequences([(507, 8)], dim=256, soft_cap=3.0),
+    "int8 drafts": Sequences([(1020, 8), (0, 3), (60, 5)], kv_dtype="int8"),
+    "drafts that fill two tiles": Sequences([(60, 8), (3, 2)], heads=32),
+    "mixed": Sequences(MIXED, normed=True),
+    "int8, mixed": Sequences(MIXED, heads=14, page_size=32, kv_dtype="int8"),
     "shared pages": Sequences(_SAMPLES, heads=32, kv_heads=8, normed=True, common_pages=_COMMON),
     "shared int8 pages": Sequences(
         _SAMPLES, heads=56, kv_heads=8, dim=64, kv_dtype="int8", common_pages=_COMMON

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from kernel_cases import BACKENDS, DECODES, SEQUENCES
+from kernel_cases import APPENDS, BACKENDS, SEQUENCES
 
 from pallas_kernels.attention import (
     Preparation,
@@ -76,9 +76,9 @@ def prepared_in_float64(x, scale, angles):
 
 
 @pytest.mark.parametrize("backend", [each for each in BACKENDS if "tpu" not in str(each)])
-@pytest.mark.parametrize("name", DECODES)
-def test_decoding_prepares_stores_and_attends(name, backend):
-    case, rng = DECODES[name], np.random.default_rng(1)
+@pytest.mark.parametrize("name", APPENDS)
+def test_appending_prepares_stores_and_attends(name, backend):
+    case, rng = APPENDS[name], np.random.default_rng(1)
     pages, batch, tokens = case.layout(backend)
     stored = rng.normal(size=(2, batch.page_table.size, case.page_size, case.kv_heads, case.dim)).astype(
         jnp.bfloat16
@@ -101,17 +101,22 @@ def test_decoding_prepares_stores_and_attends(name, backend):
     def run(q, k, v, preparation, pages, old, history, batch):
         before = write(poisoned(pages), *old, history)
         out, after = append_and_attend(q, k, v, preparation, before, batch, case.scoring, backend=backend)
-        return out, after, write(before, preparation.apply(q, k)[1], v, batch)
+        # Without the barrier, XLA may skip rounding the keys to bfloat16.
+        return out, after, write(before, jax.lax.optimization_barrier(preparation.apply(q, k)[1]), v, batch)
 
-    out, after, written = run(q, k, v, preparation, pages, np.concatenate(old, 1), history, batch)
-    np.testing.assert_allclose(np.float32(after.entries), np.float32(written.entries), rtol=2**-7, atol=1e-6)
+    arguments = q, k, v, preparation, pages, np.concatenate(old, 1), history, batch
+    (out, after, written), (again, _, _) = (jax.device_get(run(*arguments)) for _ in range(2))
+    for actual, expected in zip(jax.tree.leaves(after), jax.tree.leaves(written), strict=True):
+        np.testing.assert_allclose(np.float32(actual), np.float32(expected), rtol=2**-7, atol=1e-6)
     q, k = (
         prepared_in_float64(x, scale, angles) for x, scale in zip((q, k), norms or (None, None), strict=True)
     )
     for row, new, (keys, values) in zip(batch.starts, batch.new, old, strict=True):
         if new:
-            keys, values = np.concatenate([keys, k[row, None]]), np.concatenate([values, v[row, None]])
-            assert_close(out[row, None], attention_in_float64(q[row, None], keys, values, case.scoring), case)
+            rows = slice(row, row + new)
+            keys, values = np.concatenate([keys, k[rows]]), np.concatenate([values, v[rows]])
+            assert_close(out[rows], attention_in_float64(q[rows], keys, values, case.scoring), case)
+            np.testing.assert_array_equal(out[rows], again[rows])
 
 
 def test_neighbours_are_grouped_by_their_longest_common_prefixes():

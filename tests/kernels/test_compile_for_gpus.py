@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from described_gpus import compile_for
-from kernel_cases import DECODES, PRODUCTS, SEQUENCES
+from kernel_cases import APPENDS, PRODUCTS, SEQUENCES
 
 from pallas_kernels.attention import Preparation, append_and_attend, paged_attention
 from pallas_kernels.matmul import Codes, matmul, pack
@@ -45,14 +45,14 @@ def test_attention_compiles(name, backend):
     case = SEQUENCES[name]
     pages, batch, tokens = case.layout(backend)
     q = jax.ShapeDtypeStruct((tokens, case.heads, case.dim), jnp.bfloat16)
-    left_to_xla = backend == "mma" and name in ("a very large group", "int8, head size 256")
+    left_to_xla = backend == "mma" and name == "a very large group"
     kernels = kernels_in(lambda *a: paged_attention(*a, case.scoring, backend=backend), q, pages, batch)
     assert kernels == (not left_to_xla)
 
 
-@pytest.mark.parametrize("name", DECODES)
-def test_decoding_compiles(name, backend):
-    case = DECODES[name]
+@pytest.mark.parametrize("name", APPENDS)
+def test_appending_compiles(name, backend):
+    case = APPENDS[name]
     pages, batch, tokens = case.layout(backend)
     q, k = (jnp.zeros((tokens, heads, case.dim), jnp.bfloat16) for heads in (case.heads, case.kv_heads))
     preparation = Preparation(
@@ -63,4 +63,5 @@ def test_decoding_compiles(name, backend):
         return append_and_attend(*arguments, case.scoring, backend=backend)
 
     reads_together = bool(case.common_pages) and case.window is None
-    assert kernels_in(run, q, k, k, preparation, pages, batch) == 1 + reads_together
+    stores_first = name.endswith(("mixed", "two tiles"))
+    assert kernels_in(run, q, k, k, preparation, pages, batch) == 1 + reads_together + stores_first

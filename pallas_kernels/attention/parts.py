@@ -1,0 +1,125 @@
+"""Passing finished softmaxes through shared memory, from warp to warp and from block to block.
+
+A buffer has a row for each part and query: the mean, then the log weight.
+"""
+
+import functools
+from typing import Any
+
+import jax.numpy as jnp
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.extend.mlir import ir
+from jaxlib.mlir.dialects import arith, vector
+
+from pallas_kernels.attention.registers import (
+    Layout,
+    gather_rows,
+    own_pieces,
+    per_row,
+    scatter_rows,
+    shared_address,
+    warp_rows,
+)
+from pallas_kernels.attention.softmax import Part, merge
+from pallas_kernels.attention.tokens import PerRow
+from pallas_kernels.mosaic import WGMMA, Index, Ref
+from pallas_kernels.mosaic.threads import divide, index, instruction, ptx, thread_in_warpgroup
+
+PADDING = 8  # Columns that put neighbouring rows in different banks.
+_OPEN = """{
+    mbarrier.init.shared.b64 [$0], 1;
+    mbarrier.arrive.expect_tx.shared.b64 _, [$0], $1;
+    fence.mbarrier_init.release.cluster;
+}"""
+_WAIT = """{
+    .reg .pred done;
+    again: mbarrier.try_wait.parity.shared.b64 done, [$0], 0;
+    @!done bra again;
+}"""
+
+
+def buffer(parts: int, rows: int, dim: int) -> Ref:
+    return plgpu.SMEM((parts * rows, dim + PADDING), jnp.float32)
+
+
+def put(target: Ref, rows: PerRow, part: Part, layout: Layout) -> None:
+    scatter_rows(target, rows, part.mean, layout)
+    scatter_rows(target, rows, part.log_weight, WGMMA, column=part.mean.shape[1])
+
+
+def take(source: Ref, rows: PerRow, parts: int, *others: Part) -> Part:
+    """Merges each row's parts, and `others`, in the `warp_rows` layout."""
+    dim = source.shape[1] - PADDING
+    layout, starts = warp_rows(dim), range(0, source.shape[0], source.shape[0] // parts)
+    own = [
+        Part(*(gather_rows(source, start + rows, layout, at) for at in (slice(dim), dim))) for start in starts
+    ]
+    return merge([*own, *others], functools.partial(per_row, columns=dim, layout=layout))
+
+
+def open_inbox(barrier: Ref, rows: Index, dim: int) -> None:
+    """Expects this many rows. All the blocks of a cluster call this, and later `send`.
+
+    A barrier of the whole cluster would do, but it first waits for every store to global memory.
+    """
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), plgpu.Layout.WG_SPLAT(())))
+    def run(_: Any, barrier: ir.Value, size: mgpu.FragmentedArray) -> None:
+        with mgpu.when(arith.cmpi(arith.CmpIPredicate.eq, thread_in_warpgroup(), index(0))):
+            mgpu.utils.inline_ptx(_OPEN, shared_address(barrier, [index(0)]), size.registers.item())
+
+    run(barrier, rows * (dim + 1) * 4)
+    instruction("barrier.cluster.arrive.relaxed.aligned;")
+
+
+def send(inbox: Ref, barrier: Ref, blocks: PerRow, rows: PerRow, part: Part) -> None:
+    """Stores each row in the inbox of its block. A negative row is skipped."""
+    dim = part.mean.shape[1]
+    layout = warp_rows(dim)
+
+    @plgpu.inline_mgpu(
+        arg_types=(*[plgpu.RefType()] * 2, *[layout.reduce(1)] * 2, Part(layout, layout.reduce(1)))
+    )
+    def run(
+        _: Any,
+        inbox: ir.Value,
+        barrier: ir.Value,
+        blocks: mgpu.FragmentedArray,
+        rows: mgpu.FragmentedArray,
+        part: Any,
+    ) -> None:
+        first_lane = arith.cmpi(arith.CmpIPredicate.eq, divide(thread_in_warpgroup(), 32)[1], index(0))
+        for values, only in zip(part, (None, first_lane), strict=True):
+            for (row, own), block in zip(
+                own_pieces(rows, values.registers, layout, dim), blocks.registers.flat, strict=True
+            ):
+                wanted = arith.cmpi(arith.CmpIPredicate.sge, row, index(0))
+                wanted = wanted if only is None else arith.andi(wanted, only)
+                for place, column in own:
+                    at, signal = (
+                        ptx("mapa.shared::cluster.u32 $0, $1, $2;", local, vector.extract(block, [], [0]))
+                        for local in (
+                            shared_address(inbox, [row, column]),
+                            shared_address(barrier, [index(0)]),
+                        )
+                    )
+                    _store_async(at, signal, values.registers.flat[place], wanted)
+
+    instruction("barrier.cluster.wait.aligned;")
+    run(inbox, barrier, blocks, rows, part)
+
+
+@plgpu.inline_mgpu(arg_types=(plgpu.RefType(),))
+def wait_for_inbox(_: Any, barrier: ir.Value) -> None:
+    mgpu.utils.inline_ptx(_WAIT, shared_address(barrier, [index(0)]))
+
+
+def _store_async(at: ir.Value, barrier: ir.Value, register: ir.Value, wanted: ir.Value) -> None:
+    (count,) = ir.VectorType(register.type).shape
+    names = ", ".join(f"${2 + i}" for i in range(count))
+    operands = f".f32 [$0], {names}" if count == 1 else f".v{count}.f32 [$0], {{{names}}}"
+    text = f"st.async.weak.shared::cluster.mbarrier::complete_tx::bytes{operands}, [$1];"
+    mgpu.utils.inline_ptx(
+        text, at, barrier, *(vector.extract(register, [], [i]) for i in range(count)), predicate=wanted
+    )
