@@ -26,6 +26,7 @@ from jaxllm.model.placement import Placement
 from jaxllm.model.transformer import on_shards, unembed
 from jaxllm.sampling import best_tokens, draw, token_logprobs
 from jaxllm.steps import ragged_step
+from pallas_kernels.attention import FEW_TOKENS
 
 Leaves = tuple[Array, ...]
 Hidden = Float[Array, "max_batch_tokens hidden"]
@@ -60,9 +61,9 @@ def body(
     ) -> tuple[Leaves, Array]:
         tokens, (starts, cached, new, horizons), table = shape.unpack(packed[0])
         tokens = jnp.where(tokens < 0, previous[jnp.maximum(-1 - tokens, 0)], tokens)
-        batch = RaggedBatch(
-            table, starts, cached, new, 1 if shape.decode else shape.tokens, shape.shares_pages
-        )
+        # In a mixed step, a sequence may read pages that another is writing.
+        max_new = 1 if shape.decode else max(shape.tokens, FEW_TOKENS + 1)
+        batch = RaggedBatch(table, starts, cached, new, max_new, shape.shares_pages)
         states, pool = ragged_step(model, trees[1].unflatten(pages), tokens, batch, horizons)
         return tuple(jax.tree.leaves(pool)), lax.dynamic_update_slice(hidden, states, (0, 0))
 
