@@ -18,7 +18,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float32
 
-from pallas_kernels.attention import parts, products, results, warps
+from pallas_kernels.attention import parts, results, warps
 from pallas_kernels.attention.block import Block, Kernel, Operands, Work
 from pallas_kernels.attention.registers import (
     FOUR_COLUMNS,
@@ -32,8 +32,9 @@ from pallas_kernels.attention.scores import Scoring
 from pallas_kernels.attention.slots import clear_from, set_rows
 from pallas_kernels.attention.softmax import Softmax
 from pallas_kernels.attention.tokens import PerRow
-from pallas_kernels.attention.widening import WIDENED_UNIT
+from pallas_kernels.attention.widening import WIDENED_UNIT, widen_matrix
 from pallas_kernels.mosaic import WGMMA, Index, Ref
+from pallas_kernels.mosaic.products import add_product, zeros
 from pallas_kernels.mosaic.rings import BulkRing, Copy, ThreadRing
 from pallas_kernels.mosaic.threads import warpgroup_barrier
 from pallas_kernels.padding import round_up
@@ -68,36 +69,31 @@ def _attend(block: Block, first_planes: list[list[Index]]) -> None:
     # Each row's position, counted from the first of its share of a slot's keys.
     positions = work.position + block.token_and_head(row)[0] - way * (t.keys // t.ways)
 
-    multiply: Callable[..., products.Products] = products.by_warpgroup if k.wgmma else products.by_warps
-    if k.wgmma and k.quantized:
-        multiply = functools.partial(
-            products.through, block.shared["widened"].at[lax.axis_index("warpgroup")]
-        )
-    if t.in_turns:
-        multiply = products.in_turns
-    unit = WIDENED_UNIT if k.quantized else 1.0
+    unit, widens = WIDENED_UNIT if k.quantized else 1.0, k.wgmma and k.quantized
 
     def visit(step: Index, softmax: Softmax) -> Softmax:
-        done = step - t.in_turns
-        planes = block.look_up(done + t.stages)  # Early, so that `release` does not wait for them.
+        planes = block.look_up(step + t.stages)  # Early, so that `release` does not wait for them.
         ring = _ring(block, steps, lambda _: planes)
         slot, start = ring.wait(step), block.first_key(step)
         keys, values = ([ref.at[slot, half] for ref in block.slots] for half in range(2))
         finish_slot(keys, values, start)
-        raw, add_values = multiply(
-            queries, keys, values, lambda: pl.when(done >= 0)(lambda: ring.release(done))
-        )
-        raw = scoring.cap(raw * unit)
+        if widens:
+            keys, values = _widen(keys, values, block.shared["widened"].at[lax.axis_index("warpgroup")])
+            ring.release(step)
+        products, add_values = _multiply(k, queries, keys, values)
+        products = scoring.cap(products * unit)
         newest_query = work.position + work.queries - 1
         all_visible = scoring.sees(work.position, start + t.keys - 1) & scoring.sees(newest_query, start)
-        raw = lax.cond(all_visible, lambda: raw, lambda: _mask(raw, positions - start, scoring))
-        return softmax.add(raw, scoring.scale * math.log2(math.e), add_values)
+        products = lax.cond(
+            all_visible, lambda: products, lambda: _mask(products, positions - start, scoring)
+        )
+        softmax = softmax.add(products, scoring.scale * math.log2(math.e), add_values)
+        warpgroup_barrier()
+        if not widens:
+            ring.release(step)
+        return softmax
 
-    if t.in_turns:
-        products.sit_out(0)
     part, layout = lax.fori_loop(0, steps, visit, Softmax.empty(k.dim)).result(unit), WGMMA
-    if t.in_turns:
-        products.sit_out(1)
     if k.quantized and not k.wgmma:
         part, layout = part._replace(mean=warps.in_order(part.mean)), FOUR_COLUMNS
     if t.short:
@@ -109,31 +105,43 @@ def _attend(block: Block, first_planes: list[list[Index]]) -> None:
 def _ring(block: Block, steps: Index, planes: Callable[[Index], list[Index]]) -> BulkRing | ThreadRing:
     k = block.kernel
 
+    def fetch_piece(key: Index, plane: Index, slot: Index, offset: int, copy: Copy) -> None:
+        within = pl.ds(lax.rem(key, k.page_size) if k.piece < k.page_size else 0, k.piece)
+        for half in range(2):
+            for source, target in zip(block.operands.pool, block.slots, strict=True):
+                copy(source.at[plane + half, within], target.at[slot, half, pl.ds(offset, k.piece)])
+
     def fetch(step: Index, slot: Index, copy: Copy) -> None:
+        def skip(source: Ref, target: Ref) -> None:
+            if k.backend == "hopper":  # The barrier counts copies.
+                plgpu.barrier_arrive(block.shared["ready"].at[slot])
+
         for offset, plane in zip(range(0, k.tiling.keys, k.piece), planes(step), strict=True):
             key = block.first_key(step) + offset
-            within = pl.ds(lax.rem(key, k.page_size) if k.piece < k.page_size else 0, k.piece)
-            copies = [
-                (source.at[plane + half, within], target.at[slot, half, pl.ds(offset, k.piece)])
-                for half in range(2)
-                for source, target in zip(block.operands.pool, block.slots, strict=True)
-            ]
-            needed = offset == 0 or key < block.work.end
-
-            @pl.when(needed)
-            def _() -> None:
-                for pair in copies:
-                    copy(*pair)
-
-            if k.backend == "hopper" and offset:
-                @pl.when(~needed)
-                def _() -> None:
-                    for _ in copies:
-                        plgpu.barrier_arrive(block.shared["ready"].at[slot])
+            piece = functools.partial(fetch_piece, key, plane, slot, offset)
+            pl.when(offset == 0 or key < block.work.end)(functools.partial(piece, copy))
+            pl.when(offset > 0 and key >= block.work.end)(functools.partial(piece, skip))
 
     if k.backend == "hopper":
         return BulkRing(fetch, steps, k.tiling.stages, block.shared["ready"], block.shared["free"])
     return ThreadRing(fetch, steps, k.tiling.stages)
+
+
+def _widen(keys: list[Ref], values: list[Ref], widened: Ref) -> tuple[list[Ref], list[Ref]]:
+    for half, (entries, scales) in enumerate((keys, values)):
+        widen_matrix(entries, scales, widened.at[half])
+    plgpu.commit_smem()
+    return [widened.at[0]], [widened.at[1]]
+
+
+def _multiply(
+    kernel: Kernel, queries: Ref, keys: list[Ref], values: list[Ref]
+) -> tuple[Float32[Array, "64 keys"], Callable[[Array, Array], Array]]:
+    """Queries times keys, and a function that adds weights times values to a total."""
+    if not kernel.wgmma:
+        return warps.times_keys(queries, keys), functools.partial(warps.add_values, values=values)
+    products = add_product(zeros(kernel.tiling.keys), queries, keys[0].transpose((1, 0)), kernel.backend)
+    return products, functools.partial(add_product, right=values[0], backend=kernel.backend)
 
 
 def _prepare(block: Block) -> tuple[Ref, Callable[[list[Ref], list[Ref], Index], None]]:
@@ -171,6 +179,8 @@ def _pick(index: Index, values: tuple[Index, ...]) -> Index:
     )
 
 
-def _mask(raw: Float32[Array, "64 keys"], positions: PerRow, scoring: Scoring) -> Float32[Array, "64 keys"]:
-    keys = plgpu.broadcasted_iota(jnp.int32, raw.shape, 1, layout=WGMMA)
-    return jnp.where(scoring.sees(per_row(positions, raw.shape[1]), keys), raw, -jnp.inf)
+def _mask(
+    products: Float32[Array, "64 keys"], positions: PerRow, scoring: Scoring
+) -> Float32[Array, "64 keys"]:
+    keys = plgpu.broadcasted_iota(jnp.int32, products.shape, 1, layout=WGMMA)
+    return jnp.where(scoring.sees(per_row(positions, products.shape[1]), keys), products, -jnp.inf)

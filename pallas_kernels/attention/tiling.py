@@ -18,8 +18,7 @@ class Tiling:
     clustered: bool = False  # They merge their results themselves.
     short: bool = False  # Each tile is all of one sequence's new tokens.
     ways: int = 1  # Into which a short tile's warps divide each slot's keys.
-    in_turns: bool = False  # Two warpgroups take turns on the tensor cores.
-    piece: int = 128
+    piece: int = 128  # The most keys in one copy. Copies beyond a sequence's end are skipped.
 
 
 def choose_tiling(tokens: int, heads: int, pages: KVPages, batch: RaggedBatch, backend: Backend) -> Tiling:
@@ -28,23 +27,16 @@ def choose_tiling(tokens: int, heads: int, pages: KVPages, batch: RaggedBatch, b
     rows = batch.max_new * group
     # The parts that a short tile's warps merge must fit in shared memory.
     if batch.max_new <= FEW_TOKENS and rows <= WGMMA_ROWS and rows * dim <= WGMMA_ROWS * 128:
-        blocks = len(batch.new) * kv_heads
-        splits = max(1, min(MULTIPROCESSORS // blocks, longest // 128))
-        # Clusters have at most eight blocks, which must be enough to draw most of the memory's bandwidth.
-        cluster = min(8, 2 ** (splits.bit_length() - 1))
-        clustered = backend == "hopper" and cluster > 1 and (cluster * blocks >= 64 or longest <= 4096)
-        splits = cluster if clustered else _splits(blocks, longest, 64)
-        ways = 4 if rows <= 16 else 2 if rows <= 32 else 1
-        stages = _stages(blocks, dim, backend) + (pages.scales is not None)
-        return Tiling(batch.max_new, 1, 64, stages, splits, clustered, True, ways)
+        return _short_tiling(rows, longest, pages, batch, backend)
     # Prefill reads its keys from L2, which cannot keep up unless two warpgroups share each read.
-    warpgroups = 1 if rows <= WGMMA_ROWS else _most_warpgroups(pages, backend)
+    # A short one does better to spread over more multiprocessors.
+    few = group <= WGMMA_ROWS and tokens * heads <= MULTIPROCESSORS * WGMMA_ROWS
+    warpgroups = 1 if rows <= WGMMA_ROWS or few else _most_warpgroups(pages, backend)
     keys = 128 if warpgroups == 2 and dim <= 128 and pages.scales is None else 64
     tile_size = warpgroups * WGMMA_ROWS // group
     blocks = most_tiles(batch, tokens, tile_size) * kv_heads
-    in_turns = keys == 128  # It takes a third slot.
-    stages = _stages(blocks, dim, backend) if warpgroups == 1 else 2 + in_turns
-    return Tiling(tile_size, warpgroups, keys, stages, _splits(blocks, longest, keys), in_turns=in_turns)
+    stages = _stages(blocks, dim, backend) if warpgroups == 1 else 2
+    return Tiling(tile_size, warpgroups, keys, stages, _splits(blocks, longest, keys))
 
 
 def tiling_together(group: int, dim: int, backend: Backend) -> Tiling:
@@ -62,6 +54,27 @@ def reads_together(batch: RaggedBatch, kv_heads: int, group: int, tiling: Tiling
     """A pass over the shared pages pays only when sequences would otherwise queue for multiprocessors."""
     crowded = len(batch.new) * kv_heads > MULTIPROCESSORS
     return batch.shares_pages and batch.max_new == 1 and crowded and WGMMA_ROWS // group > 2 and tiling.short
+
+
+def _short_tiling(rows: int, longest: int, pages: KVPages, batch: RaggedBatch, backend: Backend) -> Tiling:
+    _, kv_heads, _, _, dim = pages.entries.shape
+    blocks, quantized = len(batch.new) * kv_heads, pages.scales is not None
+    splits = max(1, min(MULTIPROCESSORS // blocks, longest // 128))
+    # Clusters have at most eight blocks, which must be enough to draw most of the memory's bandwidth.
+    cluster = min(8, 2 ** (splits.bit_length() - 1))
+    clustered = backend == "hopper" and cluster > 1 and (cluster * blocks >= 64 or longest <= 4096)
+    splits = cluster if clustered else _splits(blocks, longest, 64)
+    ways = 4 if rows <= 16 else 2 if rows <= 32 else 1
+    keys, stages = 64, _stages(blocks, dim, backend) + quantized
+    # Small copies waste less of a last page, but only other blocks can hide the time they take to issue.
+    crowding = (blocks > MULTIPROCESSORS) + (blocks > 8 * MULTIPROCESSORS)
+    piece = (128 if quantized else 64) >> crowding
+    if backend == "hopper" and ways == 4 and dim <= 128:  # Then shared memory has room to spare.
+        if clustered and 2 * blocks * splits <= MULTIPROCESSORS and longest > 8192:
+            stages = 6  # Half of the multiprocessors have to keep memory busy.
+        if quantized and crowding == 1:
+            keys, stages = 128, 2  # Few waves of blocks leave each step's latency in the open.
+    return Tiling(batch.max_new, 1, keys, stages, splits, clustered, True, ways, piece)
 
 
 def _splits(blocks: int, longest: int, keys: int) -> int:

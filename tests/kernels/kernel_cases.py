@@ -153,8 +153,13 @@ APPENDS = {
     "head size 256, large pages": Sequences(
         [(1100, 1), (70, 1)], heads=4, dim=256, page_size=256, normed=True
     ),
+    "a very long sequence": Sequences([(8300, 1)], heads=8, kv_heads=8, dim=64),
+    "very many sequences": Sequences([(i, 1) for i in range(135)], heads=8, kv_heads=8, dim=64),
     "head size 80": Sequences([(70, 1)], dim=80),
     "int8": Sequences([(0, 1), (63, 1), (64, 1), (5, 0), (1200, 1)], kv_dtype="int8", normed=True),
+    "int8, very many sequences": Sequences(
+        [(i, 1) for i in range(135)], heads=8, kv_heads=8, dim=64, kv_dtype="int8"
+    ),
     "int8, head size 256": Sequences([(300, 1), (31, 1)], heads=4, dim=256, page_size=32, kv_dtype="int8"),
     "drafts": Sequences([(1020, 8), (0, 3), (9, 0), (63, 2)], normed=True),
     "drafts, many sequences": Sequences(
