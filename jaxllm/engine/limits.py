@@ -6,6 +6,7 @@ from typing import Literal
 from jaxllm.cache import PAGE_SIZE, page_bytes
 from jaxllm.engine.options import check_integer
 from jaxllm.model.parameters import Model
+from pallas_kernels.attention import FEW_TOKENS
 
 Speculate = Literal["ngram"] | Model | None
 
@@ -13,7 +14,7 @@ _GIB = 2**30
 _CPU_POOL_BYTES = _GIB // 2
 _SHARE_OF_FREE_MEMORY = 0.9
 
-MAX_DRAFTS = 7  # Guesses for one sequence in a step. With its real token, attention takes them in one launch.
+MAX_DRAFTS = FEW_TOKENS - 1  # Guesses for one sequence in a step, which attention takes in one launch.
 # The tokens of each step that checks guesses, and its sequences. Fewer sequences get more of the chip each.
 _CHECKS = {8: 1, 16: 4, 32: 8, 64: 32, 128: 64, 256: 128}
 

@@ -1,8 +1,4 @@
-"""Handing matrices in registers to other warpgroups: of the block, or of a cluster's first block.
-
-Pallas's own asynchronous store arrives on the remote barrier, which waits for all of the sender's
-memory traffic. Here the receiver expects the bytes, so senders only store.
-"""
+"""Handing matrices in registers to other warpgroups: of the block, or of a cluster's first block."""
 
 import dataclasses
 from typing import Any
@@ -12,22 +8,17 @@ import numpy as np
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
-from jaxlib.mlir.dialects import arith, gpu, vector
+from jaxlib.mlir.dialects import vector
 from jaxtyping import Array, Float32
 
 from pallas_kernels.mosaic import WGMMA, WGMMA_ROWS, Index, Ref, barriers
 from pallas_kernels.mosaic.threads import (
     address,
     block_barrier,
-    effect,
     index,
-    instruction,
-    ptx,
     thread_in_warpgroup,
     word,
 )
-
-_SEND = "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [$0], {$2, $3, $4, $5}, [$1];"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,29 +34,22 @@ class Mailbox:
         return plgpu.SMEM((slots, columns // 8, 128, 4), jnp.float32), barrier
 
     def open(self) -> None:
-        @plgpu.inline_mgpu(arg_types=(plgpu.RefType(),))
-        def run(_: Any, barrier: ir.Value) -> None:
-            with mgpu.when(arith.cmpi(arith.CmpIPredicate.eq, gpu.thread_id(gpu.Dimension.x), index(0))):
-                barriers.initialize([barrier])
-                barriers.expect(barrier, 4 * self.slots.size)
-
         if self.barrier is not None:
-            run(self.barrier)
-            instruction("barrier.cluster.arrive.relaxed;")
+            barriers.open_to_cluster(self.barrier, 4 * self.slots.size)
 
     def send(self, slot: Index, matrix: Float32[Array, "64 columns"]) -> None:
         if self.barrier is None:
             _store(self.slots.at[slot], matrix)
             block_barrier()
         else:
-            instruction("barrier.cluster.wait;")
+            barriers.await_cluster()
             _store_in_first_block(self.slots.at[slot], self.barrier, matrix)
 
     def wait(self) -> None:
         if self.barrier is None:
             block_barrier()
         else:
-            instruction("barrier.cluster.wait;")
+            barriers.await_cluster()
             barriers.wait(self.barrier, jnp.int32(0))
 
     def read(self, slot: Index) -> Float32[Array, "64 columns"]:
@@ -98,7 +82,5 @@ def _store(_: Any, slot: ir.Value, matrix: mgpu.FragmentedArray) -> None:
 
 @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), plgpu.RefType(), WGMMA))
 def _store_in_first_block(_: Any, slot: ir.Value, barrier: ir.Value, matrix: mgpu.FragmentedArray) -> None:
-    own = mgpu.memref_slice(slot, (0, thread_in_warpgroup()))
-    target, signal = (ptx("mapa.shared::cluster.u32 $0, $1, 0;", address(ref)) for ref in (own, barrier))
     for tile, values in enumerate(_fours(matrix)):
-        effect(_SEND, arith.addi(target, word(tile * 128 * 16)), signal, *values)
+        barriers.store_remotely(word(0), address(slot, [index(tile), thread_in_warpgroup()]), barrier, values)

@@ -75,7 +75,7 @@ class StreamRing:
                 chosen = arith.cmpi(arith.CmpIPredicate.eq, which.registers.item(), word(number))
                 source = arith.select(chosen, address(other), source)
             with mgpu.single_thread(mgpu.ThreadSubset.WARPGROUP):
-                barriers.expect(ready, 4 * words)
+                barriers.expect(ready, word(4 * words))
                 effect(
                     _COPY, address(target), source, start.registers.item(), word(4 * words), address(ready)
                 )

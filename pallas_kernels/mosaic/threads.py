@@ -1,5 +1,6 @@
 """Below Pallas: a thread's own indices, inline PTX, and barriers among threads."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from jax.experimental.mosaic import gpu as mgpu
@@ -64,12 +65,30 @@ def effect(text: str, *values: ir.Value) -> None:
     llvm.inline_asm(void, list(values), text, ",".join([*constraints, "~{memory}"]), has_side_effects=True)
 
 
-def address(ref: ir.Value) -> ir.Value:
-    """As an integer: of 32 bits in shared memory, and 64 in global."""
-    bits = 32 if mgpu.utils.is_smem_ref(ref) else 64
-    return llvm.ptrtoint(ir.IntegerType.get_signless(bits), mgpu.utils.memref_ptr(ref))
-
-
 def instruction(text: str) -> None:
     """Inline PTX that has an effect and no operands."""
     plgpu.inline_mgpu()(lambda _: effect(text))()
+
+
+def divide(value: ir.Value, divisor: int) -> tuple[ir.Value, ir.Value]:
+    return arith.divui(value, index(divisor)), arith.remui(value, index(divisor))
+
+
+def tiled_place(tiles: ir.Value, row: ir.Value, column: ir.Value) -> list[ir.Value]:
+    """Where an element of a matrix is in its swizzled tiles."""
+    tiles_type = ir.MemRefType(tiles.type)
+    tile_columns, itemsize = tiles_type.shape[-1], mgpu.bytewidth(tiles_type.element_type)
+    (row_tile, tile_row), (column_tile, tile_column) = divide(row, 8), divide(column, tile_columns)
+    # The swizzle XORs the number of a 16-byte chunk with that of its 128-byte line.
+    line, _ = divide(tile_row, 128 // (tile_columns * itemsize))
+    return [row_tile, column_tile, tile_row, arith.xori(tile_column, arith.muli(line, index(16 // itemsize)))]
+
+
+def pointer(ref: ir.Value, place: Sequence[ir.Value] = ()) -> ir.Value:
+    return mgpu.utils.memref_ptr(mgpu.memref_slice(ref, tuple(place)) if place else ref)
+
+
+def address(ref: ir.Value, place: Sequence[ir.Value] = ()) -> ir.Value:
+    """As an integer: of 32 bits in shared memory, and 64 in global."""
+    bits = 32 if mgpu.utils.is_smem_ref(ref) else 64
+    return llvm.ptrtoint(ir.IntegerType.get_signless(bits), pointer(ref, place))
