@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import gc
 import resource
 import statistics
 import sys
@@ -106,6 +107,7 @@ def _measure(llm: LLM, workload: Workload, rng: np.random.Generator) -> dict[str
         jax.clear_caches()
 
     times = []
+    gc.collect()  # Or the timed calls pay for what compilation left behind.
     with _without_compilation_cache() if workload.start == "cold" else contextlib.nullcontext():
         for batch in [fresh_prompts() for _ in range(workload.repeats)]:
             started = time.perf_counter()

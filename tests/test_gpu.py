@@ -34,7 +34,7 @@ def through_the_pure_function(model, n):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kernels", ["hopper", "mma"])
+@pytest.mark.parametrize("kernels", ["hopper", "mma", "xla"])
 @pytest.mark.parametrize("n", [1, 16], ids=["split keys", "shared pages"])
 @pytest.mark.parametrize("generate", [through_the_engine, through_the_pure_function])
 def test_generation_is_as_exact_as_bfloat16_allows_and_repeats_its_bits(generate, n, kernels):
@@ -77,3 +77,16 @@ def test_a_whole_8b_model_is_as_exact_as_bfloat16_allows_and_repeats_its_bits(ba
     logits = decoded_logits(model)
     assert np.abs(logits - exact).mean() < 1.25 * np.abs(xla - exact).mean()
     np.testing.assert_array_equal(decoded_logits(model), logits)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kv_dtype", [None, "int8"])
+def test_checked_guesses_have_the_logprobs_that_scoring_gives(kv_dtype):
+    model = jaxllm.init(SHAPE, KEY, quantize="int4", dtype="bfloat16")
+    llm = jaxllm.LLM(model, cache_tokens=4096, kv_dtype=kv_dtype, speculate="ngram", progress=False)
+    # So few tokens are allowed that the text repeats, and guesses come true.
+    options = {"logit_bias": {5: 100, 7: 100}, "temperature": 0, "max_tokens": 200, "ignore_eos": True}
+    (completion,) = llm.generate([PROMPTS[0].tolist()], **options)
+    (scores,) = llm.score([completion.prompt_tokens + completion.tokens])
+    assert llm.stats.drafts_accepted > 20
+    assert np.abs(scores[-200:] - completion.logprobs).mean() < 0.02

@@ -19,6 +19,9 @@ from jaxllm.model.layers import residual_dtype
 from jaxllm.model.parameters import Model
 from jaxllm.model.placement import no_context_mesh
 
+# XLA's attention loops over the context, and by default a GPU asks the host before each turn.
+_IN_GRAPHS = "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,CONDITIONAL,WHILE"
+
 
 def describe_arrays(tree: Any) -> tuple[jax.ShapeDtypeStruct, ...]:
     return tuple(jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding) for x in jax.tree.leaves(tree))
@@ -30,6 +33,10 @@ class Compiler:
     def __init__(self, model: Model, pages: Pages, limits: Limits, vocab: int) -> None:
         self.compiled: dict[Program, jax.stages.Compiled] = {}
         self._placement = model.placement
+        on_gpu = model.mesh.devices.flat[0].platform == "gpu"
+        self._options = (
+            {"xla_gpu_enable_command_buffer": _IN_GRAPHS} if on_gpu and model.kernels == "xla" else {}
+        )
         self.by_replica = NamedSharding(model.mesh, PartitionSpec(model.placement.data_axes))
         self._trees = jax.tree.structure(model), jax.tree.structure(pages)
         self._weights, self._pages = describe_arrays(model), describe_arrays(pages)
@@ -49,7 +56,9 @@ class Compiler:
         missing = [program for program in dict.fromkeys(wanted) if program not in self.compiled]
         threads = ThreadPoolExecutor()
         try:
-            jobs = {program: threads.submit(self._lower(program).compile) for program in missing}
+            jobs = {
+                program: threads.submit(self._lower(program).compile, self._options) for program in missing
+            }
             for program, job in jobs.items():
                 self.compiled[program] = job.result()
         finally:

@@ -42,7 +42,7 @@ def unpack(weight: PackedWeight) -> Codes:
 def product(
     x: Float[Array, "tokens inputs"], weight: PackedWeight, out_dtype: DTypeLike
 ) -> Float[Array, "tokens outputs"]:
-    x = lax.optimization_barrier(_in_words(x, weight.group_size, weight.bits))
+    x = _in_words(x, weight.group_size, weight.bits)
     by_dot = functools.partial(_by_dot, out_dtype=out_dtype)
     on_cpu = functools.partial(_by_shares, out_dtype=out_dtype) if len(x) <= 2 else by_dot
     elsewhere = functools.partial(_by_groups, out_dtype=out_dtype) if len(x) <= 4 else by_dot
@@ -61,7 +61,7 @@ def _by_dot(
     shifts = np.arange(0, 32, weight.bits, dtype=np.uint32)[:, None]
     values = (words >> shifts & 2**weight.bits - 1).astype(jnp.int32).astype(jnp.float32)
     dense = ((values - zeros) * scales).astype(x.dtype).reshape(-1, weight.shape[0])
-    flat = x.reshape(len(x), -1)
+    flat = lax.optimization_barrier(x).reshape(len(x), -1)
     return jnp.matmul(flat, dense, precision=precision_for(x.dtype), preferred_element_type=out_dtype)
 
 
@@ -74,7 +74,7 @@ def _word_products(
     lanes = [(words >> shift & 2**weight.bits - 1) - zeros for shift in range(0, 32, weight.bits)]
     return [
         functools.reduce(jnp.add, [lane * token[..., i, None] for i, lane in enumerate(lanes)])
-        for token in x.astype(jnp.float32)
+        for token in lax.optimization_barrier(x.astype(jnp.float32))
     ]
 
 
