@@ -5,6 +5,7 @@ below is elementwise along that axis, which XLA turns into good code on CPU and 
 """
 
 import functools
+import math
 
 import jax.numpy as jnp
 import numpy as np
@@ -45,7 +46,7 @@ def product(
     x = _in_words(x, weight.group_size, weight.bits)
     by_dot = functools.partial(_by_dot, out_dtype=out_dtype)
     on_cpu = functools.partial(_by_shares, out_dtype=out_dtype) if len(x) <= 2 else by_dot
-    elsewhere = functools.partial(_by_groups, out_dtype=out_dtype) if len(x) <= 4 else by_dot
+    elsewhere = functools.partial(_by_runs, out_dtype=out_dtype) if len(x) <= 4 else by_dot
     return lax.platform_dependent(x, weight, cpu=on_cpu, default=elsewhere)
 
 
@@ -69,26 +70,33 @@ def _word_products(
     x: Float[Array, "tokens groups words lanes"], weight: PackedWeight
 ) -> list[Float32[Array, "groups words outputs"]]:
     """For each of a few tokens, each word's share of the product, before its scale."""
-    words, _, zeros = _parts(weight)
-    words = lax.bitcast_convert_type(words, jnp.int32)
-    lanes = [(words >> shift & 2**weight.bits - 1) - zeros for shift in range(0, 32, weight.bits)]
+    (words, _, zeros), bits = _parts(weight), weight.bits
+
+    def lane(shift: int) -> Array:
+        """2**bits + value, made by putting the value at the top of a mantissa: converting it is slower."""
+        move = 23 - bits - shift
+        mantissa = (words << move if move >= 0 else words >> -move) & 2**bits - 1 << 23 - bits
+        return lax.bitcast_convert_type(mantissa | 127 + bits << 23, jnp.float32)
+
+    lanes = [lane(shift) - (zeros + 2**bits) for shift in range(0, 32, bits)]
     return [
         functools.reduce(jnp.add, [lane * token[..., i, None] for i, lane in enumerate(lanes)])
         for token in lax.optimization_barrier(x.astype(jnp.float32))
     ]
 
 
-def _by_groups(
+def _by_runs(
     x: Float[Array, "tokens groups words lanes"], weight: PackedWeight, out_dtype: DTypeLike
 ) -> Float[Array, "tokens outputs"]:
-    """Sums each group first. For one long sum, a GPU would write every word's share out."""
+    """Sums runs of four words first. For longer sums a GPU has too few threads, or writes every share out."""
 
-    def add_up(arrays: list[Array], axis: int) -> list[Array]:
+    def add_up(arrays: list[Array], *axes: int) -> list[Array]:
         """One reduction with many operands, so that the words are read once."""
-        return lax.reduce(arrays, [np.float32(0)] * len(x), lambda a, b: list(map(lax.add, a, b)), (axis,))
+        return lax.reduce(arrays, [np.float32(0)] * len(x), lambda a, b: list(map(lax.add, a, b)), axes)
 
-    scaled = [sums * _parts(weight)[1][:, 0] for sums in add_up(_word_products(x, weight), 1)]
-    return jnp.stack(add_up(scaled, 0)).astype(out_dtype)
+    runs = x.shape[1], -1, math.gcd(x.shape[2], 4), weight.shape[0]
+    sums = add_up([shares.reshape(runs) for shares in _word_products(x, weight)], 2)
+    return jnp.stack(add_up([each * _parts(weight)[1] for each in sums], 0, 1)).astype(out_dtype)
 
 
 def _by_shares(

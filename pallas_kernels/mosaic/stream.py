@@ -49,9 +49,9 @@ class StreamRing:
                 barriers.initialize(mgpu.memref_slice(own, stage) for stage in range(self.stages))
 
         initialize(self.ready.at[pl.ds(self.first_slot, self.stages)])
+        warpgroup_barrier()
         for step in range(self.stages):
             self._start(step)
-        warpgroup_barrier()
 
     def wait(self, step: Index) -> Index:
         barriers.wait(self.ready.at[self._slot(step)], lax.div(step, self.stages) & 1)
