@@ -117,7 +117,7 @@ class LLM:
         ids = encode_prompts(self.tokenizer, prompts, self._vocab_size)
         generations = Generations(self._engine, self._decode, ids, sampling, options)
         results: dict[int, Completion] = {}
-        bar = sequence_bar(len(generations.requests), self.progress)
+        bar = sequence_bar(generations.count, self.progress)
         with closing(generations.completions()) as steps, bar as advance:
             for finished in steps:
                 for index, completion in finished:
@@ -161,7 +161,7 @@ class LLM:
         """For each prompt, the logprob of every token but the first."""
         requests = [Scoring(index, ids) for index, ids in enumerate(self._checked(prompts, 0))]
         bar = sequence_bar(len(requests), self.progress)
-        with closing(self._engine.run(requests)) as steps, bar as advance:
+        with closing(self._engine.run([requests], len(requests))) as steps, bar as advance:
             for finished in steps:
                 advance(len(finished))
         return [np.array(request.logprobs, np.float32) for request in requests]
@@ -208,7 +208,8 @@ class LLM:
             self._engine.warmup(None)
         else:
             ids = encode_prompts(self.tokenizer, prompts, self._vocab_size)
-            self._engine.warmup(Generations(self._engine, self._decode, ids, sampling, options).leaders)
+            batches = Generations(self._engine, self._decode, ids, sampling, options).batches
+            self._engine.warmup([leader for batch in batches for leader in batch])
 
     def update(self, model: Model) -> None:
         """Borrows new weights of the same structure. Nothing is recompiled; the prefix cache is emptied."""

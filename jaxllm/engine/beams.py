@@ -93,7 +93,7 @@ def run_searches(engine: Engine, searches: list[Search]) -> None:
     try:
         while beams := [beam for search in searches for beam in search.beams]:
             replaced, parents = parents, parents + beams
-            for _ in engine.run(beams, replaced):
+            for _ in engine.run([beams], len(beams), replaced):
                 pass
             parents = beams
             for search in searches:

@@ -5,8 +5,7 @@ import dataclasses
 import functools
 import random
 import secrets
-from collections import deque
-from collections.abc import Generator, Sequence
+from collections.abc import Collection, Generator, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -14,6 +13,7 @@ import jax
 from jaxllm.engine.compiler import describe_arrays
 from jaxllm.engine.costs import Costs
 from jaxllm.engine.draft_model import DraftModel, checked_draft
+from jaxllm.engine.inbox import Call, Inbox
 from jaxllm.engine.launched import Launched
 from jaxllm.engine.limits import EngineOptions, Limits, Speculate
 from jaxllm.engine.loop import advance
@@ -63,13 +63,11 @@ class Engine:
         )
         self._options = options
         config = model.config
-        self._salt = functools.cache(lambda horizon: repr(config.frequency_sets(horizon)).encode())
+        self._inbox = Inbox(functools.cache(lambda horizon: repr(config.frequency_sets(horizon)).encode()))
         self._seeds = random.Random(from_every_device(model.mesh, secrets.randbits(64))[0][0])
         self._turns = Turns()
         self._parts: tuple[Replicas, Runner] | None = None
         self._launched: Launched | None = None
-        # Requests to add and to remove. Callers append without a turn, even from a finaliser during a step.
-        self._inbox: deque[tuple[Sequence[Request], Sequence[Request]]] = deque()
 
     @property
     def model(self) -> Model:
@@ -86,7 +84,7 @@ class Engine:
         replicas, runner = self._started()
         with self._turns.try_take(patient=False) as mine:
             if mine:
-                self._read_inbox(replicas)
+                self._inbox.read(replicas)
             schedulers = replicas.schedulers
             return Stats(
                 **vars(replicas.counters),
@@ -103,36 +101,36 @@ class Engine:
         return self._seeds.getrandbits(64)
 
     def run(
-        self, requests: Sequence[Request], replaced: Sequence[Request] = ()
+        self, batches: Iterable[Sequence[Request]], count: int, replaced: Sequence[Request] = ()
     ) -> Generator[list[Update], None, None]:
-        """Yields the updates of these requests and their forks after each step, until all have finished.
+        """Yields the updates of `count` requests, forks included, after each step until all have finished.
 
-        Closing it cancels them. The `replaced` beams give up their pages once the new ones have shared them.
+        Closing it cancels them. The `replaced` beams give up their pages once the first batch shares them.
         """
-        everyone = [each for request in requests for each in (request, *request.forks)]
-        outbox: deque[Update] = deque()
-        for request in everyone:
-            request.outbox, request.salt = outbox, self._salt(request.horizon)
-        unfinished = len(everyone)
+        call = Call(iter(batches), count)
         replicas, runner = self._started()
         try:
-            self._inbox.append((requests, replaced))
-            while unfinished:
-                with self._turns.try_take(patient=not outbox) as mine:
-                    if mine and not outbox:
+            if count:
+                self._inbox.submit(call, replaced)
+            while count:
+                with self._turns.try_take(patient=not call.outbox) as mine:
+                    if mine and not call.outbox:
                         self._step(replicas, runner)
-                updates = [outbox.popleft() for _ in range(len(outbox))]
+                updates = [call.outbox.popleft() for _ in range(len(call.outbox))]
                 for request, _, characters in updates:
                     if request.error:
                         raise copy.copy(request.error)  # Its own traceback would tie the engine into a cycle.
-                    unfinished -= characters is None
+                    if characters is None:
+                        count -= 1
+                        del call.unfinished[request]
                 yield updates
         finally:
-            if unfinished:
-                self.cancel(everyone)
+            if count:
+                call.closed = True
+                self.cancel(call.unfinished)
 
-    def cancel(self, requests: Sequence[Request]) -> None:
-        self._inbox.append(((), requests))
+    def cancel(self, requests: Collection[Request]) -> None:
+        self._inbox.cancel(requests)
 
     def warmup(self, requests: Sequence[Generation] | None) -> None:
         """Compiles every program, or those that `requests` would need. It uses the requests up."""
@@ -159,8 +157,8 @@ class Engine:
         with self._turns.take():
             if self._parts:
                 replicas, runner = self._parts
-                self._read_inbox(replicas)
-                while replicas.busy or self._launched:
+                self._inbox.read(replicas)
+                while replicas.busy or self._launched or self._inbox.has_more:
                     self._step(replicas, runner)
                 replicas.clear()
                 if model is None:
@@ -206,16 +204,9 @@ class Engine:
         for each in self._runners(runner):
             each.release()
 
-    def _read_inbox(self, replicas: Replicas) -> None:
-        while self._inbox:
-            added, removed = self._inbox.popleft()
-            replicas.add(added)
-            for request in removed:
-                replicas.of(request).remove(request)
-
     def _step(self, replicas: Replicas, runner: Runner) -> None:
         try:
-            self._read_inbox(replicas)
+            self._inbox.read(replicas)
             if not runner.ready:
                 runner.borrow(self.model)
             self._launched = advance(replicas, self._speculator, runner.launch, self._launched)

@@ -1,19 +1,21 @@
 """From prompts and options to the engine's requests, and from those back to results."""
 
 import hashlib
-from collections.abc import Generator, Mapping, Sequence
+import itertools
+from collections.abc import Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
-from typing import Any
+from typing import Any, cast
 
 from jaxllm.engine.core import Engine
 from jaxllm.engine.detokenizer import Decode, Detokenizer, whole_text
+from jaxllm.engine.limits import Limits
 from jaxllm.engine.options import Sampling, sampling_per_prompt
 from jaxllm.engine.request import Generation
 from jaxllm.engine.results import Completion, Piece
 
 
 class Generations:
-    """The samples of one call, checked and ready to run. Those of a prompt are adjacent in `requests`."""
+    """The samples of one call, checked and ready to run. Those of a prompt have adjacent places."""
 
     def __init__(
         self,
@@ -24,60 +26,44 @@ class Generations:
         keywords: Mapping[str, Any],
         streamed: bool = False,
     ) -> None:
-        self._engine, self._decode, self._streamed = engine, decode, streamed
-        self.requests: list[Generation] = []
-        self.leaders: list[Generation] = []  # Those that prefill; the others are their forks.
+        self._engine, self._decode = engine, decode
         per_prompt = sampling_per_prompt(len(prompts), sampling, keywords)
+        self._check(prompts, per_prompt)
         own_seeds = isinstance(sampling, Sequence) and "seed" not in keywords
-        for index, (prompt, options) in enumerate(zip(prompts, per_prompt, strict=True)):
-            self._add(index, prompt, options, 0 if own_seeds else index)
+        seeds = [
+            engine.random_seed() if options.seed is None else int(options.seed) for options in per_prompt
+        ]
+        folded = [f"{seed} {0 if own_seeds else index}" for index, seed in enumerate(seeds)]
+        self.count = sum(options.n for options in per_prompt)
+        work = zip(prompts, per_prompt, folded, strict=True)
+        self.batches = _batches(work, engine.limits, engine.eos, decode, streamed)
 
-    def _add(self, index: int, prompt: list[int], options: Sampling, fold: int) -> None:
+    def _check(self, prompts: list[list[int]], per_prompt: Sequence[Sampling]) -> None:
         limits = self._engine.limits
-        limits.check_prompt(index, len(prompt), options.max_tokens)
-        try:
-            if not self.requests or options is not self.requests[-1].sampling:  # A bias can be long.
-                options.check_token_ids(self._engine.vocab)
-        except ValueError as error:
-            raise ValueError(f"prompt {index}: {error}") from None
-        if options.stop and self._decode is None:
-            raise ValueError(f"prompt {index} has stop strings, but there is no tokenizer")
-        seed = self._engine.random_seed() if options.seed is None else int(options.seed)
-        for sample in range(options.n):
-            detokenizer = None
-            if self._decode and (options.stop or self._streamed):
-                detokenizer = Detokenizer(self._decode, prompt, options)
-            key = int.from_bytes(hashlib.sha256(f"{seed} {fold} {sample}".encode()).digest()[:8])
-            request = Generation(
-                index,
-                prompt,
-                options,
-                limits.max_len,
-                key=key,
-                eos=self._engine.eos,
-                detokenizer=detokenizer,
-                streamed=self._streamed,
-            )
-            self.requests.append(request)
-            # Samples start together from one prefill, as many as fit in a batch.
-            (self.leaders[-1].forks if sample % limits.max_batch else self.leaders).append(request)
+        for index, (prompt, options) in enumerate(zip(prompts, per_prompt, strict=True)):
+            limits.check_prompt(index, len(prompt), options.max_tokens)
+            try:
+                if index == 0 or options is not per_prompt[index - 1]:  # A bias can be long.
+                    options.check_token_ids(self._engine.vocab)
+            except ValueError as error:
+                raise ValueError(f"prompt {index}: {error}") from None
+            if options.stop and self._decode is None:
+                raise ValueError(f"prompt {index} has stop strings, but there is no tokenizer")
 
     def completions(self) -> Generator[list[tuple[int, Completion]], None, None]:
-        """After each step, the samples that it finished and their places in `requests`."""
-        places = {id(request): place for place, request in enumerate(self.requests)}
-        with closing(self._engine.run(self.leaders)) as steps:
+        """After each step, the samples that it finished and their places."""
+        with closing(self._engine.run(self.batches, self.count)) as steps:
             for updates in steps:
-                finished = [places[id(update.request)] for update in updates]
-                yield [(place, self._completion(self.requests[place])) for place in finished]
+                finished = [cast(Generation, update.request) for update in updates]
+                yield [(request.place, self._completion(request)) for request in finished]
 
     def pieces(self) -> Generator[Piece, None, None]:
         """A piece for each token of a single prompt's samples."""
-        places = {id(request): place for place, request in enumerate(self.requests)}
-        sent = [(0, 0)] * len(self.requests)
-        with closing(self._engine.run(self.leaders)) as steps:
+        sent = [(0, 0)] * self.count
+        with closing(self._engine.run(self.batches, self.count)) as steps:
             for update in (update for updates in steps for update in updates):
-                sample = places[id(update.request)]
-                request, (tokens, characters) = self.requests[sample], sent[sample]
+                request = cast(Generation, update.request)
+                sample, (tokens, characters) = request.place, sent[request.place]
                 prompt = len(request.prompt)
                 text = request.detokenizer.text[characters : update.characters] if request.detokenizer else ""
                 sent[sample] = update.tokens - prompt, characters + len(text)
@@ -106,3 +92,36 @@ class Generations:
             finish_reason=request.finish_reason,
             stop_reason=request.stop_reason,
         )
+
+
+def _batches(
+    work: Iterable[tuple[list[int], Sampling, str]],
+    limits: Limits,
+    eos: Collection[int],
+    decode: Decode | None,
+    streamed: bool,
+) -> Iterator[list[Generation]]:
+    """The samples that prefill; the others are their forks. No engine is held here, to make no cycle."""
+    batch: list[Generation] = []
+    places = itertools.count()
+    for index, (prompt, options, seed) in enumerate(work):
+        if len(batch) >= limits.max_batch * limits.replicas:
+            yield batch
+            batch = []
+        for sample in range(options.n):
+            request = Generation(
+                index,
+                prompt,
+                options,
+                limits.max_len,
+                place=next(places),
+                key=int.from_bytes(hashlib.sha256(f"{seed} {sample}".encode()).digest()[:8]),
+                eos=eos,
+                detokenizer=Detokenizer(decode, prompt, options)
+                if decode and (options.stop or streamed)
+                else None,
+                streamed=streamed,
+            )
+            # Samples start together from one prefill, as many as fit in a batch.
+            (batch[-1].forks if sample % limits.max_batch else batch).append(request)
+    yield batch

@@ -83,6 +83,7 @@ class Generation(Request):
         sampling: Sampling,
         max_len: int,
         *,
+        place: int = 0,
         key: int = 0,
         eos: Collection[int] = (),
         detokenizer: Detokenizer | None = None,
@@ -90,6 +91,7 @@ class Generation(Request):
     ) -> None:
         super().__init__(index, prompt, min(len(prompt) + sampling.max_tokens, max_len))
         self.sampling = sampling
+        self.place = place  # Among all the samples of its call.
         self.key = key  # 64 bits; with the position, all that a draw depends on.
         self.detokenizer = detokenizer  # Only where the text is needed before the end.
         self.streamed = streamed

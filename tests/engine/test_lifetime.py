@@ -25,6 +25,21 @@ def assert_idle_and_usable(llm):
     tiny.assert_right(llm.generate(tiny.prompts(70, 5), max_tokens=3, **GREEDY))
 
 
+def test_a_small_call_does_not_wait_for_a_huge_one_and_update_finishes_it_first():
+    llm = jaxllm.LLM(tiny.model(), max_batch=2, progress=False)
+    prompts, finished, seen = tiny.prompts(*[5] * 40), [], []
+
+    def on_result(index, _):
+        finished.append(index)
+        if len(finished) == 1:
+            llm.generate(prompts[:1], max_tokens=2, **GREEDY)
+            seen.append(llm.stats.tokens_generated)
+            llm.release()
+
+    tiny.assert_right(llm.generate(prompts, max_tokens=2, on_result=on_result, **GREEDY))
+    assert seen[0] < 24 and sorted(finished) == list(range(40))
+
+
 def after_launch(monkeypatch, number, action):
     """Calls `action` just after a step has donated the cache."""
     launch, count = Runner.launch, iter(range(1, 10**6))

@@ -1,0 +1,62 @@
+"""How requests reach the scheduler, and leave it early."""
+
+from collections import deque
+from collections.abc import Callable, Collection, Iterator, Sequence
+
+from jaxllm.engine.replicas import Replicas
+from jaxllm.engine.request import Request, Update
+
+
+class Call:
+    """`count` requests, forks included. Each batch is made only when the queue is short, by whoever steps:
+    the device need not wait for a huge call to be set up, nor other callers for it to end.
+    """
+
+    def __init__(self, batches: Iterator[Sequence[Request]], count: int) -> None:
+        self.batches, self.unmade, self.closed = batches, count, False
+        self.unfinished: dict[Request, None] = {}
+        self.outbox: deque[Update] = deque()
+
+
+class Inbox:
+    """Callers may `submit` and `cancel` without a turn, even from a finaliser during a step."""
+
+    def __init__(self, salt: Callable[[int], bytes]) -> None:
+        self._salt = salt
+        self._changes: deque[tuple[Call | None, Collection[Request]]] = deque()  # To start, and to remove.
+        self._unmade: deque[Call] = deque()
+
+    @property
+    def has_more(self) -> bool:
+        return bool(self._unmade)
+
+    def submit(self, call: Call, replaced: Sequence[Request]) -> None:
+        self._changes.append((call, replaced))
+
+    def cancel(self, requests: Collection[Request]) -> None:
+        self._changes.append((None, requests))
+
+    def read(self, replicas: Replicas) -> None:
+        while self._changes:
+            call, removed = self._changes.popleft()
+            if call:
+                self._add_batch(call, replicas)
+            for request in list(removed):
+                replicas.of(request).remove(request)
+        while (
+            self._unmade
+            and min(len(each.waiting) for each in replicas.schedulers) < replicas.limits.max_batch
+        ):
+            self._add_batch(self._unmade.popleft(), replicas)
+
+    def _add_batch(self, call: Call, replicas: Replicas) -> None:
+        if call.closed:
+            return
+        batch = next(call.batches)
+        for request in [each for leader in batch for each in (leader, *leader.forks)]:
+            request.outbox, request.salt = call.outbox, self._salt(request.horizon)
+            call.unfinished[request] = None
+            call.unmade -= 1
+        replicas.add(batch)
+        if call.unmade:
+            self._unmade.append(call)
