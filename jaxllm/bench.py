@@ -87,7 +87,7 @@ def _measure_pure(model: Model, workload: Workload, rng: np.random.Generator) ->
         tokens = int(np.asarray(run(model, prompts, None, jax.random.key(0)).lengths).sum())
         times.append(time.perf_counter() - started)
     seconds = statistics.median(times[1:])  # The first call compiles.
-    return {"seconds": seconds, "tokens_per_second": tokens / seconds}
+    return {"seconds": seconds, "tokens_per_second": tokens / seconds, "all_seconds": times[1:]}
 
 
 def _measure(llm: LLM, workload: Workload, rng: np.random.Generator) -> dict[str, Any]:
@@ -118,6 +118,7 @@ def _measure(llm: LLM, workload: Workload, rng: np.random.Generator) -> dict[str
         raise ValueError(f"max_len is {llm.limits.max_len}, too short for this workload")
     return {
         "seconds": seconds,
+        "all_seconds": times,
         "tokens_per_second": tokens / seconds,
         "programs_compiled": llm.stats.programs_compiled - compiled,
         "preemptions": llm.stats.preemptions - preemptions,
