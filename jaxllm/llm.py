@@ -160,8 +160,10 @@ class LLM:
     def score(self, prompts: str | Sequence[Prompt]) -> list[Float32[np.ndarray, " length-1"]]:
         """For each prompt, the logprob of every token but the first."""
         requests = [Scoring(index, ids) for index, ids in enumerate(self._checked(prompts, 0))]
+        size = self.limits.prompts_at_once
+        batches = [requests[first : first + size] for first in range(0, len(requests), size)]
         bar = sequence_bar(len(requests), self.progress)
-        with closing(self._engine.run([requests], len(requests))) as steps, bar as advance:
+        with closing(self._engine.run(batches, len(requests))) as steps, bar as advance:
             for finished in steps:
                 advance(len(finished))
         return [np.array(request.logprobs, np.float32) for request in requests]
@@ -208,8 +210,7 @@ class LLM:
             self._engine.warmup(None)
         else:
             ids = encode_prompts(self.tokenizer, prompts, self._vocab_size)
-            batches = Generations(self._engine, self._decode, ids, sampling, options).batches
-            self._engine.warmup([leader for batch in batches for leader in batch])
+            self._engine.warmup(list(Generations(self._engine, self._decode, ids, sampling, options).batches))
 
     def update(self, model: Model) -> None:
         """Borrows new weights of the same structure. Nothing is recompiled; the prefix cache is emptied."""

@@ -13,13 +13,13 @@ import jax
 from jaxllm.engine.compiler import describe_arrays
 from jaxllm.engine.costs import Costs
 from jaxllm.engine.draft_model import DraftModel, checked_draft
-from jaxllm.engine.inbox import Call, Inbox
+from jaxllm.engine.inbox import Call, Inbox, rehearse
 from jaxllm.engine.launched import Launched
 from jaxllm.engine.limits import EngineOptions, Limits, Speculate
 from jaxllm.engine.loop import advance
 from jaxllm.engine.ngrams import Ngrams
 from jaxllm.engine.options import Features
-from jaxllm.engine.replicas import Replicas, rehearse
+from jaxllm.engine.replicas import Replicas
 from jaxllm.engine.request import Generation, Request, Update
 from jaxllm.engine.runner import Runner
 from jaxllm.engine.scheduler import Counters
@@ -132,14 +132,15 @@ class Engine:
     def cancel(self, requests: Collection[Request]) -> None:
         self._inbox.cancel(requests)
 
-    def warmup(self, requests: Sequence[Generation] | None) -> None:
-        """Compiles every program, or those that `requests` would need. It uses the requests up."""
+    def warmup(self, batches: Sequence[Sequence[Generation]] | None) -> None:
+        """Compiles every program, or those that a call's `batches` would need. It uses the requests up."""
         replicas, runner = self._started()
-        lengths = [sample.max_length for request in requests or () for sample in (request, *request.forks)]
-        sizes = () if requests is None else (len(lengths), sum(lengths))
+        requests = [request for batch in batches or () for request in batch]
+        lengths = [sample.max_length for request in requests for sample in (request, *request.forks)]
+        sizes = () if batches is None else (len(lengths), sum(lengths))
         for own in self._runners(runner)[1:]:
             own.compiler.compile(own.shapes.generating([Features.PLAIN, Features.TOP_P], *sizes))
-        if requests is None:
+        if batches is None:
             runner.compiler.compile(runner.shapes.all())
             with self._turns.take():
                 runner.borrow(self.model)
@@ -147,7 +148,7 @@ class Engine:
         elif self._speculator:  # Its steps depend on the tokens, so they cannot be rehearsed.
             runner.compiler.compile(runner.shapes.generating({each.features for each in requests}, *sizes))
         else:
-            steps = rehearse(replicas.limits, requests)
+            steps = rehearse(replicas.limits, batches)
             runner.compiler.compile(program for step in steps for program in runner.shapes.needed(step))
 
     def update(self, model: Model | None) -> None:
@@ -157,10 +158,11 @@ class Engine:
         with self._turns.take():
             if self._parts:
                 replicas, runner = self._parts
-                self._inbox.read(replicas)
-                while replicas.busy or self._launched or self._inbox.has_more:
-                    self._step(replicas, runner)
-                replicas.clear()
+                if self._model is not None:  # A call made since a release has no weights to finish on.
+                    self._inbox.read(replicas)
+                    while replicas.busy or self._launched or self._inbox.has_more:
+                        self._step(replicas, runner)
+                    replicas.clear()
                 if model is None:
                     self._release(runner)
                 else:

@@ -105,7 +105,7 @@ def _batches(
     batch: list[Generation] = []
     places = itertools.count()
     for index, (prompt, options, seed) in enumerate(work):
-        if len(batch) >= limits.max_batch * limits.replicas:
+        if len(batch) >= limits.prompts_at_once:
             yield batch
             batch = []
         for sample in range(options.n):

@@ -3,7 +3,8 @@
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 
-from jaxllm.engine.replicas import Replicas
+from jaxllm.engine.limits import Limits
+from jaxllm.engine.replicas import Replicas, Step, count_sequences
 from jaxllm.engine.request import Request, Update
 
 
@@ -25,6 +26,7 @@ class Inbox:
         self._salt = salt
         self._changes: deque[tuple[Call | None, Collection[Request]]] = deque()  # To start, and to remove.
         self._unmade: deque[Call] = deque()
+        self._overtaken = 0  # New calls' requests since one of those had a turn: they keep the queue long.
 
     @property
     def has_more(self) -> bool:
@@ -40,13 +42,15 @@ class Inbox:
         while self._changes:
             call, removed = self._changes.popleft()
             if call:
+                self._overtaken += call.unmade if self._unmade else 0
                 self._add_batch(call, replicas)
             for request in list(removed):
                 replicas.of(request).remove(request)
-        while (
-            self._unmade
-            and min(len(each.waiting) for each in replicas.schedulers) < replicas.limits.max_batch
+        while self._unmade and (
+            self._overtaken >= replicas.limits.prompts_at_once
+            or min(len(each.waiting) for each in replicas.schedulers) < replicas.limits.max_batch
         ):
+            self._overtaken = 0
             self._add_batch(self._unmade.popleft(), replicas)
 
     def _add_batch(self, call: Call, replicas: Replicas) -> None:
@@ -60,3 +64,20 @@ class Inbox:
         replicas.add(batch)
         if call.unmade:
             self._unmade.append(call)
+
+
+def rehearse(limits: Limits, batches: Sequence[Sequence[Request]]) -> Iterator[Step]:
+    """The steps that an idle engine would take if every sample ran to its greatest length."""
+    inbox, replicas = Inbox(lambda horizon: b""), Replicas(limits)
+    inbox.submit(Call(iter(batches), sum(map(count_sequences, batches))), ())
+    inbox.read(replicas)
+    previous: Step = []
+    while replicas.busy:
+        if step := replicas.schedule():
+            yield step
+        for drawn in (request for plan in previous for request in plan.draws):
+            drawn.tokens.append(drawn.key % 2**31)  # Any token will do, if samples differ in it.
+            if len(drawn.tokens) == drawn.max_length:
+                replicas.of(drawn).remove(drawn)
+        previous = step or []
+        inbox.read(replicas)

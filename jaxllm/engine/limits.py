@@ -68,6 +68,11 @@ class Limits:
     replicas: int = 1
     speculates: bool = False
 
+    @property
+    def prompts_at_once(self) -> int:
+        """How many of a large call's prompts join the queue together."""
+        return self.max_batch * self.replicas
+
     def check_prompt(self, index: int, length: int, new: int) -> None:
         """Refuses a prompt that leaves no room for a new token, or that could outgrow the whole pool."""
         needed, held = min(length + new, self.max_len), self.pages * self.page_size

@@ -1,6 +1,6 @@
 """A scheduler for each copy of the model along the mesh's data axes, and which of them a request goes to."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from jaxllm.engine.limits import Limits
 from jaxllm.engine.request import Beam, Request
@@ -50,8 +50,8 @@ class Replicas:
         It follows a prefix only until that replica has its even share: a common system prompt must not
         leave the others idle.
         """
-        loads = [_sequences([*each.running, *each.waiting]) for each in self.schedulers]
-        share = max((sum(loads) + _sequences(requests)) / len(loads), _SMALLEST_SHARE)
+        loads = [count_sequences([*each.running, *each.waiting]) for each in self.schedulers]
+        share = max((sum(loads) + count_sequences(requests)) / len(loads), _SMALLEST_SHARE)
         promised: list[set[bytes]] = [set() for _ in loads]  # Pages that earlier `requests` will compute.
         size = self.limits.page_size
         for request in requests:
@@ -68,23 +68,8 @@ class Replicas:
                 promised[request.replica].update(digests)
             for fork in request.forks:
                 fork.replica = request.replica
-            loads[request.replica] += _sequences([request])
+            loads[request.replica] += count_sequences([request])
 
 
-def _sequences(requests: Sequence[Request]) -> int:
+def count_sequences(requests: Sequence[Request]) -> int:
     return sum(1 + len(request.forks) for request in requests)
-
-
-def rehearse(limits: Limits, requests: Sequence[Request]) -> Iterator[Step]:
-    """The steps that an idle engine would take if every sample ran to its greatest length."""
-    replicas = Replicas(limits)
-    replicas.add(requests)
-    previous: Step = []
-    while replicas.busy:
-        if step := replicas.schedule():
-            yield step
-        for drawn in (request for plan in previous for request in plan.draws):
-            drawn.tokens.append(drawn.key % 2**31)  # Any token will do, if samples differ in it.
-            if len(drawn.tokens) == drawn.max_length:
-                replicas.of(drawn).remove(drawn)
-        previous = step or []

@@ -4,6 +4,7 @@ import gc
 import io
 import signal
 import threading
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,8 +14,12 @@ import pytest
 import jaxllm
 from engine import tiny
 from engine.tiny import PAGE
+from jaxllm.engine.inbox import Call, Inbox
 from jaxllm.engine.limits import EngineOptions, Limits
+from jaxllm.engine.replicas import Replicas
+from jaxllm.engine.request import Scoring
 from jaxllm.engine.runner import Runner
+from jaxllm.engine.scheduler import Scheduler
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
 
@@ -38,6 +43,51 @@ def test_a_small_call_does_not_wait_for_a_huge_one_and_update_finishes_it_first(
 
     tiny.assert_right(llm.generate(prompts, max_tokens=2, on_result=on_result, **GREEDY))
     assert seen[0] < 24 and sorted(finished) == list(range(40))
+
+
+def test_a_small_call_does_not_wait_for_a_huge_score(monkeypatch):
+    llm = tiny.engine()
+    with ThreadPoolExecutor(1) as thread:
+        later = []
+
+        def call_beside():
+            later.append(thread.submit(llm.generate, [[5]], max_tokens=1))
+            while not llm._engine._inbox._changes:
+                time.sleep(0.001)
+
+        after_launch(monkeypatch, 1, call_beside)
+        order, place = [], Scheduler._place
+        monkeypatch.setattr(
+            Scheduler, "_place", lambda *given: (order.append(given[1].prompt), place(*given))
+        )
+        assert len(llm.score(tiny.prompts(*[5] * 41))) == 41
+    assert len(later[0].result()) == 1 and order.index([5]) <= 3 * llm.limits.max_batch
+
+
+def test_a_steady_flow_of_small_calls_does_not_starve_a_large_one():
+    limits = tiny.engine().limits
+    inbox, replicas = Inbox(lambda _: b""), Replicas(limits)
+
+    def call(batches, size):
+        requests = [[Scoring(0, [5]) for _ in range(size)] for _ in range(batches)]
+        inbox.submit(made := Call(iter(requests), batches * size), ())
+        inbox.read(replicas)
+        return made
+
+    large = call(3, limits.max_batch)
+    for _ in range(2 * limits.max_batch):
+        assert large.unmade
+        call(1, 1)
+    assert not large.unmade
+
+
+def test_update_succeeds_beside_a_call_made_after_release(monkeypatch):
+    llm, submit = tiny.engine(), Inbox.submit
+    llm.generate([[5]], max_tokens=1)
+    llm.release()
+    # As if another thread took its turn just then.
+    monkeypatch.setattr(Inbox, "submit", lambda *given: (submit(*given), llm.update(tiny.model())))
+    tiny.assert_right(llm.generate([[5]], max_tokens=3, **GREEDY))
 
 
 def after_launch(monkeypatch, number, action):
@@ -196,6 +246,8 @@ def test_warmup_for_one_call_compiles_just_its_programs():
     for llm in (warm, cold):
         llm.generate(prompts, **options)
         assert llm.stats.programs_compiled == compiled
+    warm.warmup([])
+    assert warm.stats.programs_compiled == compiled
 
 
 def test_a_first_call_compiles_two_bodies_and_one_head():

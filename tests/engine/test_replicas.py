@@ -12,6 +12,7 @@ from jaxllm.engine.limits import Limits
 from jaxllm.engine.options import Sampling
 from jaxllm.engine.replicas import Replicas
 from jaxllm.engine.request import Generation
+from jaxllm.engine.shapes import Shapes
 
 four_devices = pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
 
@@ -86,3 +87,21 @@ def test_preemption_on_one_replica_while_the_other_idles():
     )
     assert llm.stats.preemptions and not llm.stats.pages_in_use
     tiny.assert_right(completions, greedy=False)
+
+
+@four_devices
+def test_warmup_rehearses_the_very_steps_of_a_call_that_joins_in_batches(monkeypatch):
+    llm, body, steps = tiny.engine(model()), Shapes.body, []
+    prompts = tiny.prompts(*range(1, 60, 2))
+    sampling = [Sampling(max_tokens=1 + index**2 % 11, ignore_eos=True) for index in range(len(prompts))]
+
+    def noting_body(shapes, step):
+        steps.append(tuple(tuple((each.request.index, each.start) for each in plan.chunks) for plan in step))
+        return body(shapes, step)
+
+    monkeypatch.setattr(Shapes, "body", noting_body)
+    llm.warmup(prompts, sampling=sampling)
+    rehearsed = steps.copy()
+    steps.clear()
+    llm.generate(prompts, sampling=sampling)
+    assert steps == rehearsed
