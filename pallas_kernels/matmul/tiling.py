@@ -84,7 +84,8 @@ class Problem(NamedTuple):
 def choose_tiling(problem: Problem, backend: Backend) -> Tiling:
     if backend == "mma":
         return _fill_the_chip(problem)
-    return min(_candidates(problem), key=functools.partial(_microseconds, problem))
+    fitting = (t for t in _candidates(problem) if _block_bytes(problem, t) <= SHARED_MEMORY["hopper"])
+    return min(fitting, key=functools.partial(_microseconds, problem))
 
 
 def _fill_the_chip(p: Problem) -> Tiling:
@@ -134,12 +135,22 @@ def _slot_bytes(p: Problem, t: Tiling) -> int:
     return t.teams * 2 * t.tokens * DEPTH + t.warpgroups * p.record
 
 
+def _sums_bytes(t: Tiling) -> int:
+    """The mailbox, and the scratch of a fused norm."""
+    return t.tiles * (t.parts - 1) * ROWS * t.tokens * 4 + 2048 * t.warpgroups * (t.tokens <= MOST_TOKENS)
+
+
+def _block_bytes(p: Problem, t: Tiling) -> int:
+    """Of shared memory. Pallas rounds each buffer up to a kilobyte, even one that holds a single barrier."""
+    small_buffers = 1 + (p.group is not None) + (t.split > 1) + (t.tokens > MOST_TOKENS)
+    return round_up(t.stages * t.records * _slot_bytes(p, t), 1024) + _sums_bytes(t) + 1024 * small_buffers
+
+
 def _residence(p: Problem, t: Tiling) -> tuple[int, int]:
     """The blocks that registers and shared memory let a multiprocessor hold, and the records of a ring."""
-    mailbox = t.tiles * (t.parts - 1) * ROWS * t.tokens * 4
-    others = 2048 * (1 + t.warpgroups * (t.tokens <= MOST_TOKENS))
+    others = _sums_bytes(t) + 2048
     for resident in range(min(_turns(p, t), max(1, (4 if t.tokens <= 128 else 2) // t.warpgroups)), 0, -1):
-        if (slots := (SHARED_MEMORY["hopper"] // resident - mailbox - others) // _slot_bytes(p, t)) >= 3:
+        if (slots := (SHARED_MEMORY["hopper"] // resident - others) // _slot_bytes(p, t)) >= 3:
             break
     return resident, slots
 

@@ -73,6 +73,7 @@ PRODUCTS = {
     "teams in one block": Product(16, 4096, (4096, 1024, 1024)),
     "teams in a cluster": Product(30, 4224, (3584,), residual=True, scale_dtype="float16"),
     "two teams": Product(60, 2048, (4096,), residual=True),
+    "a tiling that just misses shared memory": Product(88, 2048, (2048,)),
     "float with a residual": Product(7, 1536, (576,), bits=16, residual=True),
     "int8": Product(4, 1280, (192,), bits=8, scale_dtype="float16"),
     "int8 per channel, gated": Product(300, 576, (136, 136), bits=8, group=576, gate="silu"),

@@ -1,0 +1,43 @@
+"""Every product has a tiling whose buffers fit a block of the GPU kernel."""
+
+import itertools
+import math
+
+import jax
+import numpy as np
+import pytest
+
+from pallas_kernels.matmul import Codes, pack
+from pallas_kernels.padding import round_up
+
+pytestmark = pytest.mark.cuda_compiler
+Shape = jax.ShapeDtypeStruct
+TOKENS = [*range(8, 257, 8), 384, 1100, 8192]
+TILES_AND_DEPTHS = [(2, 1), (32, 16), (64, 32), (96, 32), (56, 148), (264, 231), (4096, 7)]
+
+
+def allocated(buffer):
+    """As Pallas counts bytes."""
+    if hasattr(buffer, "num_barriers"):
+        return 8 * math.prod(buffer.get_ref_aval().shape)
+    return round_up(math.prod(buffer.shape) * np.dtype(buffer.dtype).itemsize, 1024)
+
+
+@pytest.mark.parametrize("backend", ["hopper", "mma"])
+@pytest.mark.parametrize(("bits", "group"), [(4, 128), (4, 64), (4, 16), (8, 128), (8, 32), (16, 128)])
+def test_every_tiling_fits_shared_memory(bits, group, backend):
+    from pallas_kernels.matmul.kernel import Kernel  # Mosaic GPU is not importable everywhere.
+    from pallas_kernels.matmul.tiling import Problem, choose_tiling
+    from pallas_kernels.mosaic import SHARED_MEMORY
+
+    groups = 64, 128 // group
+    codes = Codes(Shape((64, 128), "uint8"), Shape(groups, "float16"), Shape(groups, "uint8"), bits, group)
+    packed = None if bits == 16 else jax.eval_shape(lambda codes: pack(codes, backend), codes)
+    one_record = Problem.of(1, (packed or Shape((64, 128), "bfloat16"),), False)
+    for tokens, (tiles, depth), gated in itertools.product(TOKENS, TILES_AND_DEPTHS, (False, True)):
+        problem = one_record._replace(tokens=tokens, tiles=tiles, depth=depth, gated=gated)
+        gate = jax.nn.silu if gated and backend == "hopper" else None
+        buffers = Kernel(
+            [0, tiles], packed, gate, None, backend, choose_tiling(problem, backend)
+        ).shared_memory()
+        assert sum(map(allocated, jax.tree.leaves(buffers))) <= SHARED_MEMORY[backend], problem
