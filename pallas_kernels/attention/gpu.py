@@ -23,7 +23,7 @@ from pallas_kernels.attention.registers import row_numbers, warp_rows
 from pallas_kernels.attention.scores import Scoring
 from pallas_kernels.attention.sharing import group_by_prefix
 from pallas_kernels.attention.softmax import Part, merge
-from pallas_kernels.attention.tiling import Tiling, choose_tiling, reads_together, tiling_together
+from pallas_kernels.attention.tiling import choose_tiling, reads_together, tiling_together
 from pallas_kernels.attention.tokens import Tokens
 from pallas_kernels.backend import Backend
 from pallas_kernels.mosaic import Ref, launcher
@@ -31,7 +31,7 @@ from pallas_kernels.mosaic import Ref, launcher
 STORED_AT_ONCE = 16  # Tokens, by a block of the launch that only stores.
 
 
-@functools.partial(jax.jit, static_argnames=("scoring", "backend", "tiling"))
+@functools.partial(jax.jit, static_argnames=("scoring", "backend"))
 def paged_attention(
     rows: BFloat16[Array, "tokens rows dim"],
     preparation: Preparation | None,
@@ -39,14 +39,13 @@ def paged_attention(
     batch: RaggedBatch,
     scoring: Scoring,
     backend: Backend,
-    tiling: Tiling | None = None,
 ) -> tuple[BFloat16[Array, "tokens heads dim"], KVPages]:
     """`rows` are queries. With `preparation` they are raw queries, keys and values, and pages are written."""
     tokens, _, dim = rows.shape
     count, kv_heads, _, page_size, _ = pages.entries.shape
     writes, quantized = preparation is not None, pages.scales is not None
     heads = rows.shape[1] - 2 * kv_heads * writes
-    t = tiling or choose_tiling(tokens, heads, pages, batch, backend)
+    t = choose_tiling(tokens, heads, pages, batch, backend)
     kernel = Kernel(heads, kv_heads, dim, page_size, quantized, scoring, backend, t, writes and t.short)
 
     new = Tokens(rows, preparation or Preparation(), _places(pages, batch, tokens) if writes else None)

@@ -103,7 +103,7 @@ def _matmul(
             return reference.finish(products, residual, gate), None
         if not tiling.suits_kernel(x, weights[0], backend):
             return by_reference(x, weights, residual), None
-        x = x if isinstance(x, Normed) and x.halfway else computed(x)
+        x = x if isinstance(x, Normed) and x.halfway and backend == "hopper" else computed(x)
         by_kernel = functools.partial(gpu.matmul, gate=gate, out_dtype=out_dtype, backend=backend)
 
     def with_halfway(x: Any, weights: Any, residual: Any, scale: Array | None, _: Any) -> Any:

@@ -42,10 +42,8 @@ def matmul(
     padded_tokens, columns = grid["tokens"] * t.tokens, tiles[-1] * ROWS
 
     def launch(kernel: Kernel, operands: Operands, *outputs: jax.ShapeDtypeStruct) -> list[Array]:
-        name, clustered = (
-            f"matmul_int{packed.bits}" if packed else "matmul_bf16",
-            kernel.adds_parts and t.split > 1,
-        )
+        name = f"matmul_int{packed.bits}" if packed else "matmul_bf16"
+        clustered = kernel.adds_parts and t.split > 1
         run = launcher(kernel, name, grid, clustered, t.warpgroups, kernel.shared_memory(), [list(outputs)])
         return run(operands)[0]
 
@@ -69,13 +67,12 @@ def matmul(
         _arrays(weights),
         squares,
         None if residual is None else pad_to(residual, *shape),
-        scale,
+        None if scale is None else scale.astype(jnp.float32),
         _arrays(upcoming) if tokens <= MOST_TOKENS_TO_PREFETCH else [],
     )
     out, *halfway = launch(Kernel(tiles, packed, gate, eps, backend, t), operands, *outputs)
-    return split_outputs(out[0, :tokens], weights[:1] if gate else weights), Halfway(
-        *halfway
-    ) if halfway else None
+    products = split_outputs(out[0, :tokens], weights[:1] if gate else weights)
+    return products, Halfway(*halfway) if halfway else None
 
 
 def _arrays(weights: tuple[Weight, ...]) -> list[Array]:

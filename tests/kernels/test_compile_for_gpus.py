@@ -58,6 +58,19 @@ def test_hopper_needs_no_launch_for_a_norm_of_a_few_tokens(name, backend):
     assert norm_in_xla == (backend == "mma" or len(x) > 32)
 
 
+def test_a_norm_is_applied_once_whatever_its_dtype_and_its_reader(backend):
+    first, second = NORMED["gated"]
+    (x, down, residual), (_, ups, _) = first.arguments(), second.arguments()
+
+    def run(x, residual, scale, down, *ups):
+        normed = add_and_normalize(x, down, residual, scale, 1e-6, backend=BACKENDS[0])
+        return matmul(normed, ups, backend=backend, **second.options)
+
+    arguments = x, residual, jnp.ones(residual.shape[1], jnp.bfloat16), *shapes_of(down + ups, backend)
+    norm_in_xla = " rsqrt(" in compile_for(CAPABILITY, run, *arguments).as_text()
+    assert norm_in_xla == (backend == "mma")
+
+
 @pytest.mark.parametrize("name", SEQUENCES)
 def test_attention_compiles(name, backend):
     case = SEQUENCES[name]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from kernel_cases import BACKENDS, NORMED, PRODUCTS, Product
 
-from pallas_kernels.matmul import Codes, add_and_normalize, matmul, pack, unpack
+from pallas_kernels.matmul import Codes, add_and_normalize, matmul, pack, unpack, words
 
 ACTIVATIONS = {
     "silu": lambda x: x / (1 + np.exp(-x)),
@@ -100,6 +100,37 @@ def test_gradient_flows_through_a_packed_weight(backend):
     weight = pack(codes, backend)
     gradient = jax.grad(lambda x: matmul(x, [weight], backend=backend)[0].astype(jnp.float32).sum())(x)
     assert relative_error(gradient, np.ones((5, 128)) @ in_float64(codes)) < 4e-3
+
+
+@pytest.mark.parametrize("backend", ["xla", pytest.param("hopper", marks=pytest.mark.cuda_compiler)])
+def test_gradients_flow_through_a_norm_between_two_products(backend):
+    """No kernel runs under `grad`, so this needs no GPU."""
+    first, second = NORMED["more than 64 tiles"]
+    (x, (down,), residual), (_, (up, *_), _) = first.arguments(), second.arguments()
+    scale = np.random.default_rng(1).normal(1, 0.5, residual.shape[1]).astype(np.float32)
+    weights = packed([down, up], backend)
+
+    def loss(x, residual, scale):
+        normed = add_and_normalize(x, weights[0], residual, scale, 0.5, backend=backend, upcoming=weights[1:])
+        return matmul(normed, weights[1:], backend=backend)[0].astype(jnp.float32).sum()
+
+    total = residual + x.astype(np.float64) @ in_float64(down).T
+    factor, slope = (np.square(total).mean(1, keepdims=True) + 0.5) ** -0.5, in_float64(up).sum(0)
+    of_total = factor * slope * scale - factor**3 * total * (total * slope * scale).mean(1, keepdims=True)
+    expected = of_total @ in_float64(down), of_total, slope * (total * factor).sum(0)
+    for actual, wanted in zip(jax.jit(jax.grad(loss, (0, 1, 2)))(x, residual, scale), expected, strict=True):
+        assert relative_error(actual, wanted) < 5e-3
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize(
+    ("tokens", "inputs", "group"), [(1, 512, 128), (2, 200, 48), (3, 100, 7), (4, 1000, 1000), (1, 3, 128)]
+)
+def test_the_xla_product_that_gpus_use_for_a_few_tokens_matches_float64(tokens, inputs, group, bits):
+    x, (codes,), _ = Product(tokens, inputs, (37,), bits, group, scale_dtype="float16").arguments()
+    run = jax.jit(lambda x, weight: words._by_runs(words._in_words(x, group, bits), weight, jnp.float32))
+    expected = x.astype(np.float64) @ in_float64(codes).T
+    assert relative_error(run(x, pack(codes, "xla")), expected, axis=1) < 1e-6
 
 
 @pytest.mark.parametrize("layout", ["xla", "hopper", "tpu"])
