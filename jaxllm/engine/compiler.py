@@ -82,8 +82,8 @@ class Compiler:
                 tables = history if program.features == Features.ALL else None
                 draws = array((program.rows, DRAW.itemsize // 4))
                 return programs.head.lower(program, *self._head, tables, hidden, draws)
-            case Score(tokens):
-                return programs.score.lower(*self._head, hidden, array((tokens,)))
+            case Score(rows):
+                return programs.score.lower(*self._head, hidden, array((rows, 2)))
             case "copy":
                 return programs.copy.lower(self._placement, self._pages, array((programs.COPIES_AT_ONCE, 2)))
             case "write_history":

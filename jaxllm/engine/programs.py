@@ -125,21 +125,26 @@ def _draw(
 
 @functools.partial(jax.jit, static_argnums=0)
 def score(
-    tree: Any, weights: Leaves, hidden: Hidden, targets: Int32[Array, " tokens"]
-) -> Float32[Array, " replicas*tokens"]:
-    """The logprob of each row's target, from a slice of the logits at a time."""
+    tree: Any, weights: Leaves, hidden: Hidden, packed: Int32[Array, "rows 2"]
+) -> Float32[Array, "replicas*rows 2"]:
+    """For each row of `hidden` and target in `packed`: the target's logprob, and 1 if it is the likeliest.
 
-    def run(model: Model, hidden: Array, targets: Array) -> Array:
-        size = min(SCORED_AT_ONCE, len(targets))
-        padding = (0, -len(targets) % size)
-        slices = jnp.pad(hidden[: len(targets)], (padding, (0, 0))).reshape(-1, size, hidden.shape[1])
-        wanted = jnp.pad(targets, padding).reshape(-1, size)
-        scores = lax.map(lambda pair: token_logprobs(unembed(model, pair[0]), pair[1]), (slices, wanted))
-        return _for_every_host(scores.ravel()[: len(targets)], model.placement)
+    It holds a slice of the logits at a time.
+    """
+
+    def run(model: Model, hidden: Array, packed: Array) -> Array:
+        def score_slice(pairs: Array) -> Array:
+            logits, targets = unembed(model, hidden[pairs[:, 0]]), pairs[:, 1]
+            best, _ = best_tokens(logits, 1)
+            return jnp.column_stack([token_logprobs(logits, targets), best[:, 0] == targets])
+
+        size = min(SCORED_AT_ONCE, len(packed))
+        slices = jnp.pad(packed, ((0, -len(packed) % size), (0, 0))).reshape(-1, size, 2)
+        return _for_every_host(lax.map(score_slice, slices).reshape(-1, 2)[: len(packed)], model.placement)
 
     model = tree.unflatten(weights)
     _, own = _specs(model.placement)
-    return on_shards(run, model, (own, own), PartitionSpec())(hidden, targets)
+    return on_shards(run, model, (own, own), PartitionSpec())(hidden, packed)
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=1)

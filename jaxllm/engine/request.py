@@ -30,7 +30,7 @@ class Request:
         self.pages = array("i")
         self.published = 0  # Pages already offered to the prefix cache.
         self.reused: int | None = None  # Prompt tokens found in the prefix cache.
-        self.forks: list[Request] = []  # Other samples of the prompt, to start from this one's prefill.
+        self.forks: list[Request] = []  # Other samples, or continuations, to start from this one's prefill.
         self.finished = False
         self.error: Exception | None = None
         self.outbox = _UNHEARD  # The engine gives all the requests of a call the same one.
@@ -58,18 +58,29 @@ class Update(NamedTuple):
 
 
 class Scoring(Request):
-    """Wants the logprob of each of the prompt's tokens after the first, and draws nothing."""
+    """Wants the logprob of the token after each position from `first` on, and draws nothing.
 
-    def __init__(self, index: int, prompt: list[int]) -> None:
+    `last` is the token after the prompt, if there is one. It is scored without passing through the layers.
+    """
+
+    def __init__(self, index: int, prompt: list[int], first: int = 0, last: int | None = None) -> None:
         super().__init__(index, prompt, len(prompt) + 1)
         self.horizon = len(prompt)
+        self.first, self.last = first, last
         self.logprobs = array("f")
+        self.greedy = bytearray()  # Whether each was the likeliest token.
 
-    def accept(self, start: int, logprobs: list[float]) -> None:
+    def targets(self, start: int, size: int) -> list[int]:
+        following = self.prompt[start + 1 : start + size + 1]
+        return following if len(following) == size else [*following, self.last or 0]
+
+    def accept(self, start: int, logprobs: list[float], greedy: list[bool]) -> None:
         # Assigned by position, because a preempted request starts again.
-        self.logprobs[start:] = array("f", logprobs)
-        if len(self.logprobs) == len(self.prompt):
-            self.logprobs.pop()  # Nothing follows the last token.
+        self.logprobs[start - self.first :] = array("f", logprobs)
+        self.greedy[start - self.first :] = greedy
+        if start + len(logprobs) == len(self.prompt):
+            if self.last is None:
+                del self.logprobs[-1], self.greedy[-1]
             self.finish()
 
 

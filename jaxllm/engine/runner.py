@@ -1,7 +1,7 @@
 """Launches the scheduler's plans on the device."""
 
 from collections.abc import Collection
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +20,7 @@ from jaxllm.engine.programs import COPIES_AT_ONCE, Hidden, Leaves, without_layer
 from jaxllm.engine.replicas import Step
 from jaxllm.engine.request import Generation, Scoring
 from jaxllm.engine.scheduler import Chunk
-from jaxllm.engine.shapes import Head, Score, Shapes
+from jaxllm.engine.shapes import Head, Shapes
 from jaxllm.model.parameters import Model
 from jaxllm.model.placement import no_context_mesh
 from pallas_kernels.backend import GPU_BACKENDS
@@ -80,18 +80,7 @@ class Runner:
             self._pages = self.compiler["copy"](self._pages, np.array(pairs, np.int32))
         state = self._pages, self._hidden, self._previous
         self._pages, self._hidden = self.compiler[body](self._weights, *state, packed)
-        scored = [
-            chunk._replace(row=replica * body.tokens + chunk.row)
-            for replica, plan in enumerate(step)
-            for chunk in plan.chunks
-            if isinstance(chunk.request, Scoring)
-        ]
-        return Launched(
-            step,
-            self._draw(step, head) if head else None,
-            scored,
-            self._score(scored, body.tokens) if scored else None,
-        )
+        return Launched(step, self._draw(step, head) if head else None, *self._score(step))
 
     @no_context_mesh()
     def _zeros(self, shape: tuple[int, ...], dtype: Any) -> Array:
@@ -136,11 +125,20 @@ class Runner:
         results.copy_to_host_async()
         return results
 
-    def _score(self, chunks: list[Chunk], tokens: int) -> Float32[Array, " tokens"]:
-        targets = np.zeros(self._limits.replicas * tokens, np.int32)
-        for request, start, size, row in chunks:
-            following = request.tokens[start + 1 : start + size + 1]
-            targets[row : row + len(following)] = following
-        scores = self.compiler[Score(tokens)](self._head, self._hidden, targets)
+    def _score(self, step: Step) -> tuple[list[Chunk], Float32[Array, "replicas*rows 2"] | None]:
+        """The scored part of each chunk with its row in the results, and the results."""
+        wanted = [plan.scored() for plan in step]
+        if not any(wanted):
+            return [], None
+        shape = self.shapes.score(max(sum(chunk.size for chunk in chunks) for chunks in wanted))
+        packed, scored = np.zeros((len(step) * shape.rows, 2), np.int32), []
+        for replica, chunks in enumerate(wanted):
+            place = replica * shape.rows
+            for request, start, size, row in chunks:
+                targets = cast(Scoring, request).targets(start, size)
+                packed[place : place + size].T[:] = range(row, row + size), targets
+                scored.append(Chunk(request, start, size, place))
+                place += size
+        scores = self.compiler[shape](self._head, self._hidden, packed)
         scores.copy_to_host_async()
-        return scores
+        return scored, scores

@@ -63,6 +63,14 @@ class Plan:
         self.draws = {request: self.chunks[row].row for request, row in self.draws.items()}
         self.drafts, self.speculative = drafts, True
 
+    def scored(self) -> list[Chunk]:
+        """The parts of the chunks whose next tokens are scored."""
+        return [
+            Chunk(request, start + skipped, size - skipped, row + skipped)
+            for request, start, size, row in self.chunks
+            if isinstance(request, Scoring) and (skipped := max(request.first - start, 0)) < size
+        ]
+
     def shares_page(self, place: int) -> bool:
         """Whether neighbouring sequences often have the same page in this place, by a sample."""
         seconds = range(1, len(self.chunks), len(self.chunks) // 9 | 1)
@@ -166,8 +174,8 @@ class Scheduler:
         batch = len(self.running) + len(request.forks)
         if self.running and batch >= self.limits.max_batch:
             return False
-        # The last token is always computed, for its logits; a scored prompt needs those of every token.
-        reusable = 0 if isinstance(request, Scoring) else (request.length - 1) // size
+        # The last token is always computed, for its logits; a scored prompt needs those of earlier ones too.
+        reusable = (request.first if isinstance(request, Scoring) else request.length - 1) // size
         found = pool.match(request.digest(page, size) for page in range(reusable))
         missing = -(-request.length // size) - len(found)
         # A spare page for each of the others, or this request would soon be preempted for them.
@@ -226,12 +234,25 @@ class Scheduler:
             self._draw(request, plan)
             if request.forks:
                 self._start_forks(request, plan)
+        elif complete:
+            self._start_continuations(request)
 
     def _start_forks(self, request: Generation, plan: Plan) -> None:
         forks, request.forks = request.forks, []
         for fork in forks:
             if isinstance(fork, Generation) and not fork.finished and self._fork(request, fork):
                 self._draw(fork, plan)
+            else:
+                self._wait_first(fork)
+
+    def _start_continuations(self, context: Request) -> None:
+        """Its forks go on from its last token in the next step, or else wait and start like any request."""
+        forks, context.forks = context.forks, []
+        for fork in forks:
+            missing = -(-fork.length // self.limits.page_size) - len(context.pages)
+            possible = not fork.finished and fork.salt == context.salt and missing <= self.pool.available
+            if possible and self._fork(context, fork):
+                fork.pages.extend(self.pool.allocate() for _ in range(missing))
             else:
                 self._wait_first(fork)
 

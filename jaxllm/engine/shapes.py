@@ -30,7 +30,7 @@ class Head(NamedTuple):
 
 
 class Score(NamedTuple):
-    tokens: int
+    rows: int
 
 
 Program = Body | Head | Score | Literal["copy", "write_history"]
@@ -85,6 +85,9 @@ class Shapes:
             return self._head(self.body(step).tokens, features, top, checks=True)
         return self._head(_smallest(self._decode, rows).tokens, features, top)
 
+    def score(self, rows: int) -> Score:
+        return Score(_smallest(self._mixed, rows).tokens)
+
     def needed(self, step: Step) -> list[Program]:
         needed: list[Program] = [self.body(step)]
         if head := self.head(step):
@@ -99,8 +102,7 @@ class Shapes:
         return [_smallest(self._decode, continuing)] if continuing else []
 
     def all(self) -> list[Program]:
-        bodies = self._decode + self._mixed + self.checks
-        return [*self.generating(Features), *(Score(body.tokens) for body in bodies)]
+        return [*self.generating(Features), *(Score(body.tokens) for body in self._mixed)]
 
     def generating(
         self, kinds: Iterable[Features], sequences: int = sys.maxsize, tokens: int = sys.maxsize

@@ -50,7 +50,7 @@ class Device:
             assert row == len(contexts)
             for position in range(start, start + size):
                 contexts.append(tuple(tokens[: position + 1]))
-                scores.append(position)
+                scores.append((position, position % 2))
                 page, slot = self.place(request, position)
                 assert (page, slot) not in written or isinstance(request, Shadow)
                 written.add((page, slot))
@@ -68,8 +68,7 @@ class Device:
             tokens += [self.draw(context, request.key) for context in rows]
             self.drawn[request] = [*before.get(request, []), tokens[-1]]
         results = np.pad(np.array(tokens, np.int32)[:, None], ((0, 0), (0, 2)))
-        scored = [chunk for chunk in plan.chunks if isinstance(chunk.request, Scoring)]
-        return Launched([plan], results, scored, np.array(scores, np.float32))
+        return Launched([plan], results, plan.scored(), np.array(scores, np.float32))
 
     def place(self, request, position):
         return request.pages[position // self.size], position % self.size
@@ -115,8 +114,13 @@ def arrivals(rng, limits, stems):
     prompt = rng.choice(stems)[: rng.randint(1, 14)] + rng.choices(range(1, 7), k=rng.choice([0, 0, 3]))
     prompt = prompt[: limits.max_len - 1]
     kind = rng.random()
-    if kind < 0.15:
+    if kind < 0.08:
         return [Scoring(0, prompt)]
+    if kind < 0.2:
+        context = Scoring(0, prompt, len(prompt) - 1, 1)
+        endings = [rng.choices(range(1, 7), k=rng.randint(1, 6)) for _ in range(rng.randint(0, 4))]
+        context.forks = [Scoring(0, (prompt + each)[: limits.max_len], len(prompt), 1) for each in endings]
+        return [context, *context.forks]
     if kind < 0.3:
         return [Beam(0, prompt, [], 2, limits.max_len, None)]
     sampling = Sampling(max_tokens=rng.randint(1, 12))
@@ -180,7 +184,9 @@ def simulate(seed, speculate):
     assert all(request.finished for request in everyone) and scheduler.pool.available == pages
     for request in set(everyone) - cancelled:
         if isinstance(request, Scoring):
-            assert list(request.logprobs) == list(range(len(request.prompt) - 1))
+            positions = range(request.first, len(request.prompt) - (request.last is None))
+            assert list(request.logprobs) == list(positions)
+            assert list(request.greedy) == [position % 2 for position in positions]
         elif not isinstance(request, Beam):
             expected = list(request.prompt)
             while len(expected) < request.max_length and expected[-1] not in request.stop_ids:

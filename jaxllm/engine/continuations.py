@@ -1,0 +1,60 @@
+"""Scores continuations of contexts. Those of one context start from one pass over it."""
+
+from collections import defaultdict
+from collections.abc import Generator, Sequence
+from contextlib import closing
+from typing import NamedTuple, TypeVar
+
+from jaxllm.engine.core import Engine
+from jaxllm.engine.request import Request, Scoring
+
+Item = TypeVar("Item")
+Pair = tuple[list[int], list[int]]  # A context and its continuation. Neither is empty.
+
+
+class Likelihood(NamedTuple):
+    logprob: float
+    is_greedy: bool
+
+
+class _Continuation(Scoring):
+    def __init__(self, index: int, context: list[int], continuation: list[int]) -> None:
+        super().__init__(index, context + continuation[:-1], len(context) - 1, continuation[-1])
+
+
+def score_continuations(
+    engine: Engine, pairs: Sequence[Pair]
+) -> Generator[tuple[int, Likelihood], None, None]:
+    """Yields each pair's index and result as it finishes. Its last token does not count against `max_len`."""
+    limits = engine.limits
+    by_context = defaultdict(list)
+    for index, (context, continuation) in enumerate(pairs):
+        limits.check_prompt(index, len(context) + len(continuation) - 1, 0)
+        by_context[tuple(context)].append(index)
+    # Sorted, so that contexts which start alike find each other's pages in the prefix cache.
+    groups = [
+        group
+        for context in sorted(by_context)
+        for group in _cut(by_context[context], max(limits.max_batch - 1, 1) if len(context) > 1 else 1)
+    ]
+    batches = ([_leader(pairs, group) for group in batch] for batch in _cut(groups, limits.prompts_at_once))
+    with closing(engine.run(batches, len(pairs) + sum(len(group) > 1 for group in groups))) as steps:
+        for updates in steps:
+            for request, _, _ in updates:
+                if isinstance(request, _Continuation):
+                    yield request.index, Likelihood(sum(request.logprobs), all(request.greedy))
+
+
+def _leader(pairs: Sequence[Pair], group: list[int]) -> Request:
+    """Several continuations fork from their context short of its last token, whose logits each needs."""
+    continuations: list[Request] = [_Continuation(index, *pairs[index]) for index in group]
+    if len(group) == 1:
+        return continuations[0]
+    shared = pairs[group[0]][0][:-1]
+    leader = Scoring(group[0], shared, first=len(shared) - 1)
+    leader.forks, leader.horizon = continuations, continuations[0].horizon
+    return leader
+
+
+def _cut(items: list[Item], size: int) -> list[list[Item]]:
+    return [items[first : first + size] for first in range(0, len(items), size)]
