@@ -8,16 +8,20 @@ from jaxllm.engine.options import Sampling
 from jaxllm.engine.results import Completion
 from jaxllm.generation import generate
 from jaxllm.llm import LLM
+from jaxllm.lora import add_lora, combine, merge_lora, split
 from jaxllm.model.placement import make_mesh
 from jaxllm.quantization.quantizing import quantize
 from jaxllm.report import info
 from jaxllm.sampling import sample
-from jaxllm.steps import decode, forward, prefill
+from jaxllm.scoring import forward, score
+from jaxllm.steps import decode, prefill
 
 __all__ = [
     "LLM",
     "Completion",
     "Sampling",
+    "add_lora",
+    "combine",
     "decode",
     "forward",
     "generate",
@@ -26,9 +30,12 @@ __all__ = [
     "init_cache",
     "load",
     "make_mesh",
+    "merge_lora",
     "prefill",
     "quantize",
     "read_config",
     "sample",
     "save",
+    "score",
+    "split",
 ]

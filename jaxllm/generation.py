@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,8 @@ from jaxtyping import Array, Bool, Float32, Int32, Key
 
 from jaxllm.cache import PAGE_SIZE, Pages, copy_pages, local_pages
 from jaxllm.inputs import check_count, check_key, integers, padded_prompts
+from jaxllm.model.assembly import for_inference
+from jaxllm.model.hooks import Hook, HookFunction, with_state
 from jaxllm.model.parameters import Model
 from jaxllm.model.transformer import on_shards
 from jaxllm.sampling import PerRow, draw, traced_options
@@ -34,6 +36,9 @@ class Generation(NamedTuple):
     sequences: Int32[Array, "rows prompt_and_max_tokens"]
 
 
+Loop = tuple[Int32[Array, ""], Pages, Generation, Hook | None]  # The step, and what it changes.
+
+
 def generate(
     model: Model,
     tokens: ArrayLike,
@@ -49,11 +54,14 @@ def generate(
     stop_token_ids: Sequence[int] | None = None,
     ignore_eos: bool = False,
     kv_dtype: str | None = None,
-) -> Generation:
+    hook: HookFunction | None = None,
+    hook_state: Any = None,
+) -> Any:
     """Draws `n` completions of each right-padded prompt. Sampling options are one value or one per prompt.
 
     A row stops after the checkpoint's EOS or one of `stop_token_ids`. It fails, and keeps the tokens it
     had, when its logits are not finite or it would pass the model's length limit.
+    The result is a `Generation`; with `hook`, that and the hook's last state.
     """
     config = model.config
     check_count("max_tokens", max_tokens, config.max_len)
@@ -70,10 +78,11 @@ def generate(
     if stop_token_ids is not None and np.shape(stop_token_ids) != (0,):
         stops = integers("stop_token_ids", stop_token_ids, (None,), 0, config.vocab_size - 1)
     eos = () if ignore_eos else config.eos_token_ids
-    return _generate(model, ids, counts, key, options, stops, eos, max_tokens, n, kv_dtype)
+    tap = Hook.of(hook, hook_state, model.placement.row_axis(len(ids)))
+    return with_state(*_generate(model, ids, counts, key, options, stops, tap, eos, max_tokens, n, kv_dtype))
 
 
-@functools.partial(jax.jit, static_argnums=(6, 7, 8, 9))
+@functools.partial(jax.jit, static_argnums=(7, 8, 9, 10))
 def _generate(
     model: Model,
     prompts: Int32[Array, "batch length"],
@@ -81,35 +90,44 @@ def _generate(
     key: Key[Array, ""],
     options: tuple[PerRow | None, ...],
     stops: Int32[Array, " stops"] | None,
+    hook: Hook | None,
     eos: tuple[int, ...],
     max_tokens: int,
     n: int,
     kv_dtype: str | None,
-) -> Generation:
+) -> tuple[Generation, Hook | None]:
     batch = prompts.shape[0]
     per_row = [None if o is None else jnp.broadcast_to(jnp.asarray(o, jnp.float32), batch) for o in options]
     keys = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(batch * n))
     # No token is -1. It keeps the array from being empty, which crashes XLA's partitioner.
     stop_ids = jnp.concatenate([jnp.array((-1, *eos), jnp.int32), *([] if stops is None else [stops])])
-    model, per_row = lax.stop_gradient((model, per_row))
+    model, per_row, hook = lax.stop_gradient((for_inference(model), per_row, hook))
 
     def run(
-        model: Model, prompts: Array, lengths: Array, keys: Array, per_row: list, stop_ids: Array
-    ) -> Generation:
+        model: Model,
+        prompts: Array,
+        lengths: Array,
+        keys: Array,
+        per_row: list,
+        stop_ids: Array,
+        hook: Hook | None,
+    ) -> tuple[Generation, Hook | None]:
         fits = (lengths >= 1) & (lengths <= min(prompts.shape[1], model.config.max_len))
         lengths = jnp.where(fits, lengths, 0)
-        logits, pages, page_table = _prefill_and_fork(model, prompts, lengths, max_tokens, n, kv_dtype)
+        logits, pages, page_table = _prefill_and_fork(model, prompts, lengths, max_tokens, n, kv_dtype, hook)
         logits = jnp.where(fits[:, None], logits, jnp.nan).repeat(n, axis=0)
         prompts, lengths, per_row = jax.tree.map(lambda x: x.repeat(n, axis=0), (prompts, lengths, per_row))
-        out = _decode_loop(model, pages, page_table, logits, lengths, keys, per_row, stop_ids, max_tokens, n)
-        return out._replace(sequences=_join(prompts, lengths, out.tokens))
+        out, hook = _decode_loop(
+            model, pages, page_table, logits, lengths, keys, per_row, stop_ids, hook, max_tokens, n
+        )
+        return out._replace(sequences=_join(prompts, lengths, out.tokens)), hook
 
-    rows = PartitionSpec(model.placement.row_axis(batch))
-    sharded = on_shards(run, model, (rows, rows, rows, rows, PartitionSpec()), rows)
-    out = sharded(prompts, lengths, keys, per_row, stop_ids)
+    rows, whole = PartitionSpec(model.placement.row_axis(batch)), PartitionSpec()
+    sharded = on_shards(run, model, (rows, rows, rows, rows, whole, whole), (rows, whole))
+    out, hook = sharded(prompts, lengths, keys, per_row, stop_ids, hook)
     if model.mesh.is_multi_process:  # So that every host can read all the rows.
-        out = model.placement.on_devices(lambda out: out, (PartitionSpec(),), PartitionSpec())(out)
-    return out
+        out = model.placement.on_devices(lambda out: out, (whole,), whole)(out)
+    return out, hook
 
 
 def _prefill_and_fork(
@@ -119,6 +137,7 @@ def _prefill_and_fork(
     max_tokens: int,
     n: int,
     kv_dtype: str | None,
+    hook: Hook | None,
 ) -> tuple[Float32[Array, "batch vocab"], Pages, Int32[Array, "rows pages"]]:
     """Each sample reads its prompt's full pages, and continues in its own from a copy of the last."""
     batch, length = prompts.shape
@@ -126,7 +145,7 @@ def _prefill_and_fork(
     pages = local_pages(model, batch * (shared + n * own), PAGE_SIZE, kv_dtype)
     prompt_table = jnp.arange(batch * shared, dtype=jnp.int32).reshape(batch, shared)
     logits, pages = append_rows(
-        model, pages, prompt_table, prompts, jnp.zeros_like(lengths), lengths, lengths + max_tokens
+        model, pages, prompt_table, prompts, jnp.zeros_like(lengths), lengths, lengths + max_tokens, hook=hook
     )
 
     first_shared = prompt_table[:, :1].repeat(n, axis=0)
@@ -146,9 +165,10 @@ def _decode_loop(
     keys: Key[Array, " rows"],
     options: list,
     stop_ids: Int32[Array, " stops"],
+    hook: Hook | None,
     max_tokens: int,
     n: int,
-) -> Generation:
+) -> tuple[Generation, Hook | None]:
     def record(step: Array, logits: Array, out: Generation) -> Generation:
         step_keys = jax.vmap(jax.random.fold_in, (0, None))(keys, step)
         token, logprob, sampling_logprob = draw(logits, step_keys, *options)
@@ -164,22 +184,29 @@ def _decode_loop(
             failed=out.failed | failed,
         )
 
-    def unfinished(state: tuple[Array, Pages, Generation]) -> Array:
-        step, _, out = state
-        return (step < max_tokens) & ~(out.stopped | out.failed).all()
+    def unfinished(state: Loop) -> Array:
+        step, _, out, hook = state
+        running = ~(out.stopped | out.failed).all()
+        if hook and hook.row_axis:  # The replicas meet in the hook, so they must take the same steps.
+            running = lax.psum(running.astype(jnp.int32), hook.row_axis) > 0
+        return (step < max_tokens) & running
 
-    def advance(state: tuple[Array, Pages, Generation]) -> tuple[Array, Pages, Generation]:
-        step, pages, out = state
+    def advance(state: Loop) -> Loop:
+        step, pages, out, hook = state
         last = lax.dynamic_slice_in_dim(out.tokens, step - 1, 1, axis=1)
         new = (~(out.stopped | out.failed)).astype(jnp.int32)
         cached, horizons = prompt_lengths + step - 1, prompt_lengths + max_tokens
-        logits, pages = append_rows(model, pages, page_table, last, cached, new, horizons, shares_pages=n > 1)
-        return step + 1, pages, record(step, logits, out)
+        logits, pages = append_rows(
+            model, pages, page_table, last, cached, new, horizons, shares_pages=n > 1, hook=hook
+        )
+        return step + 1, pages, record(step, logits, out), hook
 
     ids, floats = (jnp.zeros((len(keys), max_tokens), dtype) for dtype in (jnp.int32, jnp.float32))
     no = jnp.zeros(len(keys), bool)
     empty = Generation(ids, floats, floats, jnp.zeros(len(keys), jnp.int32), no, no, ids)
-    return lax.while_loop(unfinished, advance, (jnp.int32(1), pages, record(jnp.int32(0), logits, empty)))[2]
+    return lax.while_loop(
+        unfinished, advance, (jnp.int32(1), pages, record(jnp.int32(0), logits, empty), hook)
+    )[2:]
 
 
 def _join(

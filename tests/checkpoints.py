@@ -19,6 +19,8 @@ CHECKPOINTS = DATA / "checkpoints"
 NAMES = sorted(path.name for path in CHECKPOINTS.iterdir() if path.is_dir())
 LONG_TOKENS = [(37 * n * n + 11 * n + 5) % 251 for n in range(100)]
 TOLERANCE = 2e-3
+ADAPTERS = DATA / "adapters"
+GRADIENT_LENGTHS = {"qwen3": 1100, "gemma3": 40}  # Three blocks of attention, and one.
 
 
 @functools.cache
@@ -81,6 +83,19 @@ def assert_close(actual, desired):
 def assert_is_checkpoint(model, name):
     tokens, recorded = expected(name)
     assert_close(logprobs(model, tokens), recorded)
+
+
+def gradient_tokens(name):
+    """Without id 0: PyTorch drops the gradient of an embedding's padding row."""
+    return np.random.default_rng(0).integers(1, 256, size=(2, GRADIENT_LENGTHS[name]))
+
+
+def probed(gradient):
+    """A matrix times a fixed vector from each side: short to store, and any wrong entry shows in it."""
+    if gradient.ndim == 1:
+        return gradient
+    left, right = (np.cos(np.arange(size, dtype=np.float32)) for size in gradient.shape)
+    return np.concatenate([left @ gradient, gradient @ right])
 
 
 def import_autoawq(module):

@@ -8,7 +8,7 @@ from typing import Any
 
 from jaxllm.checkpoint.eos import eos_ids, with_eos_ids_of
 from jaxllm.checkpoint.families import FAMILIES, Family, Settings
-from jaxllm.checkpoint.files import read_json
+from jaxllm.checkpoint.files import ADAPTER_CONFIG, read_json
 from jaxllm.checkpoint.frequencies import longest_sequence, make_rope, rope_parameters
 from jaxllm.inputs import check_count
 from jaxllm.model.config import Config, LayerConfig, Origin
@@ -66,6 +66,8 @@ def read_config(source: ConfigSource) -> Config:
     if not path.is_dir():
         return _to_config(read_json(path), path.parent.absolute())
     if not (path / "config.json").exists():
+        if (path / ADAPTER_CONFIG).exists():
+            raise ValueError(f"{path} is an adapter: name its base model, and give this as adapter=")
         raise FileNotFoundError(f"{path} has no config.json")
     return _to_config(with_eos_ids_of(path, read_json(path / "config.json")), path.absolute())
 

@@ -8,11 +8,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import safetensors.numpy
 from jaxtyping import Array
 
 from jaxllm.checkpoint.families import FAMILIES, Settings
-from jaxllm.checkpoint.files import INDEX, WEIGHTS, in_pieces, to_host, write_json
+from jaxllm.checkpoint.files import INDEX, WEIGHTS, in_pieces, to_host, write_json, write_tensors
 from jaxllm.checkpoint.modules import Slot, slots_by_path
 from jaxllm.checkpoint.words import awq_words
 from jaxllm.model.assembly import disassemble, unpack_linear
@@ -64,8 +63,7 @@ class Export:
         total = 0
         for number, piece in enumerate(in_pieces(self._tensors()), 1):
             file = f"model-{number:05}.safetensors"
-            safetensors.numpy.save_file(piece, folder / file, {"format": "pt"})
-            (folder / file).chmod(folder.stat().st_mode & 0o666)  # The library's file is its owner's alone.
+            write_tensors(folder / file, piece)
             files |= dict.fromkeys(piece, file)
             total += sum(tensor.nbytes for tensor in piece.values())
         if number == 1:
@@ -112,6 +110,8 @@ def _awq_tensors(codes: Codes, module: str) -> dict[str, np.ndarray]:
 
 def _obstacle(path: str, slot: Slot, linear: Linear) -> str | None:
     assert isinstance(slot.spec, LinearSpec)
+    if linear.lora:
+        raise ValueError("format='hf' holds no adapters: merge_lora(model) first, or use format='peft'")
     obstacles = {"has a bias that its family has not": linear.bias is not None and not slot.spec.bias}
     if isinstance(linear.weight, PackedWeight):
         obstacles |= {
@@ -126,11 +126,11 @@ def _obstacle(path: str, slot: Slot, linear: Linear) -> str | None:
 def _storage_dtype(model: Model, settings: Settings) -> np.dtype:
     """The checkpoint's own dtype if that loses nothing: a CPU holds 16-bit weights in float32."""
     name = settings.get("dtype") or settings.get("torch_dtype")
-    if name in FLOAT_DTYPES and model.dtype == jnp.float32:
+    if name in FLOAT_DTYPES and model.placement.param_dtype == jnp.float32:
         floats = [
             part.weight if isinstance(part, Linear) else part for _, part in disassemble(model).values()
         ]
         matrices = (to_host(matrix) for matrix in floats if isinstance(matrix, jax.Array))
         if all((matrix.astype(jnp.dtype(name)) == matrix).all() for matrix in matrices):
             return jnp.dtype(name)
-    return model.dtype
+    return model.placement.param_dtype

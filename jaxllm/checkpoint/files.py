@@ -11,11 +11,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import safetensors
+import safetensors.numpy
 
 INDEX = "model.safetensors.index.json"
 WEIGHTS = "model.safetensors"
 MANIFEST, ORBAX_FOLDER = "jaxllm.json", "orbax"
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = ADAPTER_FILES = "adapter_config.json", "adapter_model.safetensors"
 BLOCK_BYTES = 64 * 2**20  # Read at once.
 PIECE_BYTES = 2 * 2**30  # Written at once.
 CONFIG_FILES = ("config.json", "generation_config.json", "quantize_config.json", "quant_config.json")
@@ -129,6 +130,11 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
     path.write_text(json.dumps(content, indent=2, sort_keys=True) + "\n")
 
 
+def write_tensors(path: Path, tensors: dict[str, np.ndarray]) -> None:
+    safetensors.numpy.save_file(tensors, path, {"format": "pt"})
+    path.chmod(path.parent.stat().st_mode & 0o666)  # The library's file is its owner's alone.
+
+
 def in_pieces(named: Iterable[tuple[str, Any]]) -> Iterator[dict[str, Any]]:
     """Named trees of arrays, gathered into dictionaries of about PIECE_BYTES."""
     piece, size = {}, 0
@@ -156,7 +162,7 @@ def read_index(folder: Path) -> dict[str, str]:
 def open_tensors(folder: Path) -> dict[str, Tensor]:
     if (folder / INDEX).exists():
         index = read_index(folder)
-        files = {file: _open_file(folder / file) for file in sorted(set(index.values()))}
+        files = {file: open_file(folder / file) for file in sorted(set(index.values()))}
         return {name: files[file][name] for name, file in index.items() if name in files[file]}
     paths = [folder / WEIGHTS] if (folder / WEIGHTS).exists() else sorted(folder.glob("*.safetensors"))
     if not paths:
@@ -165,10 +171,10 @@ def open_tensors(folder: Path) -> dict[str, Tensor]:
         )
     if len(paths) > 1:
         raise ValueError(f"{folder} has {len(paths)} .safetensors files, but no {INDEX} to say which to read")
-    return _open_file(paths[0])
+    return open_file(paths[0])
 
 
-def _open_file(path: Path) -> dict[str, Tensor]:
+def open_file(path: Path) -> dict[str, Tensor]:
     if not path.is_file():
         raise ValueError(f"the checkpoint is incomplete: {path} is missing")
     try:

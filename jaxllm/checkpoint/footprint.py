@@ -46,7 +46,7 @@ def _part_bytes(spec: Spec, placement: Placement, rounding: Rounding | None) -> 
     shard = [size // placement.shards(axis) for size, axis in zip(spec.shape, spec.axes, strict=True)]
     bias = 4 * shard[0] if isinstance(spec, LinearSpec) and spec.bias else 0
     if rounding is None:
-        return math.prod(shard) * placement.dtype.itemsize + bias
+        return math.prod(shard) * placement.param_dtype.itemsize + bias
     assert isinstance(spec, LinearSpec)
     group = shard_group_size(rounding.group_for(spec.shape[1]), spec, placement)
     packed = jax.eval_shape(
@@ -79,9 +79,10 @@ def _smaller(
     config: Config, placement: Placement, stored: Rounding | None, rounding: Rounding | None
 ) -> Iterator[tuple[str, str, int]]:
     """Ways to take less memory, the mildest of each kind first: the kind, the option and the bytes."""
-    if placement.dtype == jnp.float32:
-        halved = dataclasses.replace(placement, dtype=jnp.dtype(jnp.bfloat16))
-        yield "dtype", "a 16-bit dtype", weight_bytes(config, halved, stored or rounding)
+    if placement.param_dtype == jnp.float32:
+        halved = dataclasses.replace(placement, param_dtype=jnp.dtype(jnp.bfloat16))
+        option = "dtype" if placement.dtype == jnp.float32 else "param_dtype"
+        yield "dtype", f"a 16-bit {option}", weight_bytes(config, halved, stored or rounding)
     for name in () if stored else reversed(BITS):
         yield "quantize", f"quantize={name!r}", weight_bytes(config, placement, choose_rounding(name, None))
     for shards in _WIDER_SPLITS:

@@ -8,6 +8,8 @@ from pathlib import Path
 
 from jaxllm.checkpoint.configuration import read_config
 from jaxllm.checkpoint.files import (
+    ADAPTER_CONFIG,
+    ADAPTER_FILES,
     CONFIG_FILES,
     INDEX,
     MANIFEST,
@@ -23,6 +25,20 @@ HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 def locate(source: str | os.PathLike, revision: str | None = None) -> Path:
     """The local folder of a checkpoint. From the hub, only its configuration and tokenizer are fetched."""
+    folder = _find(source, revision, (*CONFIG_FILES, *TOKENIZER_FILES, INDEX, MANIFEST, ADAPTER_CONFIG))
+    if not folder.exists():
+        raise ValueError(f"{source} has neither a config.json nor a tokenizer; GGUF files are not read")
+    return folder
+
+
+def locate_adapter(source: str | os.PathLike) -> Path:
+    folder = _find(source, None, ADAPTER_FILES)
+    if missing := [name for name in ADAPTER_FILES if not (folder / name).exists()]:
+        raise ValueError(f"the adapter {source} has no {missing[0]}; pickled (.bin) weights are not read")
+    return folder
+
+
+def _find(source: str | os.PathLike, revision: str | None, files: Iterable[str]) -> Path:
     if not isinstance(source, str | os.PathLike):
         raise ValueError(f"expected a hub id or a folder, not {type(source).__name__}")
     path = Path(source).expanduser()
@@ -34,11 +50,7 @@ def locate(source: str | os.PathLike, revision: str | None = None) -> Path:
         raise ValueError(f"{source} is a file; name the folder that holds config.json and the weights")
     if not isinstance(source, str) or not HUB_ID.fullmatch(source):
         raise FileNotFoundError(f"there is no folder {source}")
-
-    folder = _download(source, revision, (*CONFIG_FILES, *TOKENIZER_FILES, INDEX, MANIFEST))
-    if not folder.exists():
-        raise ValueError(f"{source} has neither a config.json nor a tokenizer; GGUF files are not read")
-    return folder
+    return _download(source, revision, files)
 
 
 def fetch_weights(source: str | os.PathLike, folder: Path) -> Path:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -15,14 +16,17 @@ from jaxllm.checkpoint.configuration import ConfigSource, read_config
 from jaxllm.checkpoint.files import MANIFEST, Tensor, open_tensors
 from jaxllm.checkpoint.footprint import check_fits
 from jaxllm.checkpoint.formats import read_format
-from jaxllm.checkpoint.hub import fetch_weights, locate
+from jaxllm.checkpoint.hub import fetch_weights, locate, locate_adapter
 from jaxllm.checkpoint.importing import import_model
+from jaxllm.checkpoint.peft import read_adapters
+from jaxllm.lora import with_adapters
 from jaxllm.model.assembly import retyped
+from jaxllm.model.config import Config
 from jaxllm.model.devices import device_memory
 from jaxllm.model.parameters import Model
-from jaxllm.model.placement import no_context_mesh, place
+from jaxllm.model.placement import Placement, no_context_mesh, place
 from jaxllm.model.random_weights import random_model
-from jaxllm.quantization.rounding import choose_rounding
+from jaxllm.quantization.rounding import Rounding, choose_rounding
 
 
 @no_context_mesh()
@@ -32,13 +36,14 @@ def init(
     *,
     mesh: Mesh | str | None = None,
     dtype: DTypeLike | None = None,
+    param_dtype: DTypeLike | None = None,
     quantize: str | None = None,
     group_size: int | None = None,
     kernels: str = "auto",
 ) -> Model:
     """Random weights. `config` is a shape's name, such as "qwen3-8b", a config.json, or its contents."""
     config = read_config(config)
-    placement = place(config, mesh, dtype, kernels)
+    placement = place(config, mesh, dtype, kernels, param_dtype)
     model = random_model(config, placement.automatic, key, choose_rounding(quantize, group_size))
     return retyped(model, placement)
 
@@ -50,32 +55,39 @@ def load(
     config: ConfigSource | None = None,
     mesh: Mesh | str | None = None,
     dtype: DTypeLike | None = None,
+    param_dtype: DTypeLike | None = None,
     quantize: str | None = None,
     group_size: int | None = None,
     revision: str | None = None,
+    adapter: str | os.PathLike | None = None,
     kernels: str = "auto",
 ) -> Model:
     """The model of a hub id or a folder, or of Hugging Face tensor names mapped to arrays, with `config`.
 
     `quantize` rounds a float checkpoint's projections as they arrive, so the float model is never held.
+    `adapter` is the hub id or folder of a LoRA adapter in PEFT's files.
     """
     rounding = choose_rounding(quantize, group_size)
     if isinstance(source, Mapping) != (config is not None):
         raise ValueError("config= goes with a mapping of tensors, and only with that")
+    folder: Any = None if isinstance(source, Mapping) else locate(source, revision)
+    config = read_config(folder if config is None else config)
+    placement = place(config, mesh, dtype, kernels, param_dtype)
+    # Before the weights, which can take minutes.
+    loras = {} if adapter is None else read_adapters(locate_adapter(adapter), config, placement.automatic)
     if isinstance(source, Mapping):
-        assert config is not None
-        config = read_config(config)
-        placement = place(config, mesh, dtype, kernels)
-        return retyped(import_model(config, _from_arrays(source), placement.automatic, rounding), placement)
-    folder = locate(source, revision)
-    config = read_config(folder)
-    placement = place(config, mesh, dtype, kernels)
-    check_fits(config, placement, rounding, device_memory(placement.mesh))
-    fetch_weights(source, folder)
+        model = import_model(config, _from_arrays(source), placement.automatic, rounding)
+    else:
+        check_fits(config, placement, rounding, device_memory(placement.mesh))
+        model = _from_files(fetch_weights(source, folder), config, placement.automatic, rounding)
+    return retyped(with_adapters(model, loras) if loras else model, placement)
+
+
+def _from_files(folder: Path, config: Config, placement: Placement, rounding: Rounding | None) -> Model:
     if (folder / MANIFEST).exists():
-        return retyped(native.read_model(folder, config, placement.automatic, rounding), placement)
+        return native.read_model(folder, config, placement, rounding)
     read_format(config.origin)  # Says more about a format that is refused than its tensors do.
-    return retyped(import_model(config, open_tensors(folder), placement.automatic, rounding), placement)
+    return import_model(config, open_tensors(folder), placement, rounding)
 
 
 def _from_arrays(arrays: Mapping[str, Any]) -> dict[str, Tensor]:

@@ -14,9 +14,10 @@ from jaxtyping import Array
 from jaxllm.checkpoint.files import MANIFEST, ORBAX_FOLDER, in_pieces, read_json
 from jaxllm.checkpoint.transfer import convert, fitting_sharding
 from jaxllm.checkpoint.words import Words, row_words
+from jaxllm.lora import adapters
 from jaxllm.model.assembly import assemble, disassemble, specs_by_path, unpack_linear
 from jaxllm.model.config import Config
-from jaxllm.model.parameters import Linear, LinearSpec, Model, Norm, NormSpec, Spec, TableSpec
+from jaxllm.model.parameters import Linear, LinearSpec, Lora, Model, Norm, NormSpec, Spec, TableSpec
 from jaxllm.model.placement import Placement
 from jaxllm.progress import progress
 from jaxllm.quantization.rounding import ALREADY_QUANTIZED, Rounding
@@ -43,7 +44,8 @@ def write_weights(model: Model, folder: Path) -> dict[str, Any]:
         for path, (_, part) in parts.items()
         if isinstance(part, Linear) and isinstance(part.weight, PackedWeight)
     }
-    return {"format_version": FORMAT_VERSION, "pieces": pieces, "quantized": quantized}
+    scales = {path: linear.lora.scale for path, (_, linear) in adapters(model).items() if linear.lora}
+    return {"format_version": FORMAT_VERSION, "pieces": pieces, "quantized": quantized, "lora_scales": scales}
 
 
 def _to_arrays(spec: Spec, part: Any, placement: Placement) -> Arrays:
@@ -55,6 +57,8 @@ def _to_arrays(spec: Spec, part: Any, placement: Placement) -> Arrays:
         arrays = _to_words(part, spec, placement) | {"order": part.order}
     else:
         arrays = {"weight": part.weight}
+    if isinstance(spec, LinearSpec) and part.lora:
+        arrays |= {"lora_a": part.lora.a, "lora_b": part.lora.b}
     return {name: array for name, array in (arrays | {"bias": part.bias}).items() if array is not None}
 
 
@@ -94,6 +98,11 @@ def read_model(folder: Path, config: Config, placement: Placement, rounding: Rou
             for path, arrays in read(checkpointer.restore, piece, targets).items():
                 rounds = rounding if path.startswith("layers.") else None
                 parts[path] = _from_arrays(arrays, specs[path], quantized.get(path), placement, rounds)
+                if "lora_a" in arrays:
+                    if path not in (scales := manifest.get("lora_scales", {})):
+                        raise ValueError(f"{folder / MANIFEST} is damaged")
+                    lora = Lora(arrays["lora_a"], arrays["lora_b"], scales[path])
+                    parts[path] = parts[path].replace(lora=lora)
     if missing := [path for path in specs if path not in parts]:
         raise ValueError(f"the checkpoint has no {missing[0]}")
     return assemble(config, placement, lambda path, _: parts[path])
@@ -106,13 +115,15 @@ def _targets(path: str, stored: dict[str, Any], spec: Spec | None, placement: Pl
     shape, axes = ((spec.size,), (None,)) if isinstance(spec, NormSpec) else (spec.shape, spec.axes)
     targets = {}
     for name, array in stored.items():
-        wanted = {"weight": shape, "order": shape[1:]}.get(name, shape[:1])
+        wanted = {"weight": shape, "order": shape[1:], "lora_a": (array.shape[0], *shape[1:])}.get(
+            name, shape[:1]
+        )
         if tuple(array.shape[: len(wanted)]) != wanted:
             raise ValueError(
                 f"{path}.{name} has shape {list(array.shape)}, but the configuration needs {list(shape)}"
             )
-        along = {"weight": axes, "words": axes, "order": axes[1:]}.get(name, axes[:1])
-        sharding = fitting_sharding(array.shape, placement, *along)
+        along = {"weight": axes, "words": axes, "order": axes[1:], "lora_a": (None, *axes[1:])}
+        sharding = fitting_sharding(array.shape, placement, *along.get(name, axes[:1]))
         targets[name] = jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
     return targets
 

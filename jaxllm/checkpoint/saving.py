@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import jax
@@ -14,13 +14,23 @@ from jaxllm.checkpoint import native
 from jaxllm.checkpoint.configuration import read_config
 from jaxllm.checkpoint.exporting import Export
 from jaxllm.checkpoint.families import Settings
-from jaxllm.checkpoint.files import CONFIG_FILES, INDEX, MANIFEST, ORBAX_FOLDER, TOKENIZER_FILES, write_json
+from jaxllm.checkpoint.files import (
+    ADAPTER_FILES,
+    CONFIG_FILES,
+    INDEX,
+    MANIFEST,
+    ORBAX_FOLDER,
+    TOKENIZER_FILES,
+    write_json,
+)
 from jaxllm.checkpoint.hub import locate
+from jaxllm.checkpoint.peft import write_adapters
+from jaxllm.lora import adapters
 from jaxllm.model.assembly import retyped
 from jaxllm.model.parameters import Model
 from jaxllm.model.placement import no_context_mesh
 
-FORMATS = ("orbax", "hf")
+FORMATS = ("orbax", "hf")  # Of a whole model.
 CHECKPOINT_FILES = (*CONFIG_FILES, *TOKENIZER_FILES, INDEX, MANIFEST, ORBAX_FOLDER, "model*.safetensors")
 # Of no use to jaxllm, but other tools take their sampling defaults from it.
 GENERATION_CONFIG = "generation_config.json"
@@ -35,41 +45,66 @@ def save(
     tokenizer: str | os.PathLike | None = None,
     overwrite: bool = False,
 ) -> None:
-    """Writes a folder that `load` reads; with format="hf", one that transformers reads too.
+    """Writes a folder that `load` reads; with format="hf", one that transformers reads too; with
+    format="peft", only the adapters, for PEFT or for `load`'s `adapter=`.
 
     The tokenizer is copied from the hub id or folder `tokenizer`, or else from where the model was loaded.
     """
-    if format not in FORMATS:
-        raise ValueError(f"format must be 'orbax' or 'hf', not {format!r}")
-    target = check_target(path, overwrite)
+    if format not in (*FORMATS, "peft"):
+        raise ValueError(f"format must be 'orbax', 'hf' or 'peft', not {format!r}")
+    own_files = ADAPTER_FILES if format == "peft" else CHECKPOINT_FILES
+    target = check_target(path, overwrite, own_files)
     model = retyped(model, model.placement.automatic)
-    settings = _settings(model)
-    export = Export(model, settings) if format == "hf" else None
-    companions = _companions(model, tokenizer)
+    write = _adapter_writer(model, tokenizer) if format == "peft" else _model_writer(model, format, tokenizer)
     partial = target.with_name(f"{target.name}.jaxllm-partial")
 
     def prepare() -> None:
         shutil.rmtree(partial, ignore_errors=True)  # Left by a save that was killed.
         partial.mkdir(parents=True)
-        write_json(partial / "config.json", export.settings if export else settings)
-        for name, source in companions.items():
-            (partial / name).parent.mkdir(exist_ok=True)
-            shutil.copyfile(source, partial / name)
 
     try:
         _on_first_host(prepare)
-        if export:
-            export.write_weights(partial)
-        else:
-            manifest = native.write_weights(model, partial)
-            _on_first_host(lambda: write_json(partial / MANIFEST, manifest))
+        write(partial)
     except BaseException:
         shutil.rmtree(partial, ignore_errors=True)
         raise
-    _on_first_host(lambda: _replace(target, partial, overwrite))
+    _on_first_host(lambda: _replace(target, partial, overwrite, own_files))
 
 
-def check_target(path: str | os.PathLike, overwrite: bool) -> Path:
+def _model_writer(model: Model, format: str, tokenizer: str | os.PathLike | None) -> Callable[[Path], None]:
+    """Checks all that it can, and gives the function that fills an empty folder."""
+    settings = _settings(model)
+    export = Export(model, settings) if format == "hf" else None
+    companions = _companions(model, tokenizer)
+
+    def describe(folder: Path) -> None:
+        write_json(folder / "config.json", export.settings if export else settings)
+        for name, source in companions.items():
+            (folder / name).parent.mkdir(exist_ok=True)
+            shutil.copyfile(source, folder / name)
+
+    def write(folder: Path) -> None:
+        _on_first_host(lambda: describe(folder))
+        if export:
+            export.write_weights(folder)
+        else:
+            manifest = native.write_weights(model, folder)
+            _on_first_host(lambda: write_json(folder / MANIFEST, manifest))
+
+    return write
+
+
+def _adapter_writer(model: Model, tokenizer: str | os.PathLike | None) -> Callable[[Path], None]:
+    if not adapters(model) or tokenizer is not None:
+        raise ValueError("format='peft' holds adapters and nothing else: it needs them, and no tokenizer")
+    whole = jax.sharding.NamedSharding(model.mesh, jax.sharding.PartitionSpec())
+    loras = jax.device_put({path: linear.lora for path, (_, linear) in adapters(model).items()}, whole)
+    return lambda folder: _on_first_host(lambda: write_adapters(loras, model.config, model.placement, folder))
+
+
+def check_target(
+    path: str | os.PathLike, overwrite: bool, own_files: Sequence[str] = CHECKPOINT_FILES
+) -> Path:
     """The folder to write. Even with `overwrite`, nothing but a checkpoint's own files is ever removed."""
     target = Path(path).expanduser().resolve()
     if target.is_file():
@@ -79,9 +114,11 @@ def check_target(path: str | os.PathLike, overwrite: bool) -> Path:
     entries = set(target.iterdir()) if target.exists() else set()
     if entries and not overwrite:
         raise FileExistsError(f"{path} already exists, and overwrite is not set")
-    own = {entry for pattern in CHECKPOINT_FILES for entry in target.glob(Path(pattern).parts[0])}
+    own = {entry for pattern in own_files for entry in target.glob(Path(pattern).parts[0])}
     if others := sorted(entry.name for entry in entries - own):
-        raise FileExistsError(f"{path} is not replaced, since {others[0]} in it is no part of a checkpoint")
+        raise FileExistsError(
+            f"{path} is not replaced, since {others[0]} in it is no part of a checkpoint in this format"
+        )
     return target
 
 
@@ -106,14 +143,14 @@ def _companions(model: Model, tokenizer: str | os.PathLike | None) -> dict[Path,
     if folder is None:
         return {}
     if not folder.exists():  # No reason to lose the weights.
-        warnings.warn(f"saving no tokenizer: {folder} is gone; name another with tokenizer=", stacklevel=3)
+        warnings.warn(f"saving no tokenizer: {folder} is gone; name another with tokenizer=", stacklevel=4)
     files = {file.relative_to(folder): file for pattern in TOKENIZER_FILES for file in folder.glob(pattern)}
     if tokenizer is not None and not files:
         raise ValueError(f"{tokenizer} has no tokenizer")
     return files | {Path(file.name): file for file in (home.glob(GENERATION_CONFIG) if home else ())}
 
 
-def _replace(target: Path, finished: Path, overwrite: bool) -> None:
+def _replace(target: Path, finished: Path, overwrite: bool, own_files: Sequence[str]) -> None:
     """The old checkpoint is removed only once the new one is on the disk and in its place."""
     for path in (*finished.rglob("*"), finished):
         descriptor = os.open(path, os.O_RDONLY)
@@ -122,7 +159,7 @@ def _replace(target: Path, finished: Path, overwrite: bool) -> None:
         finally:
             os.close(descriptor)
     try:
-        check_target(target, overwrite)  # Again, since writing can take minutes.
+        check_target(target, overwrite, own_files)  # Again, since writing can take minutes.
     except FileExistsError as error:
         raise FileExistsError(f"{error}; the new checkpoint is in {finished}") from None
     previous = target.with_name(f"{target.name}.jaxllm-previous")

@@ -58,7 +58,7 @@ def send_floats(
 ) -> Callable[[], Any]:
     """The table, or a Linear with no bias."""
     blocks = [upload(tensor.read_rows(*rows), placement, *spec.axes) for rows in tensor.blocks()]
-    if len(blocks) == 1 and blocks[0].dtype == placement.dtype and rounding is None:
+    if len(blocks) == 1 and blocks[0].dtype == placement.param_dtype and rounding is None:
         return lambda: blocks[0] if isinstance(spec, TableSpec) else Linear(blocks[0])
     return _compile_ahead(blocks, spec, placement, rounding)
 

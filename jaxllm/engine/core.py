@@ -25,6 +25,7 @@ from jaxllm.engine.runner import Runner
 from jaxllm.engine.scheduler import Counters
 from jaxllm.engine.speculation import Drafter, Speculator
 from jaxllm.engine.turns import Turns
+from jaxllm.model.assembly import for_inference
 from jaxllm.model.devices import device_memory, from_every_device
 from jaxllm.model.parameters import Model
 
@@ -50,6 +51,7 @@ class Engine:
         self, model: Model, options: EngineOptions, vocab: int, eos: tuple[int, ...], speculate: Speculate
     ) -> None:
         options.check_against(model)
+        model = for_inference(model)
         self._speculate = (
             checked_draft(speculate, model, vocab) if isinstance(speculate, Model) else speculate
         )
@@ -154,7 +156,7 @@ class Engine:
     def update(self, model: Model | None) -> None:
         """Finishes the requests under way, then changes the weights; None lets go of them and of the pool."""
         if model is not None:
-            self._check_like_the_first(model)
+            model = self._like_the_first(for_inference(model))
         with self._turns.take():
             if self._parts:
                 replicas, runner = self._parts
@@ -169,18 +171,22 @@ class Engine:
                     runner.borrow(model)
             self._model = model
 
-    def _check_like_the_first(self, model: Model) -> None:
+    def _like_the_first(self, model: Model) -> Model:
+        """A training step's results are sharded as XLA saw fit, so some arrays may have to move."""
         tree, arrays = self._signature
         if jax.tree.structure(model) != tree:
             raise ValueError(
-                "update() needs a model with the same configuration, mesh, dtype and quantisation"
+                "update() needs a model with the same configuration, mesh, dtype, quantisation and adapters"
             )
+        in_place = True
         for (path, new), old in zip(jax.tree.leaves_with_path(model), arrays, strict=True):
             name = f"model{jax.tree_util.keystr(path)}"
             if not isinstance(new, jax.Array) or (new.shape, new.dtype) != (old.shape, old.dtype):
                 raise ValueError(f"{name} must be a JAX array of {old.dtype}{list(old.shape)}, as before")
-            if not new.sharding.is_equivalent_to(old.sharding, new.ndim):
-                raise ValueError(f"{name} has the sharding {new.sharding}, but had {old.sharding}")
+            if new.is_deleted():
+                raise ValueError(f"{name} was donated or deleted; give update() the model that replaced it")
+            in_place &= new.sharding.is_equivalent_to(old.sharding, new.ndim)
+        return model if in_place else jax.device_put(model, tree.unflatten(old.sharding for old in arrays))
 
     def _started(self) -> tuple[Replicas, Runner]:
         while self._parts is None:

@@ -1,8 +1,9 @@
 """Putting weights on their shards, packed for the kernels, and taking them off again."""
 
+import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -14,6 +15,7 @@ from jaxllm.model.config import Config
 from jaxllm.model.parameters import (
     Linear,
     LinearSpec,
+    Lora,
     Model,
     Norm,
     Spec,
@@ -39,6 +41,25 @@ def disassemble(model: Model) -> dict[str, tuple[Spec, Any]]:
     return {path: (spec, part) for (path, spec), part in zip(specs.items(), parts, strict=True)}
 
 
+def replace_parts(model: Model, new: Mapping[str, Any]) -> Model:
+    parts = disassemble(model)
+    return assemble(model.config, model.placement, lambda path, _: new.get(path, parts[path][1]))
+
+
+def for_inference(model: Model) -> Model:
+    """With master weights rounded to the arithmetic's dtype once, and not at every step."""
+    if model.placement.param_dtype == model.dtype:
+        return model
+    rounded = {}
+    for path, (spec, part) in disassemble(model).items():
+        if isinstance(spec, TableSpec):
+            rounded[path] = part.astype(model.dtype)
+        elif isinstance(spec, LinearSpec) and not isinstance(part.weight, PackedWeight):
+            rounded[path] = part.replace(weight=part.weight.astype(model.dtype))
+    placement = dataclasses.replace(model.placement, param_dtype=model.dtype)
+    return replace_parts(model, rounded).replace(placement=placement)
+
+
 def retyped(model: Model, placement: Placement) -> Model:
     """The same buffers under a placement whose mesh differs at most in its axis types."""
     if placement == model.placement:
@@ -54,7 +75,7 @@ def specs_by_path(config: Config, placement: Placement) -> dict[str, Spec]:
 
 
 def place_table(table: ArrayLike, spec: TableSpec | LinearSpec, placement: Placement) -> Array:
-    return _place(table, placement.dtype, placement, *spec.axes)
+    return _place(table, placement.param_dtype, placement, *spec.axes)
 
 
 def place_norm(scale: ArrayLike, placement: Placement, bias: ArrayLike | None = None) -> Norm:
@@ -79,6 +100,17 @@ def place_linear(
         None if bias is None else _place(bias, jnp.float32, placement, outputs),
         None if order is None else _place(order, jnp.int32, placement, inputs),
         weight.group_size if isinstance(weight, Codes) else None,
+    )
+
+
+def place_lora(lora: Lora, spec: LinearSpec, placement: Placement) -> Lora:
+    layout = spec.lora_specs(placement, lora.scale)
+    return jax.tree.map(
+        lambda array, axes: jax.lax.with_sharding_constraint(
+            jnp.asarray(array, jnp.float32), jax.NamedSharding(placement.mesh, axes)
+        ),
+        lora,
+        layout,
     )
 
 

@@ -28,19 +28,19 @@ class Paged(struct.PyTreeNode):
 
 
 class WholeSequences(struct.PyTreeNode):
-    rows: int = struct.field(pytree_node=False)
-    length: int = struct.field(pytree_node=False)
+    lengths: Int32[Array, " rows"]
+    width: int = struct.field(pytree_node=False)  # Of a row with its padding.
 
     @property
     def positions(self) -> Int32[Array, " tokens"]:
-        return jnp.tile(jnp.arange(self.length, dtype=jnp.int32), self.rows)
+        return jnp.tile(jnp.arange(self.width, dtype=jnp.int32), len(self.lengths))
 
     @property
     def horizons(self) -> Int32[Array, " tokens"]:
-        return jnp.full(self.rows * self.length, self.length, jnp.int32)
+        return self.lengths.repeat(self.width)
 
     def attend(
         self, q: Array, k: Array, v: Array, preparation: Preparation, state: None, scoring: Scoring
     ) -> tuple[Array, None]:
-        by_row = [x.reshape(self.rows, self.length, *x.shape[1:]) for x in (*preparation.apply(q, k), v)]
+        by_row = [x.reshape(-1, self.width, *x.shape[1:]) for x in (*preparation.apply(q, k), v)]
         return causal_attention(by_row[0], by_row[1], by_row[2], scoring).reshape(q.shape), state

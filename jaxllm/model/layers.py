@@ -73,11 +73,12 @@ def project(
         products = tuple(
             matmul(_reorder(computed(x), linear), [linear.weight], **options)[0] for linear in linears
         )
-    elif all(linear.bias is None for linear in linears):
+    elif all(linear.bias is None and linear.lora is None for linear in linears):
         return matmul(x, _weights(linears), gate=gate, **options)
     else:
         products = matmul(x, _weights(linears), **options)
-    return apply_gate(tuple(map(_add_bias, products, linears)), gate)
+    adapted = (_add_adapter(y, x, linear) for y, linear in zip(products, linears, strict=True))
+    return apply_gate(tuple(map(_add_bias, adapted, linears)), gate)
 
 
 def project_and_reduce(
@@ -89,17 +90,17 @@ def project_and_reduce(
     upcoming: Sequence[Linear] = (),
 ) -> Float[Array, "tokens hidden"]:
     """`residual` plus the projection of an `x` whose columns are split along `axis`, summed over devices."""
-    split = axis in placement.split_axes
-    if split and linear.order is not None:
-        x = lax.all_gather(x, placement.model_axis, axis=1, tiled=True)
+    split, x = axis in placement.split_axes, x.astype(placement.dtype)
+    gathers = split and linear.order is not None
     (y,) = matmul(
-        _reorder(x.astype(placement.dtype), linear),
+        _reorder(lax.all_gather(x, placement.model_axis, axis=1, tiled=True) if gathers else x, linear),
         [linear.weight],
         backend=placement.kernels,
         residual=None if split else residual,
         out_dtype=residual_dtype(placement),
         upcoming=_weights(upcoming),
     )
+    y = _add_adapter(y, x, linear)
     if split:
         y = lax.psum(y, placement.model_axis)
         y = y if residual is None else residual + y
@@ -116,7 +117,7 @@ def project_into(
 ) -> Normed:
     """Adds the projection to the stream."""
     norm, upcoming = following
-    if axis in placement.split_axes or linear.bias is not None:
+    if axis in placement.split_axes or linear.bias is not None or linear.lora is not None:
         return before(
             project_and_reduce(x, linear, axis, placement, stream.x, upcoming), norm, stream.eps, placement
         )
@@ -146,6 +147,14 @@ def _reorder(x: Array, linear: Linear) -> Array:
         return x
     # Otherwise XLA folds the gather's transpose into the product, which a CPU then sums in bfloat16.
     return lax.optimization_barrier(x.at[:, linear.order].get(mode="promise_in_bounds"))
+
+
+def _add_adapter(y: Array, x: Array | Normed, linear: Linear) -> Array:
+    if linear.lora is None:
+        return y
+    (narrow,) = matmul(computed(x), [linear.lora.a], backend="xla")
+    (change,) = matmul(narrow, [linear.lora.b], backend="xla", out_dtype=jnp.float32)
+    return (y + change * linear.lora.scale).astype(y.dtype)
 
 
 def _add_bias(y: Array, linear: Linear) -> Array:

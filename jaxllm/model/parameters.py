@@ -12,16 +12,25 @@ from jaxtyping import Array, Float, Float32, Int32
 from jaxllm.model.config import Config, LayerConfig
 from jaxllm.model.placement import Axis, Placement
 from pallas_kernels.backend import Backend
-from pallas_kernels.matmul import Weight
+from pallas_kernels.matmul import PackedWeight, Weight
+
+
+class Lora(struct.PyTreeNode):
+    """A low-rank adapter: `scale * x @ a.T @ b.T`."""
+
+    a: Float32[Array, "rank inputs"]
+    b: Float32[Array, "outputs rank"]
+    scale: float = struct.field(pytree_node=False)
 
 
 class Linear(struct.PyTreeNode):
-    """`x[:, order] @ weight.T + bias`. `group_size` is a quantised weight's, before any sharding."""
+    """`x[:, order] @ weight.T + lora(x) + bias`. `group_size` is a quantised weight's, before sharding."""
 
     weight: Weight
     bias: Float32[Array, " outputs"] | None = None
     order: Int32[Array, " inputs"] | None = None
     group_size: int | None = struct.field(pytree_node=False, default=None)
+    lora: Lora | None = None
 
 
 class Norm(struct.PyTreeNode):
@@ -71,9 +80,14 @@ class Model(struct.PyTreeNode):
         return self.placement.kernels
 
     def __repr__(self) -> str:
+        nodes = jax.tree.leaves(self, is_leaf=lambda node: isinstance(node, Lora | PackedWeight))
+        notes = {f"int{node.bits}" for node in nodes if isinstance(node, PackedWeight)}
+        notes |= {"LoRA" for node in nodes if isinstance(node, Lora)}
+        size = sum(getattr(array, "nbytes", 0) for array in jax.tree.leaves(self))
         return (
             f"Model({self.config.family}, {len(self.layers)} layers of {self.config.hidden_size}, "
-            f"{self.dtype}, kernels={self.kernels!r}, mesh={dict(self.mesh.shape)})"
+            f"{', '.join([self.dtype.name, *sorted(notes, key=str.lower)])}, {size / 1e6:,.0f} MB, "
+            f"kernels={self.kernels!r}, mesh={dict(self.mesh.shape)})"
         )
 
 
@@ -88,6 +102,11 @@ class LinearSpec:
     shape: tuple[int, int]  # Outputs, inputs.
     axes: tuple[Axis | None, Axis | None]
     bias: bool = False
+
+    def lora_specs(self, placement: Placement, scale: float) -> Lora:
+        """The rank is never split, so an adapter needs no all-reduce but its projection's own."""
+        specs: Any = placement.spec(None, self.axes[1]), placement.spec(self.axes[0], None)
+        return Lora(specs[0], specs[1], scale)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -148,6 +167,7 @@ def partition_specs(model: Model) -> Model:
                 weight=jax.tree.map(lambda _: spec_of(outputs, inputs), part.weight),
                 bias=jax.tree.map(lambda _: spec_of(outputs), part.bias),
                 order=jax.tree.map(lambda _: spec_of(inputs), part.order),
+                lora=part.lora and spec.lora_specs(model.placement, part.lora.scale),
             )
         return jax.tree.map(lambda _: spec_of(*spec.axes) if isinstance(spec, TableSpec) else spec_of(), part)
 

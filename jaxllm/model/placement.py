@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, get_args
 
 import jax
@@ -38,7 +38,8 @@ def make_mesh(data: int = 1, model: int = 1) -> Mesh:
 @dataclasses.dataclass(frozen=True)
 class Placement:
     mesh: Mesh
-    dtype: np.dtype
+    dtype: np.dtype  # Of the arithmetic.
+    param_dtype: np.dtype  # Of the float matrices.
     kernels: Backend
     split_axes: frozenset[Axis]
 
@@ -127,18 +128,27 @@ def no_context_mesh() -> Iterator[None]:
 
 
 def place(
-    config: Config, mesh: Mesh | str | None = None, dtype: DTypeLike | None = None, kernels: str = "auto"
+    config: Config,
+    mesh: Mesh | str | None = None,
+    dtype: DTypeLike | None = None,
+    kernels: str = "auto",
+    param_dtype: DTypeLike | None = None,
 ) -> Placement:
     """Checks the user's choices and fills in the defaults."""
     mesh = _resolve_mesh(mesh, config)
     device = mesh.devices.flat[0]
-    name = _default_dtype(device) if dtype is None else dtype if isinstance(dtype, str) else jnp.dtype(dtype)
-    if str(name) not in FLOAT_DTYPES:
-        raise ValueError(f"dtype must be one of {', '.join(FLOAT_DTYPES)}, not {str(name)!r}")
-    arithmetic = jnp.dtype(name)
-    backend = choose_backend(device, arithmetic, kernels)
-    whole = Placement(mesh, arithmetic, backend, frozenset())
+    arithmetic = _one_of("dtype", _default_dtype(device) if dtype is None else dtype, FLOAT_DTYPES)
+    stored = arithmetic if param_dtype is None else param_dtype
+    stored = _one_of("param_dtype", stored, sorted({arithmetic.name, "float32"}))
+    whole = Placement(mesh, arithmetic, stored, choose_backend(device, arithmetic, kernels), frozenset())
     return dataclasses.replace(whole, split_axes=_split_axes(config, mesh.size // whole.replicas))
+
+
+def _one_of(option: str, dtype: DTypeLike, allowed: Sequence[str]) -> np.dtype:
+    name = dtype if isinstance(dtype, str) else jnp.dtype(dtype).name
+    if name not in allowed:
+        raise ValueError(f"{option} must be one of {', '.join(allowed)}, not {name!r}")
+    return jnp.dtype(name)
 
 
 def _resolve_mesh(mesh: Mesh | str | None, config: Config) -> Mesh:

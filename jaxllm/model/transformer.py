@@ -12,6 +12,7 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Float32, Int32
 
 from jaxllm.model.config import Config, LayerConfig
+from jaxllm.model.hooks import AfterBlock
 from jaxllm.model.layers import (
     Entrance,
     before,
@@ -57,21 +58,25 @@ def on_shards(function: Callable, model: Model, in_specs: tuple, out_specs: Any)
 
 
 def transform(
-    model: Model, tokens: Int32[Array, " tokens"], context: Context, states: Sequence[Any]
+    model: Model,
+    tokens: Int32[Array, " tokens"],
+    context: Context,
+    states: Sequence[Any],
+    after_block: AfterBlock | None = None,
+    remat: bool = False,
 ) -> tuple[Float[Array, "tokens hidden"], tuple[Any, ...]]:
     """The residual stream after the last block, and each layer's new state."""
     layers, config, placement = model.layers, model.config, model.placement
     stream = before(
         enter(model, tokens, context.positions), layers[0].attention_norm, config.norm_eps, placement
     )
-    new_states = []
-    # The first layer follows the last, so that all are traced alike.
-    for layer, following, spec, state in zip(
-        layers, layers[1:] + layers[:1], config.layers, states, strict=True
-    ):
-        stream, state = _block(
-            stream, layer, attention_entrance(following), state, context, spec, config, placement
-        )
+    block, new_states = _rematerialized_block if remat else _block, []
+    for index, (layer, spec, state) in enumerate(zip(layers, config.layers, states, strict=True)):
+        # The first layer follows the last, so that all are traced alike.
+        following = attention_entrance(layers[(index + 1) % len(layers)])
+        stream, state = block(stream, layer, following, state, context, spec, config, placement)
+        if after_block:
+            stream = before(after_block(index, stream.x), following.norm, config.norm_eps, placement)
         new_states.append(state)
     return stream.x, tuple(new_states)
 
@@ -131,6 +136,9 @@ def _block(
 ) -> tuple[Normed, Any]:
     stream, state = add_attention(stream, layer, state, context, spec, config, placement)
     return add_mlp(stream, layer, following, spec, config, placement), state
+
+
+_rematerialized_block = jax.jit(jax.checkpoint(_block, static_argnums=(5, 6, 7)), static_argnums=(5, 6, 7))
 
 
 def attention_entrance(layer: Layer) -> Entrance:

@@ -10,7 +10,8 @@ import jax
 import numpy as np
 from jaxtyping import Int32
 
-from jaxllm.model.assembly import assemble, disassemble, place_linear, retyped
+from jaxllm.lora import adapters
+from jaxllm.model.assembly import disassemble, place_linear, replace_parts, retyped
 from jaxllm.model.config import Config
 from jaxllm.model.parameters import Linear, LinearSpec, Model
 from jaxllm.model.placement import Placement, no_context_mesh
@@ -55,19 +56,20 @@ def quantize(
     if not floats or (calibration is not None and floats != chosen):
         raise ValueError(ALREADY_QUANTIZED)
     if calibration is not None:
+        if adapters(model):
+            raise ValueError("calibration rescales what adapters read; merge_lora(model) first")
         return retyped(
             calibrate(model, _rows(calibration, tokenizer, model.config), rounding, head), placement
         )
     rounded = {
         path: _round(*parts[path], model.placement, rounding) for path in progress(floats, "Quantising")
     }
-    model = assemble(model.config, model.placement, lambda path, _: rounded.get(path, parts[path][1]))
-    return retyped(model, placement)
+    return retyped(replace_parts(model, rounded), placement)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 2, 3))
 def _round(spec: LinearSpec, linear: Any, placement: Placement, rounding: Rounding) -> Linear:
-    return place_linear(rounding(linear.weight), spec, placement, linear.bias)
+    return place_linear(rounding(linear.weight), spec, placement, linear.bias).replace(lora=linear.lora)
 
 
 def _rows(

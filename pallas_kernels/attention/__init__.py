@@ -5,9 +5,9 @@ from jaxtyping import Array, Float
 
 from pallas_kernels.attention import reference
 from pallas_kernels.attention.batch import FEW_TOKENS, RaggedBatch, locate_rows
+from pallas_kernels.attention.causal import causal_attention
 from pallas_kernels.attention.pages import KVPages, empty_pages, write
 from pallas_kernels.attention.preparation import Preparation
-from pallas_kernels.attention.reference import causal_attention
 from pallas_kernels.attention.scores import Scoring
 from pallas_kernels.backend import GPU_BACKENDS, Backend
 from pallas_kernels.padding import pad_to

@@ -17,7 +17,7 @@ QUERIES_AT_ONCE = 256
 MASKED = -1e30  # Finite, so that a row with no visible key yet subtracts no infinity from itself.
 
 
-def _contract(subscripts: str, a: Array, b: Array) -> Array:
+def contract(subscripts: str, a: Array, b: Array) -> Array:
     return jnp.einsum(subscripts, a, b, precision=precision_for(a.dtype), preferred_element_type=jnp.float32)
 
 
@@ -55,10 +55,10 @@ def paged_attention(
             # A weight of zero does not hide a NaN left in an unused slot.
             values = jnp.where((positions < end)[:, None], values, 0)
             visible = scoring.sees((tile.position + offsets)[:, None, None], positions)
-            logits = jnp.where(visible, scoring.logits(_contract("qhgd,hkd->hqgk", queries, keys)), MASKED)
+            logits = jnp.where(visible, scoring.logits(contract("qhgd,hkd->hqgk", queries, keys)), MASKED)
             new_peak = jnp.maximum(peak, logits.max(-1, keepdims=True))
             weights, decay = jnp.exp(logits - new_peak), jnp.exp(peak - new_peak)
-            out = out * decay + _contract("hqgk,hkd->hqgd", weights.astype(q.dtype), values)
+            out = out * decay + contract("hqgk,hkd->hqgd", weights.astype(q.dtype), values)
             return out, new_peak, total * decay + weights.sum(-1, keepdims=True)
 
         shape = (kv_heads, tile_size, heads // kv_heads)
@@ -78,17 +78,3 @@ def paged_attention(
     tiles = plan_tiles(batch, round_up(count, at_once), tile_size)
     # Written over a copy of q: buffers of zeros, XLA would make for all the layers before running the first.
     return lax.scan(attend_tiles, q, jax.tree.map(lambda field: field.reshape(-1, at_once), tiles))[0]
-
-
-def causal_attention(
-    q: Float[Array, "batch length heads dim"],
-    keys: Float[Array, "batch length kv_heads dim"],
-    values: Float[Array, "batch length kv_heads dim"],
-    scoring: Scoring,
-) -> Float[Array, "batch length heads dim"]:
-    """The same attention over whole sequences with no cache. Differentiable."""
-    positions = jnp.arange(q.shape[1])
-    grouped = q.reshape(*keys.shape[:3], -1, q.shape[-1])
-    logits = scoring.logits(_contract("bqhgd,bkhd->bhgqk", grouped, keys))
-    weights = jax.nn.softmax(jnp.where(scoring.sees(positions[:, None], positions), logits, MASKED))
-    return _contract("bhgqk,bkhd->bqhgd", weights.astype(q.dtype), values).astype(q.dtype).reshape(q.shape)

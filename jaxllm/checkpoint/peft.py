@@ -1,0 +1,128 @@
+"""PEFT's files for a LoRA adapter, read and written."""
+
+import collections
+import math
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxllm.checkpoint.families import FAMILIES
+from jaxllm.checkpoint.files import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    Tensors,
+    open_file,
+    read_json,
+    write_json,
+    write_tensors,
+)
+from jaxllm.checkpoint.modules import Slot, slots_by_path
+from jaxllm.checkpoint.naming import usual_name
+from jaxllm.checkpoint.transfer import upload
+from jaxllm.inputs import check_count
+from jaxllm.model.config import Config
+from jaxllm.model.parameters import LinearSpec, Lora
+from jaxllm.model.placement import Placement
+
+PREFIX = "base_model.model."
+
+# Settings that are implemented, or that matter only to training or to which tensors the file has.
+# Any other must be off: each of PEFT's many variants changes the result.
+UNDERSTOOD = {
+    *("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "peft_type", "init_lora_weights"),
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "fan_in_fan_out"),
+    *("task_type", "auto_mapping", "peft_version", "base_model_name_or_path", "revision", "inference_mode"),
+    *("lora_dropout", "megatron_core", "qalora_group_size", "eva_config", "ensure_weight_tying"),
+}
+PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # The others change the base weights too.
+_PATTERNED = ("r", "rank_pattern"), ("lora_alpha", "alpha_pattern")
+
+
+def read_adapters(folder: Path, config: Config, placement: Placement) -> dict[str, Lora]:
+    """Each projection's adapter, by its path. Those of one fused module each get a copy of its A."""
+    settings = _checked(read_json(folder / ADAPTER_CONFIG))
+    stored = open_file(folder / ADAPTER_WEIGHTS)
+    tensors = Tensors({usual_name(name.removeprefix(PREFIX)): tensor for name, tensor in stored.items()})
+    found = {}
+    for path, slot in slots_by_path(config, placement).items():
+        spec, module = slot.spec, slot.module
+        if isinstance(spec, LinearSpec) and path != "head" and f"{module}.lora_A.weight" in tensors:
+            rank, alpha = (_setting_for(module, settings, *names) for names in _PATTERNED)
+            a = tensors.take(f"{module}.lora_A.weight", rank, spec.shape[1]).read().astype(np.float32)
+            b = tensors.take(f"{module}.lora_B.weight", slot.outputs, rank).read().astype(np.float32)
+            found[path] = Lora(
+                upload(a, placement, None, spec.axes[1]),
+                upload(b if slot.rows is None else b[slot.rows], placement, spec.axes[0], None),
+                alpha / (math.sqrt(rank) if settings.get("use_rslora") else rank),
+            )
+    if tensors.untaken or not found:
+        raise ValueError(
+            f"the adapter has {min(tensors.untaken, default='no tensors')}, but only LoRA on the "
+            f"projections of this {config.family} model's {len(config.layers)} layers is supported"
+        )
+    return found
+
+
+def _checked(settings: dict[str, Any]) -> dict[str, Any]:
+    refused = [key for key, value in settings.items() if key not in UNDERSTOOD and value and value != "none"]
+    refused += ["peft_type"] * (settings.get("peft_type") != "LORA")
+    refused += ["init_lora_weights"] * (settings.get("init_lora_weights", True) not in PLAIN_STARTS)
+    if refused:
+        raise ValueError(f"the adapter has {refused[0]}={settings.get(refused[0])!r}, which is not supported")
+    check_count("r in the adapter's configuration", settings.get("r"))  # type: ignore[arg-type]
+    if not isinstance(settings.get("lora_alpha"), int | float):
+        raise ValueError("lora_alpha in the adapter's configuration must be a number")
+    return settings
+
+
+def _setting_for(module: str, settings: dict[str, Any], name: str, patterns: str) -> Any:
+    """That of the first pattern to match the end of the module's name, or else the general one."""
+    for pattern, value in (settings.get(patterns) or {}).items():
+        try:
+            if re.fullmatch(rf"(.*\.)?({pattern})", module):
+                return value
+        except re.error as error:
+            raise ValueError(f"{pattern!r} in the adapter's {patterns} is no regular expression") from error
+    return settings[name]
+
+
+def write_adapters(loras: Mapping[str, Lora], config: Config, placement: Placement, folder: Path) -> None:
+    """`loras` must be whole on this host."""
+    slots = slots_by_path(config, placement)
+    members: dict[str, list[tuple[Slot, Lora]]] = {}
+    for path, lora in loras.items():
+        members.setdefault(slots[path].module, []).append((slots[path], jax.tree.map(np.asarray, lora)))
+    modules = {module: _fused(parts) for module, parts in members.items()}
+    sizes = {module: (len(lora.a), lora.scale * len(lora.a)) for module, lora in modules.items()}
+    ((usual, _),) = collections.Counter(sizes.values()).most_common(1)
+    settings: dict[str, Any] = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "target_modules": sorted(modules),
+        "fan_in_fan_out": FAMILIES[config.family].transposed,
+    }
+    for index, (name, patterns) in enumerate(_PATTERNED):
+        settings[name] = usual[index]
+        settings[patterns] = {re.escape(module): own[index] for module, own in sizes.items() if own != usual}
+    tensors: dict[str, Any] = {}
+    for module, lora in modules.items():
+        tensors |= {f"{PREFIX}{module}.lora_A.weight": lora.a, f"{PREFIX}{module}.lora_B.weight": lora.b}
+    write_json(folder / ADAPTER_CONFIG, settings)
+    write_tensors(folder / ADAPTER_WEIGHTS, tensors)
+
+
+def _fused(members: list[tuple[Slot, Any]]) -> Any:
+    """One adapter for a module that may hold several projections. Their ranks add, unless they share an A."""
+    slots, loras = zip(*members, strict=True)
+    shared = all(np.array_equal(lora.a, loras[0].a) for lora in loras)
+    a = loras[0].a if shared else np.concatenate([lora.a for lora in loras])
+    b, first = np.zeros((slots[0].outputs, len(a)), np.float32), 0
+    for slot, lora in members:
+        rows = slice(None) if slot.rows is None else slot.rows
+        b[rows, first : first + len(lora.a)] = lora.b * (lora.scale / loras[0].scale)
+        first += 0 if shared else len(lora.a)
+    return Lora(a, b, loras[0].scale)  # type: ignore[arg-type]

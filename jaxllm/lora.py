@@ -1,0 +1,137 @@
+"""Low-rank adapters on a float or quantised model, and the part of a model that is trained."""
+
+import functools
+import math
+import numbers
+import zlib
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+from jaxtyping import Array, Key
+
+from jaxllm.inputs import check_count, check_key
+from jaxllm.model.assembly import (
+    disassemble,
+    place_linear,
+    place_lora,
+    replace_parts,
+    specs_by_path,
+    unpack_linear,
+)
+from jaxllm.model.parameters import Linear, LinearSpec, Lora, Model
+from jaxllm.model.placement import Placement, with_auto_axes
+from pallas_kernels.matmul import PackedWeight
+
+PROJECTIONS = ("q", "k", "v", "o", "gate", "up", "down")
+
+
+def add_lora(
+    model: Model,
+    key: Key[Array, ""],
+    rank: int = 16,
+    *,
+    alpha: float | None = None,
+    targets: Collection[str] = PROJECTIONS,
+) -> Model:
+    """The same function and weights, with a float32 adapter beside each layer's projections in `targets`.
+
+    An adapter's product is multiplied by `alpha / rank`, which is 1 by default.
+    """
+    check_key(key)
+    check_count("rank", rank, model.config.hidden_size)
+    if alpha is not None and not (isinstance(alpha, numbers.Real) and 0 < float(alpha) < math.inf):
+        raise ValueError(f"alpha must be a positive number, not {alpha!r}")
+    targets = [targets] if isinstance(targets, str) else targets
+    specs = specs_by_path(model.config, model.placement)
+    chosen = {path: spec for path, spec in specs.items() if path.split(".")[-1] in targets}
+    if not chosen or not set(targets) <= set(PROJECTIONS):
+        own = [name for name in PROJECTIONS if getattr(model.layers[0], name)]
+        raise ValueError(f"targets must be some of {', '.join(own)}, not {targets!r}")
+    scale = 1.0 if alpha is None else float(alpha / rank)
+    loras = {
+        path: _new_adapter(key, zlib.crc32(path.encode()) >> 1, spec, int(rank), scale, model.placement)
+        for path, spec in chosen.items()
+    }
+    return with_adapters(model, loras)
+
+
+def with_adapters(model: Model, loras: Mapping[str, Lora]) -> Model:
+    if adapters(model):
+        raise ValueError("the model already has adapters; merge_lora(model) first")
+    parts = disassemble(model)
+    return replace_parts(model, {path: parts[path][1].replace(lora=lora) for path, lora in loras.items()})
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5))
+def _new_adapter(
+    key: Key[Array, ""], salt: int, spec: LinearSpec, rank: int, scale: float, placement: Placement
+) -> Lora:
+    def make(key: Array) -> Lora:
+        outputs, inputs = spec.shape
+        bound = inputs**-0.5  # As PEFT starts, so that its learning rates carry over.
+        a = jax.random.uniform(jax.random.fold_in(key, salt), (rank, inputs), jnp.float32, -bound, bound)
+        return place_lora(Lora(a, jnp.zeros((outputs, rank)), scale), spec, placement.automatic)
+
+    return with_auto_axes(make, placement.mesh, spec.lora_specs(placement, scale))(key)
+
+
+def merge_lora(model: Model) -> Model:
+    """The same function with no adapters. A quantised projection that had one comes out in floats."""
+    merged = {path: _merge(*pair, model.placement) for path, pair in adapters(model).items()}
+    return replace_parts(model, merged)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 2))
+def _merge(spec: LinearSpec, linear: Linear, placement: Placement) -> Linear:
+    def merge(linear: Linear) -> Array:
+        weight: Any = linear.weight
+        if isinstance(weight, PackedWeight):
+            weight = unpack_linear(linear, spec, placement.automatic).dequantize(jnp.float32)
+        if linear.order is not None:
+            weight = weight[:, jnp.argsort(linear.order)]
+        assert linear.lora
+        change = jnp.matmul(linear.lora.b, linear.lora.a, precision="highest") * linear.lora.scale
+        return place_linear(weight + change, spec, placement.automatic).weight  # type: ignore[return-value]
+
+    layout: PartitionSpec = placement.spec(*spec.axes)
+    return Linear(with_auto_axes(merge, placement.mesh, layout)(linear), linear.bias)
+
+
+def adapters(model: Model) -> dict[str, tuple[LinearSpec, Linear]]:
+    """The projections that have an adapter, by their paths."""
+    return {
+        path: (spec, part)
+        for path, (spec, part) in disassemble(model).items()
+        if isinstance(spec, LinearSpec) and part.lora
+    }
+
+
+def split(model: Model) -> tuple[Model, Model]:
+    """The trainable arrays and the frozen ones: two models, each with None in the other's places.
+
+    If the model has adapters, only they are trainable. Otherwise every float that is not quantised is.
+    """
+    adapted = bool(adapters(model))
+
+    def side(trainable: bool) -> Model:
+        def keep(node: Any) -> Any:
+            is_float = not isinstance(node, Lora | PackedWeight) and jnp.issubdtype(node.dtype, jnp.floating)
+            trains = isinstance(node, Lora) if adapted else is_float
+            return node if trains == trainable else None
+
+        return jax.tree.map(keep, model, is_leaf=lambda node: isinstance(node, Lora | PackedWeight))
+
+    return side(True), side(False)
+
+
+def combine(trainable: Model, frozen: Model) -> Model:
+    """The inverse of `split`."""
+    return jax.tree.map(
+        lambda ours, theirs: theirs if ours is None else ours,
+        trainable,
+        frozen,
+        is_leaf=lambda node: node is None or isinstance(node, Lora | PackedWeight),
+    )

@@ -1,0 +1,64 @@
+"""A caller's function that reads or steers the residual stream after each block."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int32
+
+Stream = Float[Array, "batch length hidden"]
+Positions = Int32[Array, "batch length"]  # -1 where a row has no token.
+HookFunction = Callable[[Any, int, Stream, Positions], tuple[Stream, Any]]
+AfterBlock = Callable[[int, Float[Array, "tokens hidden"]], Float[Array, "tokens hidden"]]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class Hook:
+    """Calls replace `state`. As a pytree, it is copied at the door of every `jit`, `shard_map` and loop."""
+
+    state: Any
+    function: HookFunction = dataclasses.field(metadata={"static": True})
+    row_axis: tuple[str, ...] | None = dataclasses.field(metadata={"static": True})
+
+    @staticmethod
+    def of(function: HookFunction | None, state: Any, row_axis: tuple[str, ...] | None) -> "Hook | None":
+        if function is None and state is None:
+            return None
+        if not callable(function):
+            raise ValueError(f"hook must be a function of (state, layer, x, positions), not {function!r}")
+        return Hook(state, function, row_axis)
+
+    def at(self, positions: Positions) -> AfterBlock:
+        """For a flat run that starts with this replica's rows. The function sees those of all replicas."""
+        all_positions = self._of_all_replicas(positions)
+        real = positions[..., None] >= 0
+
+        def after_block(layer: int, x: Array) -> Array:
+            rows = x[: positions.size].reshape(*positions.shape, -1)
+            whole = self._of_all_replicas(jnp.where(real, rows, 0))  # Padding holds anything, even NaN.
+            result = self.function(self.state, layer, whole, all_positions)
+            if not (isinstance(result, tuple | list) and len(result) == 2):
+                raise ValueError(f"hook must return (x, state), not {type(result).__name__}")
+            steered, self.state = result
+            if (shape := getattr(steered, "shape", None)) != whole.shape:
+                raise ValueError(f"hook was given an x of shape {whole.shape}, but returned {shape}")
+            if self.row_axis:
+                steered = jnp.reshape(steered, (-1, *rows.shape))[lax.axis_index(self.row_axis)]
+            steered = jnp.where(real, steered.astype(x.dtype), rows)
+            return lax.dynamic_update_slice(x, steered.reshape(positions.size, -1), (0, 0))
+
+        return after_block
+
+    def _of_all_replicas(self, rows: Array) -> Array:
+        return lax.all_gather(rows, self.row_axis, tiled=True) if self.row_axis else rows
+
+
+def with_state(result: Any, hook: Hook | None) -> Any:
+    """A function's result, and after it the hook's last state if there is a hook."""
+    if hook is None:
+        return result
+    return (*result, hook.state) if type(result) is tuple else (result, hook.state)

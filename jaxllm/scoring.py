@@ -1,0 +1,109 @@
+"""`forward` and `score`: whole sequences with no cache, differentiable at any length."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import PartitionSpec
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float, Float32, Int32
+
+from jaxllm.inputs import check_count, padded_prompts
+from jaxllm.model.contexts import WholeSequences
+from jaxllm.model.hooks import Hook, HookFunction, with_state
+from jaxllm.model.parameters import Model
+from jaxllm.model.transformer import on_shards, transform, unembed
+
+LOGITS_AT_ONCE = 2**26  # Each slice reads the head, and adds to its gradient, once more.
+
+
+def forward(
+    model: Model,
+    tokens: ArrayLike,
+    *,
+    remat: bool = True,
+    hook: HookFunction | None = None,
+    hook_state: Any = None,
+) -> Any:
+    """The float32 logits [batch, length, vocab] after every token; with `hook`, they and its last state.
+
+    With `remat`, a gradient keeps only each block's input, and computes the block again.
+    """
+    return _checked(model, tokens, None, False, remat, hook, hook_state)
+
+
+def score(
+    model: Model,
+    tokens: ArrayLike,
+    lengths: ArrayLike | None = None,
+    *,
+    remat: bool = True,
+    hook: HookFunction | None = None,
+    hook_state: Any = None,
+) -> Any:
+    """The float32 logprob [batch, length - 1] of every token but the first, and 0 on padding.
+
+    Only a slice of the logits exists at a time, under a gradient too. The options are `forward`'s.
+    """
+    return _checked(model, tokens, lengths, True, remat, hook, hook_state)
+
+
+def _checked(
+    model: Model,
+    tokens: ArrayLike,
+    lengths: ArrayLike | None,
+    scores: bool,
+    remat: bool,
+    hook: HookFunction | None,
+    hook_state: Any,
+) -> Any:
+    ids, counts = padded_prompts(tokens, lengths, model.config.vocab_size, None, shortest=0)
+    check_count("the length of tokens", ids.shape[1], model.config.max_len)
+    tap = Hook.of(hook, hook_state, model.placement.row_axis(len(ids)))
+    return with_state(*_run(model, ids, counts, tap, scores, bool(remat)))
+
+
+@functools.partial(jax.jit, static_argnums=(4, 5))
+def _run(
+    model: Model,
+    tokens: Int32[Array, "batch length"],
+    lengths: Int32[Array, " batch"],
+    hook: Hook | None,
+    scores: bool,
+    remat: bool,
+) -> tuple[Array, Hook | None]:
+    def run(model: Model, tokens: Array, lengths: Array, hook: Hook | None) -> tuple[Array, Hook | None]:
+        batch, length = tokens.shape
+        real = jnp.arange(length) < lengths[:, None]
+        tokens = jnp.where(real, tokens, 0)
+        after_block = hook.at(jnp.where(real, jnp.arange(length), -1)) if hook else None
+        context, states = WholeSequences(lengths, length), [None] * len(model.layers)
+        hidden, _ = transform(model, tokens.reshape(-1), context, states, after_block, remat)
+        if not scores:
+            return unembed(model, hidden).reshape(batch, length, -1), hook
+        logprobs = _logprobs(model, hidden, jnp.roll(tokens, -1, 1).reshape(-1)).reshape(batch, length)
+        fits = (lengths >= 0) & (lengths <= length)
+        return jnp.where(fits[:, None], jnp.where(real[:, 1:], logprobs[:, :-1], 0), jnp.nan), hook
+
+    rows, whole = PartitionSpec(model.placement.row_axis(len(tokens))), PartitionSpec()
+    return on_shards(run, model, (rows, rows, whole), (rows, whole))(tokens, lengths, hook)
+
+
+def _logprobs(
+    model: Model, hidden: Float[Array, "tokens hidden"], targets: Int32[Array, " tokens"]
+) -> Float32[Array, " tokens"]:
+    def of_slice(pair: tuple[Array, Array]) -> Array:
+        logits = unembed(model, pair[0])
+        # A comparison, since a gather's gradient is a scatter into one more array of the logits' size.
+        chosen = jnp.where(jnp.arange(logits.shape[1]) == pair[1][:, None], logits, 0).sum(-1)
+        return chosen - jax.nn.logsumexp(logits, -1)
+
+    slices = -(-len(targets) * model.config.vocab_size // LOGITS_AT_ONCE)
+    if slices == 1:
+        return of_slice((hidden, targets))
+    padding = 0, -len(targets) % slices
+    sliced = jnp.pad(hidden, (padding, (0, 0))).reshape(slices, -1, hidden.shape[1])
+    wanted = jnp.pad(targets, padding).reshape(slices, -1)
+    return lax.map(jax.checkpoint(of_slice, prevent_cse=False), (sliced, wanted)).ravel()[: len(targets)]

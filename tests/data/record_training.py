@@ -1,0 +1,63 @@
+"""Records PyTorch's gradients and PEFT's adapters, for the tests in tests/training.
+
+Needs torch, transformers and peft. Writes gradients.npz and adapters/.
+"""
+
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import peft
+import torch
+import transformers
+
+DATA = Path(__file__).parent
+sys.path[:0] = [str(DATA.parent), str(DATA.parent.parent)]
+
+from checkpoints import ADAPTERS, CHECKPOINTS, GRADIENT_LENGTHS, expected, gradient_tokens, probed  # noqa: E402
+
+RECIPES = {
+    "llama3-rope": {
+        "target_modules": "all-linear",
+        "use_rslora": True,
+        "rank_pattern": {"v_proj": 2},
+        "alpha_pattern": {r"layers\.1\.mlp\..*": 3},
+    },
+    "phi3-longrope": {"target_modules": ["qkv_proj", "gate_up_proj"]},
+    "gpt2": {"target_modules": ["c_attn", "c_proj"], "fan_in_fan_out": True},
+}
+
+
+def pretrained(name):
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        CHECKPOINTS / name, dtype=torch.float32, attn_implementation="eager"
+    )
+
+
+def gradients(name):
+    """Of the mean logprob of the tokens."""
+    model, tokens = pretrained(name), torch.tensor(gradient_tokens(name))
+    (-model(tokens, labels=tokens).loss).backward()
+    return {f"{name}/{key}": probed(weight.grad.numpy()) for key, weight in model.named_parameters()}
+
+
+def write_adapter(name):
+    torch.manual_seed(0)
+    settings = peft.LoraConfig(r=4, lora_alpha=6, init_lora_weights=False, **RECIPES[name])
+    model, folder = peft.get_peft_model(pretrained(name), settings), ADAPTERS / name
+    settings.base_model_name_or_path = None  # A path on the machine that ran this.
+    shutil.rmtree(folder, ignore_errors=True)
+    model.base_model.model.name_or_path = None
+    model.save_pretrained(folder, save_embedding_layers=False)
+    (folder / "README.md").unlink()
+    tokens = torch.tensor(expected(name)[0]).long()
+    logprobs = model(tokens[None]).logits[0].log_softmax(-1).detach()
+    np.save(folder / "logprobs.npy", logprobs[range(len(tokens) - 1), tokens[1:]].numpy())
+
+
+if __name__ == "__main__":
+    recorded = {key: value for name in GRADIENT_LENGTHS for key, value in gradients(name).items()}
+    np.savez_compressed(DATA / "gradients.npz", **recorded)
+    for name in RECIPES:
+        write_adapter(name)
