@@ -16,9 +16,10 @@ from jaxllm.checkpoint.loading import load
 from jaxllm.engine.beams import Search, run_searches
 from jaxllm.engine.core import Engine, Stats
 from jaxllm.engine.generations import Generations
+from jaxllm.engine.job import Job
 from jaxllm.engine.limits import EngineOptions, Limits, Speculate
-from jaxllm.engine.options import Sampling, check_integer, check_names, check_number
-from jaxllm.engine.request import Scoring
+from jaxllm.engine.options import MAX_TOKENS, Sampling, check_integer, check_names, check_number
+from jaxllm.engine.request import Scoring, Update
 from jaxllm.engine.results import Completion, Piece
 from jaxllm.model.parameters import Model
 from jaxllm.progress import sequence_bar
@@ -149,6 +150,7 @@ class LLM:
         **options: Any,
     ) -> Generator[Piece, None, None]:
         """A piece for each new token of one prompt or conversation. Dropping it cancels the rest."""
+        self._engine.check_not_released()
         prompts: Any = [prompt]
         if is_conversation(prompt):
             prompts = encode_conversations(self.tokenizer, prompts, tools, chat_template_kwargs)
@@ -159,9 +161,7 @@ class LLM:
 
     def score(self, prompts: str | Sequence[Prompt]) -> list[Float32[np.ndarray, " length-1"]]:
         """For each prompt, the logprob of every token but the first."""
-        requests = [Scoring(index, ids) for index, ids in enumerate(self._checked(prompts, 0))]
-        size = self.limits.prompts_at_once
-        batches = [requests[first : first + size] for first in range(0, len(requests), size)]
+        requests, batches = self._scorings(prompts)
         bar = sequence_bar(len(requests), self.progress)
         with closing(self._engine.run(batches, len(requests))) as steps, bar as advance:
             for finished in steps:
@@ -178,7 +178,7 @@ class LLM:
     ) -> list[list[Completion]]:
         """`width` completions a prompt, best first by `sum(logprobs) / len(tokens) ** length_penalty`."""
         check_integer("width", width, 1, self._engine.vocab)
-        check_integer("max_tokens", max_tokens, 1)
+        check_integer("max_tokens", max_tokens, 1, MAX_TOKENS)
         check_number("length_penalty", length_penalty, -10, 10)
         limits, eos = self.limits, self._engine.eos
         searches = [
@@ -191,6 +191,37 @@ class LLM:
                 run_searches(self._engine, group := searches[first : first + together])
                 advance(len(group))
         return [search.completions(self._decode) for search in searches]
+
+    def submit(
+        self,
+        prompts: str | Sequence[Prompt],
+        *,
+        sampling: Sampling | Sequence[Sampling] | None = None,
+        streamed: bool = True,
+        **options: Any,
+    ) -> Job[Piece]:
+        """Queues a `generate` call and returns at once, for an event loop; `step` does the work.
+
+        Unless `streamed`, each sample comes as one piece, when it ends.
+        """
+        self._engine.check_not_released()
+        ids = encode_prompts(self.tokenizer, prompts, self._vocab_size)
+        generations = Generations(self._engine, self._decode, ids, sampling, options, streamed)
+        return Job(self._engine, generations.batches, generations.count, generations.piece)
+
+    def submit_score(self, prompts: str | Sequence[Prompt]) -> Job[tuple[int, list[float]]]:
+        """Queues a `score` call likewise. Each result is a prompt's index and its logprobs."""
+
+        def read(update: Update) -> tuple[int, list[float]]:
+            return update.request.index, list(cast(Scoring, update.request).logprobs)
+
+        self._engine.check_not_released()
+        requests, batches = self._scorings(prompts)
+        return Job(self._engine, batches, len(requests), read)
+
+    def step(self) -> bool:
+        """Takes one step for all that has been submitted, and says whether there is more to do."""
+        return self._engine.step()
 
     def warmup(
         self,
@@ -221,6 +252,11 @@ class LLM:
     def release(self) -> None:
         """Frees the KV cache and lets go of the weights, until the next `update`."""
         self._engine.update(None)
+
+    def _scorings(self, prompts: str | Sequence[Prompt]) -> tuple[list[Scoring], list[list[Scoring]]]:
+        requests = [Scoring(index, ids) for index, ids in enumerate(self._checked(prompts, 0))]
+        size = self.limits.prompts_at_once
+        return requests, [requests[first : first + size] for first in range(0, len(requests), size)]
 
     def _checked(self, prompts: str | Sequence[Prompt], new: int) -> list[list[int]]:
         encoded = encode_prompts(self.tokenizer, prompts, self._vocab_size)

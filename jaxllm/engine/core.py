@@ -1,6 +1,5 @@
 """The engine as its callers see it: requests in, updates out, and the weights and memory that it holds."""
 
-import copy
 import dataclasses
 import functools
 import random
@@ -73,6 +72,9 @@ class Engine:
 
     @property
     def model(self) -> Model:
+        return self.check_not_released()
+
+    def check_not_released(self) -> Model:
         if self._model is None:
             raise RuntimeError("this LLM was released; call update(model) to use it again")
         return self._model
@@ -109,27 +111,34 @@ class Engine:
 
         Closing it cancels them. The `replaced` beams give up their pages once the first batch shares them.
         """
-        call = Call(iter(batches), count)
         replicas, runner = self._started()
+        call = Call(iter(batches), count)
         try:
-            if count:
-                self._inbox.submit(call, replaced)
-            while count:
+            self.submit(call, replaced)
+            while call.remaining:
                 with self._turns.try_take(patient=not call.outbox) as mine:
                     if mine and not call.outbox:
                         self._step(replicas, runner)
-                updates = [call.outbox.popleft() for _ in range(len(call.outbox))]
-                for request, _, characters in updates:
-                    if request.error:
-                        raise copy.copy(request.error)  # Its own traceback would tie the engine into a cycle.
-                    if characters is None:
-                        count -= 1
-                        del call.unfinished[request]
-                yield updates
+                yield call.take()
         finally:
-            if count:
-                call.closed = True
-                self.cancel(call.unfinished)
+            self.close(call)
+
+    def submit(self, call: Call, replaced: Sequence[Request] = ()) -> None:
+        """Never waits: the call starts with the next step that anyone takes."""
+        if call.remaining:
+            self._inbox.submit(call, replaced)
+
+    def close(self, call: Call) -> None:
+        if call.remaining:
+            call.closed = True
+            self.cancel(call.unfinished)
+
+    def step(self) -> bool:
+        """Takes one step for whoever has submitted, and says whether there is more to do."""
+        replicas, runner = self._started()
+        with self._turns.take():
+            self._step(replicas, runner)
+            return self._busy(replicas)
 
     def cancel(self, requests: Collection[Request]) -> None:
         self._inbox.cancel(requests)
@@ -162,7 +171,7 @@ class Engine:
                 replicas, runner = self._parts
                 if self._model is not None:  # A call made since a release has no weights to finish on.
                     self._inbox.read(replicas)
-                    while replicas.busy or self._launched or self._inbox.has_more:
+                    while self._busy(replicas):
                         self._step(replicas, runner)
                     replicas.clear()
                 if model is None:
@@ -212,6 +221,9 @@ class Engine:
         for each in self._runners(runner):
             each.release()
 
+    def _busy(self, replicas: Replicas) -> bool:
+        return replicas.busy or self._launched is not None or self._inbox.has_more
+
     def _step(self, replicas: Replicas, runner: Runner) -> None:
         try:
             self._inbox.read(replicas)
@@ -222,5 +234,8 @@ class Engine:
             # The pages may be lost or half written. Every caller is told, and the next call starts afresh.
             self._launched = None
             self._release(runner)
-            replicas.clear(RuntimeError(f"a step failed in another call: {error!r}"))
+            advice = replicas.limits.out_of_memory_advice if "RESOURCE_EXHAUSTED" in str(error) else None
+            replicas.clear(RuntimeError(f"a step failed in another call: {advice or repr(error)}"))
+            if advice:
+                raise MemoryError(advice) from error
             raise

@@ -10,7 +10,7 @@ from jaxllm.engine.core import Engine
 from jaxllm.engine.detokenizer import Decode, Detokenizer, whole_text
 from jaxllm.engine.limits import Limits
 from jaxllm.engine.options import Sampling, sampling_per_prompt
-from jaxllm.engine.request import Generation
+from jaxllm.engine.request import Generation, Update
 from jaxllm.engine.results import Completion, Piece
 
 
@@ -37,6 +37,7 @@ class Generations:
         self.count = sum(options.n for options in per_prompt)
         work = zip(prompts, per_prompt, folded, strict=True)
         self.batches = _batches(work, engine.limits, engine.eos, decode, streamed)
+        self._sent: dict[int, tuple[int, int]] = {}  # The tokens and characters in each place's pieces.
 
     def _check(self, prompts: list[list[int]], per_prompt: Sequence[Sampling]) -> None:
         limits = self._engine.limits
@@ -59,21 +60,27 @@ class Generations:
 
     def pieces(self) -> Generator[Piece, None, None]:
         """A piece for each token of a single prompt's samples."""
-        sent = [(0, 0)] * self.count
         with closing(self._engine.run(self.batches, self.count)) as steps:
-            for update in (update for updates in steps for update in updates):
-                request = cast(Generation, update.request)
-                sample, (tokens, characters) = request.place, sent[request.place]
-                prompt = len(request.prompt)
-                text = request.detokenizer.text[characters : update.characters] if request.detokenizer else ""
-                sent[sample] = update.tokens - prompt, characters + len(text)
-                yield Piece(
-                    text=text,
-                    tokens=request.tokens[prompt + tokens : update.tokens],
-                    logprobs=request.logprobs[tokens : update.tokens - prompt],
-                    sample=sample,
-                    completion=self._completion(request) if update.characters is None else None,
-                )
+            for updates in steps:
+                yield from map(self.piece, updates)
+
+    def piece(self, update: Update) -> Piece:
+        """What a sample has gained between its last piece and this update."""
+        request = cast(Generation, update.request)
+        first, characters = self._sent.get(request.place, (0, 0))
+        prompt = len(request.prompt)
+        completion = self._completion(request) if update.characters is None else None
+        whole = completion.text if completion else request.detokenizer.text if request.detokenizer else ""
+        text, end = whole[characters : update.characters], update.tokens - prompt
+        self._sent[request.place] = end, characters + len(text)
+        return Piece(
+            text=text,
+            tokens=request.tokens[prompt + first : update.tokens],
+            logprobs=request.logprobs[first:end],
+            top_logprobs=request.top_logprobs[first:end] if request.top_count else None,
+            sample=request.place,
+            completion=completion,
+        )
 
     def _completion(self, request: Generation) -> Completion:
         tokens = request.tokens[len(request.prompt) :]

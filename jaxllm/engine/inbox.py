@@ -1,5 +1,6 @@
 """How requests reach the scheduler, and leave it early."""
 
+import copy
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 
@@ -15,8 +16,20 @@ class Call:
 
     def __init__(self, batches: Iterator[Sequence[Request]], count: int) -> None:
         self.batches, self.unmade, self.closed = batches, count, False
+        self.remaining = count  # Those whose last update has not been taken.
         self.unfinished: dict[Request, None] = {}
         self.outbox: deque[Update] = deque()
+
+    def take(self) -> list[Update]:
+        """The updates since the last time, or the error that one of the requests ended with."""
+        updates = [self.outbox.popleft() for _ in range(len(self.outbox))]
+        for request, _, characters in updates:
+            if request.error:
+                raise copy.copy(request.error)  # Its own traceback would tie the engine into a cycle.
+            if characters is None:
+                self.remaining -= 1
+                del self.unfinished[request]
+        return updates
 
 
 class Inbox:

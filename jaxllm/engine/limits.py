@@ -73,9 +73,20 @@ class Limits:
         """How many of a large call's prompts join the queue together."""
         return self.max_batch * self.replicas
 
+    @property
+    def cache_tokens(self) -> int:
+        return self.pages * self.page_size
+
+    @property
+    def out_of_memory_advice(self) -> str:
+        return (
+            f"the device ran out of memory in a step: lower cache_tokens ({self.cache_tokens}) to leave more "
+            f"room, or else max_batch_tokens ({self.max_batch_tokens}) or max_batch ({self.max_batch})"
+        )
+
     def check_prompt(self, index: int, length: int, new: int) -> None:
         """Refuses a prompt that leaves no room for a new token, or that could outgrow the whole pool."""
-        needed, held = min(length + new, self.max_len), self.pages * self.page_size
+        needed, held = min(length + new, self.max_len), self.cache_tokens
         if length + min(new, 1) > self.max_len:
             room = ", which must leave room for a new one" if new else ""
             why = "; that is all the cache holds, see cache_tokens" if held == self.max_len else ""

@@ -1,7 +1,9 @@
 """The sampling options of a request."""
 
 import dataclasses
+import difflib
 import enum
+import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral, Real
@@ -12,6 +14,11 @@ import numpy as np
 from jaxllm.sampling import check_sampling
 
 MAX_TOP_LOGPROBS = 20
+MAX_TOKENS = 2**24  # More than any model's context.
+MAX_SAMPLES = 2**16
+MAX_STOPS = 256  # Strings, and ids. Each is looked for after every token.
+MAX_STOP_CHARACTERS = 1024
+MAX_BIASES = 2**19  # More than any model's vocabulary.
 
 
 def check_integer(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> None:
@@ -21,7 +28,8 @@ def check_integer(name: str, value: Any, low: float = -math.inf, high: float = m
 
 
 def check_number(name: str, value: Any, low: float, high: float) -> None:
-    if not isinstance(value, Real) or not low <= float(value) <= high:
+    number: Any = value  # Not converted: an integer can be too large for a float.
+    if not isinstance(value, Real) or not low <= number <= high:
         bounds = f"at least {low}" if high == math.inf else f"between {low} and {high}"
         raise ValueError(f"{name} must be {bounds}, got {value!r}")
 
@@ -29,7 +37,19 @@ def check_number(name: str, value: Any, low: float, high: float) -> None:
 def check_names(kind: str, given: Iterable[str], known: Sequence[str]) -> None:
     for name in given:
         if name not in known:
-            raise ValueError(f"unknown {kind} option {name!r}; the options are {', '.join(known)}")
+            hint = suggestion(name, known)
+            raise ValueError(f"unknown {kind} option {name!r}{hint}; the options are {', '.join(known)}")
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """To follow an unknown name in a message."""
+    close = difflib.get_close_matches(name[:100].lower(), known, n=1)
+    return f" (did you mean {close[0]!r}?)" if close else ""
+
+
+def check_size(name: str, size: int, most: int, unit: str = "entries") -> None:
+    if size > most:
+        raise ValueError(f"{name} may have at most {most:,} {unit}")
 
 
 class Features(enum.IntEnum):
@@ -64,9 +84,9 @@ class Sampling:
     top_logprobs: int | None = None
 
     def __post_init__(self) -> None:
-        check_integer("max_tokens", self.max_tokens, 1)
+        check_integer("max_tokens", self.max_tokens, 1, MAX_TOKENS)
         check_integer("min_tokens", self.min_tokens, 0, self.max_tokens)
-        check_integer("n", self.n, 1)
+        check_integer("n", self.n, 1, MAX_SAMPLES)
         check_integer("top_logprobs", self.top_logprobs or 0, 0, MAX_TOP_LOGPROBS)
         check_integer("seed", self.seed or 0)
         filters = {name: getattr(self, name) for name in ("temperature", "top_k", "top_p", "min_p")}
@@ -88,9 +108,12 @@ class Sampling:
         object.__setattr__(self, "stop_token_ids", _listed("stop_token_ids", self.stop_token_ids))
         if not all(isinstance(text, str) and text for text in self.stop or ()):
             raise ValueError(f"stop must hold strings that are not empty, got {self.stop!r}")
+        for text in self.stop or ():
+            check_size("a string in stop", len(text), MAX_STOP_CHARACTERS, "characters")
         if self.logit_bias is not None:
             if not isinstance(self.logit_bias, Mapping):
                 raise ValueError(f"logit_bias must map token ids to numbers, got {self.logit_bias!r}")
+            check_size("logit_bias", len(self.logit_bias), MAX_BIASES)
             object.__setattr__(self, "logit_bias", dict(self.logit_bias))
             for bias in self.logit_bias.values():
                 check_number("a value of logit_bias", bias, -math.inf, 1e30)
@@ -115,17 +138,24 @@ class Sampling:
         return Features.TOP_P if random and (self.top_p or 1) < 1 else Features.PLAIN
 
 
+SAMPLING_NAMES = [field.name for field in dataclasses.fields(Sampling)]
+
+
 def _listed(name: str, values: Any) -> tuple[Any, ...] | None:
-    if values is not None and not isinstance(values, Iterable):
+    if values is None:
+        return None
+    if not isinstance(values, Iterable):
         raise ValueError(f"{name} must be a list, got {values!r}")
-    return None if values is None else tuple(values)
+    listed = tuple(itertools.islice(values, MAX_STOPS + 1))
+    check_size(name, len(listed), MAX_STOPS)
+    return listed
 
 
 def sampling_per_prompt(
     count: int, sampling: Sampling | Sequence[Sampling] | None, keywords: Mapping[str, Any]
 ) -> list[Sampling]:
     """One `Sampling` for each of `count` prompts. Keywords override the fields of `sampling`."""
-    check_names("sampling", keywords, [field.name for field in dataclasses.fields(Sampling)])
+    check_names("sampling", keywords, SAMPLING_NAMES)
     if sampling is None:
         return [Sampling(**keywords)] * count
     if isinstance(sampling, Sampling):

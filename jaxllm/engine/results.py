@@ -30,7 +30,8 @@ class Piece:
     text: str
     tokens: list[int]
     logprobs: list[float]
-    sample: int  # Which of the `n` samples this belongs to.
+    top_logprobs: list[dict[int, float]] | None
+    sample: int  # Which of the `n` samples this belongs to; with several prompts, its place among all.
     completion: Completion | None  # The whole result, in the sample's last piece.
 
     @property

@@ -155,17 +155,36 @@ def test_an_error_in_on_result_cancels_the_rest():
 
 def test_a_failed_step_reaches_every_caller_and_the_next_call_works(monkeypatch):
     def fail():
-        raise MemoryError("out of device memory")
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate")
 
     llm = tiny.engine()
     bystander = llm.stream([5], **GREEDY)
     next(bystander)
     after_launch(monkeypatch, 2, fail)
-    with pytest.raises(MemoryError):
+    with pytest.raises(MemoryError, match=r"lower cache_tokens \(512\).* max_batch_tokens \(32\)"):
         llm.generate(tiny.prompts(70), n=2)
-    with pytest.raises(RuntimeError, match="out of device memory"):
+    with pytest.raises(RuntimeError, match=r"another call.*ran out of memory"):
         list(bystander)
     assert_idle_and_usable(llm)
+
+
+def test_submitted_jobs_give_all_their_news_in_one_piece_a_sample():
+    llm, prompts = tiny.engine(tokenizer=tiny.tokenizer()), tiny.prompts(5, 9)
+    options = {"max_tokens": 9, "top_logprobs": 2, **GREEDY}
+    job, dropped = llm.submit(prompts, **options), llm.submit(prompts, max_tokens=100, **GREEDY)
+    assert job.take() == [] and llm.stats.steps == 0
+    assert all(llm.step() for _ in range(4)) and job.has_news and not job.has_ending
+    early = job.take()
+    dropped.close()
+    while llm.step():
+        pass
+    assert job.has_ending and llm.stats.steps < 20
+    for first, last in zip(early, job.take(), strict=True):
+        assert len(first.tokens) == 3 and first.sample == last.sample
+        for field in ("text", "tokens", "logprobs", "top_logprobs"):
+            assert getattr(first, field) + getattr(last, field) == getattr(last.completion, field)
+        tiny.assert_right([last.completion], greedy=False)
+    assert job.done and llm.stats.pages_in_use == 0
 
 
 def test_update_takes_new_weights_without_compiling_or_a_stale_cache():
@@ -209,6 +228,8 @@ def test_release_and_dropping_free_the_device_without_the_garbage_collector():
         assert borrowed() is None and device_bytes() - baseline < 100
         with pytest.raises(RuntimeError, match="released"):
             llm.score([[5, 6]])
+        with pytest.raises(RuntimeError, match="released"):
+            llm.stream([5, 6])
         with tiny.no_compilation():
             llm.update(tiny.model())
         assert llm.generate([[5]], max_tokens=2, **GREEDY) == tiny.engine().generate(

@@ -1,6 +1,7 @@
 """Bad input gets one error that names the cause, before any work."""
 
 import functools
+import reprlib
 
 import jax
 import numpy as np
@@ -45,7 +46,11 @@ def test_a_bad_prompt_is_named_by_its_index(prompt, cause):
         {"max_tokens": 0},
         {"max_tokens": 2.5},
         {"min_tokens": 300},
+        {"max_tokens": 10**400},
         {"n": 0},
+        {"n": 10**9},
+        {"stop_token_ids": range(10**12)},
+        {"logit_bias": dict.fromkeys(range(2**19 + 1), 0)},
         {"temperature": -1},
         {"temperature": [1.0]},
         {"top_p": 1.1},
@@ -65,11 +70,18 @@ def test_a_bad_prompt_is_named_by_its_index(prompt, cause):
         {"sampling": [jaxllm.Sampling()] * 2},
         {"sampling": {"n": 2}},
     ],
-    ids=lambda options: str(options)[:30],
+    ids=lambda options: reprlib.repr(options)[:30],
 )
 def test_a_bad_sampling_option_is_named(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         tiny.engine().generate([[5]], **options)
+
+
+def test_stop_strings_are_limited_in_number_and_length():
+    assert len(jaxllm.Sampling(stop=["x" * 1024] * 256).stop) == 256
+    for stop, cause in [(["x"] * 257, "256 entries"), ("x" * 1025, "1,024 characters")]:
+        with pytest.raises(ValueError, match=f"stop may have at most {cause}"):
+            jaxllm.Sampling(stop=stop)
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ VOCAB, TOKENIZER_IDS, BOS, EOS = 256, 248, 1, 2
 PAGE = 16
 # Engines of these sizes share their programs: two bodies for decoding, one for prefill.
 SIZES = {"max_len": 128, "max_batch": 4, "max_batch_tokens": 32, "cache_tokens": 512, "page_size": PAGE}
+FLAGS = ["--dtype=float32", *(f"--{name.replace('_', '-')}={value}" for name, value in SIZES.items())]
 TEMPLATE = (
     "{{ bos_token }}{{ prefix }}{% for tool in tools or [] %}[{{ tool.name }}]{% endfor %}"
     "{% for m in messages %}{{ m.role[0] }}:{{ m.content }};{% endfor %}"
