@@ -1,7 +1,8 @@
 """Prompts and conversations to token ids, and ids back to text."""
 
+import inspect
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -100,6 +101,14 @@ def encode_conversations(
             raise ValueError(f"the chat template refuses conversation {index}: {error}") from error
         _check_text(index, texts[-1])
     return tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"] if texts else []
+
+
+def check_template_variables(tokenizer: Any | None, names: Iterable[str]) -> None:
+    """For names from a stranger, who may set a template's variables but not, say, send a template to run."""
+    reserved = inspect.signature(tokenizer.apply_chat_template).parameters if tokenizer is not None else {}
+    for name in names:
+        if name in reserved:
+            raise ValueError(f"chat_template_kwargs takes the template's own variables, and not {name!r}")
 
 
 def _check_text(index: int, text: str) -> None:

@@ -1,0 +1,175 @@
+"""The bodies of requests: which fields exist, their types, and what they ask of the engine."""
+
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from jaxllm.engine.options import MAX_TOP_LOGPROBS, SAMPLING_NAMES, Sampling, suggestion
+from jaxllm.server.errors import ApiError
+from jaxllm.tokenizer import check_template_variables
+
+# Below the engine's own limits: samples and biases are set up between steps, while every client waits.
+MAX_N = 128
+MAX_BIASES = 1024
+
+_Item = TypeVar("_Item")
+_List = Annotated[list[_Item], Field(fail_fast=True)]  # One error, and not one for each item.
+_TokenId = Annotated[str, Field(pattern=r"^[0-9]{1,10}$")]
+_ANY_VALUE: tuple[Any, ...] = ()
+
+
+class _Fields(BaseModel):
+    model_config = ConfigDict(strict=True)
+
+    # Fields that are not implemented, and the values with which they ask for nothing.
+    without_effect: ClassVar[dict[str, tuple[Any, ...]]] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _keep_what_has_an_effect(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        for name, value in given.items():
+            if value is None or name in cls.model_fields:
+                continue
+            if name not in cls.without_effect:
+                hint = suggestion(name, cls.model_fields)
+                raise ApiError(400, f"the field {name!r} is not supported{hint}", param=name[:100])
+            if cls.without_effect[name] is not _ANY_VALUE and value not in cls.without_effect[name]:
+                raise ApiError(400, f"the field {name!r} is not implemented; leave it out", param=name)
+        return {name: given[name] for name in cls.model_fields if given.get(name) is not None}
+
+
+class StreamOptions(_Fields):
+    without_effect: ClassVar = {"include_obfuscation": (False,), "continuous_usage_stats": (False,)}
+
+    include_usage: bool = False
+
+
+class Body(_Fields):
+    """What both endpoints take. None leaves a sampling option to `Sampling`, which also checks the ranges."""
+
+    without_effect: ClassVar = {"user": _ANY_VALUE, "best_of": (1,), "use_beam_search": (False,)}
+
+    model: str | None = None
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    return_token_ids: bool = False
+    n: int = Field(1, ge=1, le=MAX_N)
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: dict[_TokenId, float] | None = None
+    seed: int | None = None
+    stop: _List[str] | str | None = None
+    stop_token_ids: _List[int] | None = None
+    include_stop_str_in_output: bool | None = None
+    skip_special_tokens: bool | None = None
+    min_tokens: int | None = None
+    ignore_eos: bool | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _count_biases(cls, given: Any) -> Any:
+        """Before they are looked at, one by one."""
+        biases = given.get("logit_bias") if isinstance(given, dict) else None
+        if isinstance(biases, dict) and len(biases) > MAX_BIASES:
+            raise ApiError(400, f"logit_bias may have at most {MAX_BIASES:,} entries", param="logit_bias")
+        return given
+
+    @classmethod
+    def parse(cls, text: bytes) -> Self:
+        try:
+            return cls.model_validate_json(text)
+        except ValidationError as invalid:
+            # Of the types that a field may have, the one that was followed furthest says most.
+            error = max(invalid.errors(include_url=False), key=lambda each: len(each["loc"]))
+            path = [str(part) for part in error["loc"] if "[" not in str(part) and part != "str"]
+            message = f"{'.'.join(path) or 'the body'}: {error['msg']}"
+            raise ApiError(400, message, param=path[0] if path else None) from None
+
+    def sampling(self, max_tokens: int, top_logprobs: int | None) -> Sampling:
+        options = {name: getattr(self, name, None) for name in SAMPLING_NAMES}
+        options["logit_bias"] = {int(token): bias for token, bias in (self.logit_bias or {}).items()} or None
+        options |= {"max_tokens": max_tokens, "top_logprobs": top_logprobs, "stop": self.stop or None}
+        return Sampling(**{name: value for name, value in options.items() if value is not None})
+
+
+class CompletionBody(Body):
+    without_effect: ClassVar = {**Body.without_effect, "suffix": ("",), "add_special_tokens": (True,)}
+
+    prompt: str | _List[int] | _List[str] | _List[_List[int]]
+    max_tokens: int = 16
+    logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
+    echo: bool = False
+
+    @property
+    def prompts(self) -> list[Any]:
+        several = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
+        return list(self.prompt) if several else [self.prompt]
+
+    @model_validator(mode="after")
+    def _check_echo(self) -> Self:
+        if self.echo and self.logprobs:
+            message = "with echo, logprobs must be 0: the alternatives to a prompt's tokens are not computed"
+            raise ApiError(400, message, param="logprobs")
+        return self
+
+
+class TextPart(_Fields):
+    type: Literal["text"]
+    text: str
+
+
+class Message(_Fields):
+    without_effect: ClassVar = {"tool_calls": ([],), "annotations": ([],)}
+
+    role: Literal["system", "developer", "user", "assistant"]
+    content: str | _List[TextPart]
+    name: str | None = None
+
+    def for_template(self) -> dict[str, str]:
+        text = self.content if isinstance(self.content, str) else "\n".join(p.text for p in self.content)
+        role = "system" if self.role == "developer" else self.role
+        return {"role": role, "content": text, **({"name": self.name} if self.name else {})}
+
+
+class ChatBody(Body):
+    without_effect: ClassVar = {
+        **Body.without_effect,
+        **dict.fromkeys(["safety_identifier", "prompt_cache_key", "parallel_tool_calls"], _ANY_VALUE),
+        **dict.fromkeys(["tools", "functions"], ([],)),
+        **dict.fromkeys(["tool_choice", "function_call"], ("none", "auto")),
+        **dict.fromkeys(["store", "echo", "add_special_tokens"], (False,)),
+        "metadata": ({},),
+        "modalities": (["text"],),
+        "response_format": ({"type": "text"},),
+        "service_tier": ("auto", "default"),
+    }
+
+    messages: _List[Message] = Field(min_length=1)
+    max_tokens: int | None = None
+    max_completion_tokens: int | None = Field(None, ge=1)
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+
+    def template_options(self, tokenizer: Any | None) -> dict[str, Any]:
+        check_template_variables(tokenizer, self.chat_template_kwargs)
+        own = self.model_dump(include={"add_generation_prompt", "continue_final_message"}, exclude_none=True)
+        return self.chat_template_kwargs | own
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        if self.top_logprobs and not self.logprobs:
+            raise ApiError(400, "top_logprobs needs logprobs to be true", param="top_logprobs")
+        if len({self.max_tokens, self.max_completion_tokens} - {None}) > 1:
+            raise ApiError(400, "max_tokens and max_completion_tokens differ; give one", param="max_tokens")
+        self.max_tokens = self.max_completion_tokens or self.max_tokens
+        return self

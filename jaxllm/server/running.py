@@ -1,0 +1,54 @@
+"""The server as a process: its socket, and uvicorn."""
+
+import contextlib
+import gc
+import socket
+import sys
+
+import jax
+import uvicorn
+
+from jaxllm.llm import LLM
+from jaxllm.server.access import is_loopback
+from jaxllm.server.app import create_app
+from jaxllm.server.settings import Settings
+
+_BACKLOG = 2048
+_SECONDS_TO_FINISH = 10  # For the requests under way, after Ctrl-C or SIGTERM.
+_SECONDS_IDLE = 75  # Longer than clients keep a connection, or one could be closed just as they use it.
+
+
+def listen(settings: Settings) -> socket.socket:
+    """To be called before a model is loaded, so that a port in use is known at once."""
+    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+    try:
+        listener = socket.create_server((settings.host, settings.port), family=family, backlog=_BACKLOG)
+    except OSError as error:
+        raise ValueError(f"cannot listen on port {settings.port} of {settings.host}: {error}") from error
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Its connections inherit this.
+    return listener
+
+
+def serve(llm: LLM, settings: Settings, listener: socket.socket) -> None:
+    """Answers requests until Ctrl-C or SIGTERM."""
+    if jax.process_count() > 1:
+        raise ValueError("the server runs on one host, and this JAX program spans several")
+    config = uvicorn.Config(
+        create_app(llm, settings),
+        loop="asyncio",  # Its writes let go of the GIL, so the engine's thread seldom waits for long.
+        ws="none",
+        lifespan="on",
+        log_level="warning",
+        backlog=_BACKLOG,
+        timeout_keep_alive=_SECONDS_IDLE,
+        timeout_graceful_shutdown=_SECONDS_TO_FINISH,
+    )
+    gc.collect()
+    gc.freeze()  # Or each full collection would walk all that compilation left, with every stream waiting.
+    if not settings.api_key and not is_loopback(settings.host):
+        print("Warning: with no --api-key, anyone who can reach this port may use it.", file=sys.stderr)
+    host, port = listener.getsockname()[:2]
+    address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+    print(f"Serving {settings.served_model_name} at http://{address}/v1", file=sys.stderr, flush=True)
+    with contextlib.suppress(KeyboardInterrupt):
+        uvicorn.Server(config).run([listener])
