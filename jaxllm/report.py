@@ -11,8 +11,9 @@ from jaxllm.cache import page_bytes
 from jaxllm.checkpoint.configuration import ConfigSource, named_shapes, read_config
 from jaxllm.checkpoint.footprint import check_fits, stored_rounding, weight_bytes
 from jaxllm.checkpoint.hub import locate
-from jaxllm.engine.limits import EngineOptions, Limits
+from jaxllm.engine.limits import EngineOptions, Limits, Speculate
 from jaxllm.engine.options import check_names
+from jaxllm.model.config import Config
 from jaxllm.model.devices import device_memory
 from jaxllm.model.parameters import describe
 from jaxllm.model.placement import place
@@ -22,7 +23,7 @@ from pallas_kernels.backend import Backend, unmet_need
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class Info:
-    """Bytes are those of one device."""
+    """Bytes are those of one device, with a draft model's if there is one."""
 
     device: str
     mesh: dict[str, int]
@@ -68,6 +69,7 @@ def info(
     group_size: int | None = None,
     revision: str | None = None,
     kernels: str = "auto",
+    speculate: ConfigSource | None = None,
     **engine_options: Any,
 ) -> Info:
     """What `LLM(source, ...)` would run on and take. `source` may also be anything that `init` takes.
@@ -76,19 +78,24 @@ def info(
     """
     check_names("engine", engine_options, [field.name for field in dataclasses.fields(EngineOptions)])
     options, rounding = EngineOptions(**engine_options), choose_rounding(quantize, group_size)
-    if isinstance(source, str) and source not in named_shapes() and not Path(source).expanduser().exists():
-        source = locate(source, revision)
-    config = read_config(source)
+    config = _configuration(source, revision)
     if (stored := stored_rounding(config)) and rounding:
         raise ValueError(ALREADY_QUANTIZED)
     placement = place(config, mesh, dtype, kernels)
     model, memory = describe(config, placement), device_memory(placement.mesh)
     options.check_against(model)
     size = weight_bytes(config, placement, stored or rounding)
+    token_bytes = page_bytes(model, options.page_size, options.kv_dtype) // options.page_size
+    drafter: Speculate = "ngram" if speculate == "ngram" else None
+    if speculate is not None and drafter is None:
+        draft = _configuration(speculate, None)
+        drafter = describe(draft, own := place(draft, placement.mesh, placement.dtype, placement.kernels))
+        size += weight_bytes(draft, own, stored_rounding(draft))
+        token_bytes += page_bytes(drafter, options.page_size, options.kv_dtype) // options.page_size
     limits = problem = None
     try:
         check_fits(config, placement, rounding, memory)
-        limits = Limits.choose(model, options, memory and (memory[0], memory[1] - size))
+        limits = Limits.choose(model, options, memory and (memory[0], memory[1] - size), drafter)
     except ValueError as error:
         problem = str(error)
     device = placement.mesh.devices.flat[0]
@@ -102,7 +109,13 @@ def info(
         free_bytes=memory[1] if memory else None,
         model_bytes=size,
         replicated=placement.replicated_axes,
-        token_bytes=page_bytes(model, options.page_size, options.kv_dtype) // options.page_size,
+        token_bytes=token_bytes,
         limits=limits,
         problem=problem,
     )
+
+
+def _configuration(source: ConfigSource, revision: str | None) -> Config:
+    if isinstance(source, str) and source not in named_shapes() and not Path(source).expanduser().exists():
+        source = locate(source, revision)
+    return read_config(source)

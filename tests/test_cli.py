@@ -13,8 +13,6 @@ from engine import tiny
 from jaxllm.bench import WORKLOADS
 from jaxllm.cli import main
 
-SIZES = ["--dtype=float32", *(f"--{name.replace('_', '-')}={value}" for name, value in tiny.SIZES.items())]
-
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
@@ -41,7 +39,7 @@ def test_a_process_generates_the_tokens_of_transformers_and_caches_its_programs(
         tiny.CHECKPOINT,
         "--temperature=0",
         "--max-tokens=24",
-        *SIZES,
+        *tiny.FLAGS,
     ]
     environment = {key: value for key, value in os.environ.items() if key != "JAX_COMPILATION_CACHE_DIR"}
     environment["XDG_CACHE_HOME"] = str(tmp_path)
@@ -57,10 +55,12 @@ def test_generate_streams_text_and_flags_override_the_config(run, folder, tmp_pa
     config.write_text(
         f"model = '{folder}'\nmax-tokens = 3\nstop = 'AAAAA'\nignore_eos = true\nlogit_bias = {{65 = 100}}"
     )
-    assert run("generate", "hi", "--config", config, *SIZES).stdout == "AAA\n"
-    assert run("generate", "-", "--config", config, "--max-tokens=2", *SIZES, input="hi").stdout == "AA\n"
+    assert run("generate", "hi", "--config", config, *tiny.FLAGS).stdout == "AAA\n"
+    assert (
+        run("generate", "-", "--config", config, "--max-tokens=2", *tiny.FLAGS, input="hi").stdout == "AA\n"
+    )
     lines = run(
-        "generate", "hi", "--config", config, "--max-tokens=9", "--chat", "-n2", "--json", *SIZES
+        "generate", "hi", "--config", config, "--max-tokens=9", "--chat", "-n2", "--json", *tiny.FLAGS
     ).stdout
     results = [json.loads(line) for line in lines.splitlines()]
     assert [(result["prompt_tokens"], result["stop_reason"]) for result in results] == [
@@ -69,7 +69,7 @@ def test_generate_streams_text_and_flags_override_the_config(run, folder, tmp_pa
 
 
 def test_speculate_reaches_the_engine(run, folder):
-    command = ["generate", "hi", "--model", folder, "--max-tokens=4", "--logit-bias=65=100", *SIZES]
+    command = ["generate", "hi", "--model", folder, "--max-tokens=4", "--logit-bias=65=100", *tiny.FLAGS]
     assert run(*command, "--speculate=ngram").stdout == "AAAA\n"
     assert "speculate must be" in run(*command, "--speculate=./absent").stderr
 
@@ -77,10 +77,100 @@ def test_speculate_reaches_the_engine(run, folder):
 def test_a_config_and_a_prompt_saved_on_windows(run, folder, tmp_path):
     config = tmp_path / "options.toml"
     config.write_text(f"model = '{folder}'\njson = true\nmax_tokens = 1\n", "utf-8-sig", newline="\r\n")
-    result = run("generate", "-", "--config", config, *SIZES, input="a\r\nb".encode("utf-8-sig"))
+    result = run("generate", "-", "--config", config, *tiny.FLAGS, input="a\r\nb".encode("utf-8-sig"))
     assert json.loads(result.stdout)["prompt_tokens"] == [1, *b"a\nb"]
     config.write_text("system = ['a', 'b']")
     assert "must be one value" in run("chat", "--config", config).stderr
+
+
+def results_of(result):
+    assert result.exit_code == 0, result.stderr
+    results = map(json.loads, result.stdout_bytes.splitlines())
+    return sorted(results, key=lambda each: (each["index"], each["sample"]))
+
+
+def test_input_as_text_gives_the_same_however_it_was_saved(run, folder):
+    prompts = ["one ", "谢\u2028谢", "one "]
+    command = [
+        "generate",
+        "--input=-",
+        "--model",
+        folder,
+        "--json",
+        "--seed=0",
+        "--max-tokens=6",
+        *tiny.FLAGS,
+    ]
+    clean = results_of(run(*command, input="\n".join(prompts)))
+    assert [(each["index"], each["prompt_tokens"]) for each in clean] == [
+        (index, [1, *prompt.encode()]) for index, prompt in enumerate(prompts)
+    ]
+    assert clean[0]["tokens"] != clean[2]["tokens"]
+    assert results_of(run(*command, input=("\r\n \r\n".join(prompts) + "\r\n").encode("utf-8-sig"))) == clean
+
+
+def test_input_as_json_lines_has_options_for_each_line_and_is_written_as_it_finishes(run, folder, tmp_path):
+    messages = [{"role": "user", "content": "hi"}]
+    lines = [
+        {"messages": messages, "max_tokens": 9, "seed": 3, "id": "é"},
+        {"prompt": [5, 6], "logit_bias": {"65": 100}, "n": 2, "stop": None},
+    ]
+    (file := tmp_path / "prompts.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    result = run("generate", "--input", file, "--model", folder, "--max-tokens=2", *tiny.FLAGS)
+    (reply,) = tiny.engine(tokenizer=tiny.tokenizer()).chat(messages, max_tokens=9, seed=3)
+    assert list(map(json.loads, result.stdout_bytes.splitlines())) == [
+        {"index": 1, "sample": 0, "text": "AA", "finish_reason": "length"},
+        {"index": 1, "sample": 1, "text": "AA", "finish_reason": "length"},
+        {"index": 0, "id": "é", "sample": 0, "text": reply.text, "finish_reason": reply.finish_reason},
+    ]
+
+
+@pytest.mark.parametrize(
+    "line, cause",
+    [
+        (b'{"prompt": "caf\xe9"}', "not UTF-8"),
+        (b'{"prompt": "hi",', "at column"),
+        (b'["hi"]', "one JSON object"),
+        (b'{"id": 1}', 'either "prompt" or "messages"'),
+        (b'{"prompt": "hi", "max_new_tokens": 1}', "did you mean 'max_tokens'"),
+        (b'{"prompt": "hi", "top_p": 2}', "top_p must be"),
+        (b'{"prompt": "hi", "stop_token_ids": [999]}', "a token id in stop_token_ids"),
+        (b'{"prompt": "%s"}' % (b"x" * 200), "the prompt has 201 tokens"),
+        (b'{"messages": ["hi"]}', "the conversation must be a list"),
+        (b'{"messages": {"role": "user", "content": "hi"}}', '"messages" must be a list'),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_line_of_input_is_named(run, folder, line, cause):
+    result = run(
+        "generate", "--input=-", "--model", folder, *tiny.FLAGS, input=b'{"prompt": "hi"}\n\n' + line
+    )
+    assert ", line 3: " in result.stderr and cause in result.stderr and not result.stdout
+
+
+def test_an_unknown_setting_is_named_with_its_line_and_the_right_name(run, tmp_path):
+    (config := tmp_path / "options.toml").write_text("# Mine\n\nport = 1\ntemprature = 0\n")
+    error = run("generate", "hi", "--config", config).stderr
+    assert "line 4: unknown option 'temprature' (did you mean 'temperature'?)" in error
+
+
+@pytest.mark.parametrize("command", [["generate", "hi"], ["chat"], ["serve", "--port=0"]], ids=str)
+def test_the_adapter_reaches_load(run, monkeypatch, command):
+    def load(source, *, adapter):
+        raise ValueError(f"{source} with {adapter}")
+
+    monkeypatch.setattr("jaxllm.llm.load", load)
+    assert "base with mine" in run(*command, "--model=base", "--adapter=mine").stderr
+
+
+def test_info_counts_a_draft_model(run):
+    alone, ngram, drafted = (
+        json.loads(run("info", "--model", tiny.CHECKPOINT, "--json", *more).stdout)
+        for more in ([], ["--speculate=ngram"], ["--speculate", tiny.CHECKPOINT])
+    )
+    for size in ("model_bytes", "token_bytes"):
+        assert (ngram[size], drafted[size]) == (alone[size], 2 * alone[size])
+    assert [each["limits"]["speculates"] for each in (alone, ngram, drafted)] == [False, True, True]
 
 
 def test_chat_remembers_its_turns(run, folder):
@@ -91,7 +181,7 @@ def test_chat_remembers_its_turns(run, folder):
         reply = llm.chat(messages, max_tokens=6, temperature=0)[0].text
         messages.append({"role": "assistant", "content": reply})
         expected += reply + "\n"
-    options = ["--model", folder, "--system", "be brief", "--max-tokens=6", "--temperature=0", *SIZES]
+    options = ["--model", folder, "--system", "be brief", "--max-tokens=6", "--temperature=0", *tiny.FLAGS]
     assert run("chat", *options, input="one\n\ntwo\n").stdout_bytes == expected.encode()
 
 
@@ -111,6 +201,8 @@ def test_quantize_saves_a_checkpoint_and_keeps_it(run, folder, tmp_path):
         (["generate", "hi", "--model", "./absent"], "no folder ./absent"),
         (["generate", "hi", "--model", "./absent", "--top-p=2"], "top_p must be"),
         (["generate", "hi", "--model", tiny.CHECKPOINT], "no tokenizer"),
+        (["generate"], "either PROMPT or --input"),
+        (["generate", "--input", os.devnull], "has no prompts"),
         (["generate", "hi", "--ids"], "whole numbers"),
         (["generate", "hi", "--mesh=big"], "DATAxMODEL"),
         (["generate", "hi", "--config", tiny.CHECKPOINT / "config.json"], "not TOML"),
@@ -136,12 +228,12 @@ def test_bench_runs_every_kind_of_workload_on_another_shape(run, monkeypatch):
         "--new-tokens=5",
     ]
     results = [
-        json.loads(line) for line in run("bench", *names, "--json", *shape, *SIZES).stdout.splitlines()
+        json.loads(line) for line in run("bench", *names, "--json", *shape, *tiny.FLAGS).stdout.splitlines()
     ]
     assert [result["name"] for result in results] == names and len(cleared) == 1
     for result in results:
         assert result["tokens_per_second"] * result["seconds"] == pytest.approx(2 * result["n"] * 5)
         assert result["model_bytes"] == sum(array.nbytes for array in jax.tree.leaves(tiny.model()))
         assert (result["programs_compiled"] > 0) == (result["name"] == "cold-start")
-    assert "tok/s" in run("bench", "single", *shape, *SIZES).stdout
+    assert "tok/s" in run("bench", "single", *shape, *tiny.FLAGS).stdout
     assert [line.split()[0] for line in run("bench").stdout.splitlines()] == list(WORKLOADS)

@@ -1,0 +1,32 @@
+"""The `jaxllm` command. Each subcommand has a module."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import click
+import jax
+
+from jaxllm.cli import bench, chat, generate, info, quantize, serve
+
+
+class _Commands(click.Group):
+    def invoke(self, context: click.Context) -> Any:
+        try:
+            return super().invoke(context)
+        except (ValueError, FileNotFoundError, FileExistsError, FloatingPointError, MemoryError) as error:
+            raise click.ClickException(str(error)) from error
+
+
+@click.group(
+    cls=_Commands,
+    commands=[generate.generate, chat.chat, serve.serve, quantize.quantize, info.info, bench.bench],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+def main() -> None:
+    """Fast, sharded language-model inference from JAX."""
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # That PyTorch is missing is no news.
+    if jax.config.values["jax_compilation_cache_dir"] is None:
+        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        jax.config.update("jax_compilation_cache_dir", str(home / "jaxllm"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)

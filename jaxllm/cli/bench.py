@@ -1,0 +1,37 @@
+"""`jaxllm bench`."""
+
+import dataclasses
+import json
+from typing import Any
+
+import click
+
+from jaxllm.cli.options import engine_options, given, take
+
+
+@click.command()
+@click.argument("names", nargs=-1)
+@click.option("--json", "as_json", is_flag=True, help="Print each result as a line of JSON.")
+@click.option("--model", help="Another shape: a name, a config.json or its folder. Weights are random.")
+@click.option("--prompts", type=click.IntRange(1), help="Another number of prompts.")
+@click.option("--prompt-tokens", type=click.IntRange(1), help="Another prompt length.")
+@click.option("--new-tokens", type=click.IntRange(1), help="Another completion length.")
+@click.option("--repeats", type=click.IntRange(1), help="Another number of timed runs.")
+@engine_options
+@click.option("--speculate", type=click.Choice(["ngram"]), help="What it costs on text that never repeats.")
+def bench(names: tuple[str, ...], as_json: bool, **options: Any) -> None:
+    """Time the workloads NAMES, or list them all. '--quantize none' keeps float weights."""
+    from jaxllm.bench import WORKLOADS, Workload, run_workloads, summary  # It needs a Unix.
+
+    if unknown := [name for name in names if name not in WORKLOADS]:
+        raise click.UsageError(f"unknown workload {unknown[0]!r}; the workloads are {', '.join(WORKLOADS)}")
+    if not names:
+        for name, workload in WORKLOADS.items():
+            click.echo(f"{name:16}{workload}")
+    options = given(options)
+    changes = take(options, [field.name for field in dataclasses.fields(Workload)])
+    if changes.get("quantize") == "none":
+        changes["quantize"] = None
+    workloads = [(name, dataclasses.replace(WORKLOADS[name], **changes)) for name in names]
+    for result in run_workloads(workloads, take(options, ["mesh", "dtype", "kernels"]), options):
+        click.echo(json.dumps(result) if as_json else summary(result))

@@ -1,0 +1,50 @@
+"""`--config FILE.toml`."""
+
+import re
+import tomllib
+from typing import BinaryIO, cast
+
+import click
+
+from jaxllm.cli.text import name_of, read_text
+from jaxllm.engine.options import suggestion
+
+
+def read_config(context: click.Context, _: click.Parameter, file: BinaryIO | None) -> None:
+    """The file's values become the defaults, so flags override them. One file can serve every command."""
+    if file is None:
+        return
+    text = read_text(file)
+    try:
+        settings = tomllib.loads(text)
+    except ValueError as error:
+        raise click.BadParameter(f"{name_of(file)} is not TOML: {error}") from error
+    commands = [*cast(click.Group, context.find_root().command).commands.values(), context.command]
+    options = {
+        flag[2:].replace("-", "_"): option
+        for command in commands
+        for option in command.params
+        for flag in option.opts
+        if flag.startswith("--") and option.expose_value
+    }
+    context.default_map = {}
+    for key, value in settings.items():
+        where = _where(name_of(file), text, key)
+        if not (option := options.get(key.replace("-", "_"))):
+            raise click.BadParameter(f"{where}: unknown option {key!r}{suggestion(key, options)}")
+        if isinstance(value, dict):
+            value = [f"{name}={entry}" for name, entry in value.items()]
+        if isinstance(value, list) and not option.multiple:
+            raise click.BadParameter(f"{where}: {key} must be one value, not a list or a table")
+        # Parsed like flags, so that 1.5 is not cut to an integer.
+        texts = [str(each) for each in (value if isinstance(value, list) else [value])]
+        context.default_map[str(option.name)] = texts if option.multiple else texts[0]
+
+
+def _where(name: str, text: str, key: str) -> str:
+    """tomllib keeps no positions."""
+    match = re.search(rf"""^[ \t\["']*{re.escape(key)}["' \t]*[=.\]]""", text, re.MULTILINE)
+    if not match:
+        return name
+    number = text.count("\n", 0, match.start()) + 1
+    return f"{name}, line {number}"

@@ -1,0 +1,114 @@
+"""The flags that several commands share."""
+
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import click
+
+from jaxllm.cli.config import read_config
+from jaxllm.engine.options import SAMPLING_NAMES, Sampling
+from jaxllm.model.placement import make_mesh
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def _parse_mesh(text: str) -> Any:
+    if text == "auto":
+        return text
+    if not (match := re.fullmatch(r"(\d+)x(\d+)", text)):
+        raise ValueError(f"{text!r} is neither 'auto' nor DATAxMODEL, such as 1x4")
+    return make_mesh(*map(int, match.groups()))
+
+
+def _parse_bias(text: str) -> tuple[int, float]:
+    token, _, bias = text.partition("=")
+    return int(token), float(bias)
+
+
+def _options(*options: Callable) -> Callable:
+    def decorate(command: Callable) -> Callable:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+# No default is repeated here: an option that is not given is None, and is not passed on.
+load_options = _options(
+    click.option(
+        "--config",
+        type=click.File("rb"),
+        callback=read_config,
+        is_eager=True,
+        expose_value=False,
+        help="A TOML file of options; flags override it.",
+    ),
+    click.option("--mesh", type=_parse_mesh, metavar="auto|DATAxMODEL", help="Default: one device."),
+    click.option("--dtype", help="bfloat16, float16 or float32."),
+    click.option("--quantize", help="int4 or int8 rounds float weights as they are loaded."),
+    click.option("--group-size", type=int, help="Inputs that share a scale, with --quantize."),
+)
+
+engine_options = _options(
+    load_options,
+    click.option("--kernels", help="auto, hopper, mma, tpu or xla; see `jaxllm info`."),
+    click.option("--max-len", type=int, help="Tokens in a prompt and its completion."),
+    click.option("--max-batch", type=int, help="Sequences in a step."),
+    click.option("--max-batch-tokens", type=int, help="Tokens in a step."),
+    click.option("--cache-tokens", type=int, help="Tokens in the KV cache."),
+    click.option("--page-size", type=int, help="Tokens in a page of the KV cache."),
+    click.option("--kv-dtype", help="int8 halves the KV cache, and is lossy."),
+    click.option("--prefix-cache/--no-prefix-cache", default=None, help="Reuse computed prefixes."),
+)
+
+source_options = _options(
+    click.option("--model", default=DEFAULT_MODEL, show_default=True, help="A hub id or a folder."),
+    click.option("--revision", help="A branch, tag or commit on the hub."),
+    click.option("--tokenizer", help="A hub id or a folder, if not the model's."),
+)
+
+speculate_option = click.option(
+    "--speculate", metavar="ngram|MODEL", help="Guess ahead from the text, or by a draft model."
+)
+
+llm_options = _options(
+    source_options,
+    click.option("--adapter", metavar="FOLDER|HUB_ID", help="A LoRA adapter in PEFT's format."),
+    engine_options,
+    speculate_option,
+)
+
+sampling_options = _options(
+    click.option("--max-tokens", type=int, help=f"Default: {Sampling.max_tokens}."),
+    click.option("--min-tokens", type=int),
+    click.option("--temperature", type=float, help=f"0 is greedy. Default: {Sampling.temperature}."),
+    click.option("--top-k", type=int),
+    click.option("--top-p", type=float),
+    click.option("--min-p", type=float),
+    click.option("--repetition-penalty", type=float),
+    click.option("--presence-penalty", type=float),
+    click.option("--frequency-penalty", type=float),
+    click.option("--logit-bias", type=_parse_bias, multiple=True, metavar="ID=BIAS", help="May be repeated."),
+    click.option("--seed", type=int),
+    click.option("--stop", multiple=True, help="A stop string; may be repeated."),
+    click.option("--stop-token-ids", type=int, multiple=True, help="A stop id; may be repeated."),
+    click.option("--include-stop-str-in-output", is_flag=True, default=None),
+    click.option("--skip-special-tokens/--no-skip-special-tokens", default=None),
+    click.option("--ignore-eos", is_flag=True, default=None),
+)
+
+
+def given(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None and value != ()}
+
+
+def take(options: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
+    return {name: options.pop(name) for name in names if name in options}
+
+
+def take_sampling(options: dict[str, Any]) -> Sampling:
+    """To be called before the model is loaded, which can take minutes."""
+    options["logit_bias"] = dict(options["logit_bias"]) or None
+    return Sampling(**given(take(options, SAMPLING_NAMES)))

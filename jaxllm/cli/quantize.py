@@ -1,0 +1,43 @@
+"""`jaxllm quantize`."""
+
+from typing import Any, BinaryIO
+
+import click
+
+from jaxllm.checkpoint.loading import load
+from jaxllm.checkpoint.saving import FORMATS, check_target, save
+from jaxllm.cli.options import load_options, source_options
+from jaxllm.cli.text import read_text
+from jaxllm.quantization import quantizing
+
+
+@click.command()
+@click.argument("folder")
+@source_options
+@load_options
+@click.option("--calibration", type=click.File("rb"), help="A text file, for AWQ.")
+@click.option("--head", is_flag=True, help="Quantise the head too.")
+@click.option("--format", type=click.Choice(FORMATS), default=FORMATS[0], show_default=True)
+@click.option("--overwrite", is_flag=True, help="Replace a checkpoint in FOLDER.")
+def quantize(
+    folder: str,
+    model: str,
+    tokenizer: str | None,
+    calibration: BinaryIO | None,
+    head: bool,
+    format: str,
+    overwrite: bool,
+    **options: Any,
+) -> None:
+    """Save the model to FOLDER in int4, or as --quantize says."""
+    check_target(folder, overwrite)  # Before the work, which can take hours.
+    text = read_text(calibration) if calibration else None
+    to, group_size = options.pop("quantize") or "int4", options.pop("group_size")
+    if text is None:  # The float model is then never held.
+        options |= {"quantize": to, "group_size": group_size}
+    weights = load(model, **options)
+    if text is not None or head:
+        weights = quantizing.quantize(
+            weights, to, text, group_size=group_size, head=head, tokenizer=tokenizer
+        )
+    save(weights, folder, format=format, tokenizer=tokenizer, overwrite=overwrite)

@@ -1,0 +1,37 @@
+"""Text in and out. A byte order mark or a carriage return must not become tokens of a prompt."""
+
+import io
+import re
+from collections.abc import Iterable, Iterator
+from typing import BinaryIO
+
+import click
+
+from jaxllm.engine.results import Piece
+
+_NOT_UTF8 = re.compile("[\0\udc80-\udcff]")  # Undecodable bytes, and the zeros of UTF-16.
+
+
+def name_of(file: BinaryIO) -> str:
+    return str(getattr(file, "name", "<stdin>"))
+
+
+def read_lines(file: BinaryIO) -> Iterator[str]:
+    """With their newlines, and each as soon as it is typed."""
+    for number, line in enumerate(io.TextIOWrapper(file, "utf-8-sig", "surrogateescape"), 1):
+        if _NOT_UTF8.search(line):
+            raise ValueError(f"{name_of(file)}, line {number}: this is not UTF-8; save the text as UTF-8")
+        yield line.removeprefix("\ufeff")  # Files that were joined have a mark each.
+
+
+def read_text(file: BinaryIO) -> str:
+    return "".join(read_lines(file))
+
+
+def print_stream(pieces: Iterable[Piece]) -> str:
+    text = ""
+    for piece in pieces:
+        click.echo(piece.text, nl=False)
+        text += piece.text
+    click.echo()
+    return text
