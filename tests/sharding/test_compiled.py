@@ -41,9 +41,11 @@ def collectives(compiled):
     return sorted((kind, math.prod(map(int, re.findall(r"\d+", shape)))) for shape, kind in found)
 
 
-def described_model(config, devices):
+def described_model(config, devices, adapted=False):
     mesh = Mesh(np.array([devices]), ("data", "model"))
     model = jax.eval_shape(lambda: jaxllm.init(config, jax.random.key(0), mesh=mesh, quantize="int4"))
+    if adapted:
+        model = jax.eval_shape(lambda model: jaxllm.add_lora(model, jax.random.key(0)), model)
     return jax.tree.map(lambda array, spec: sharded(array, mesh, spec), model, partition_specs(model))
 
 
@@ -116,3 +118,17 @@ def test_a_7b_int4_model_with_a_long_prompt_fits_a_t4(config):
     peak = weights + bytes_per_device(pages) + history + hidden + max(steps[:2]) + max(steps[2:])
     print(f"{limits}: weights {weights:,}, pages {bytes_per_device(pages):,}, steps {steps}, peak {peak:,}")
     assert peak < T4_BYTES
+
+
+@pytest.mark.cuda_compiler
+def test_a_gradient_through_an_int4_8b_model_holds_one_layer_at_a_time():
+    (device,) = described_gpus.devices(90)
+    model = described_model("llama-3.1-8b", [device], adapted=True)
+    gradient = jax.grad(
+        lambda ours, frozen, tokens: jaxllm.score(jaxllm.combine(ours, frozen), tokens).mean()
+    )
+    with jax.default_device(device):
+        compiled = jax.jit(gradient).lower(*jaxllm.split(model), np.zeros((1, 16384), np.int32)).compile()
+    temporaries = compiled.memory_analysis().temp_size_in_bytes
+    print(f"temporaries {temporaries / 1e9:.2f} GB")
+    assert temporaries < 14e9  # The unpacked weights alone would be 14 GB, and one layer's scores 34.
