@@ -14,6 +14,8 @@ _GIB = 2**30
 _CPU_POOL_BYTES = _GIB // 2
 _SHARE_OF_FREE_MEMORY = 0.9
 
+# A step's tokens are padded to powers of two, and to the midpoints from where padding costs real time.
+BUCKETS = (1, 4, 8, 16, 32, 64, 128, *(size << shift for shift in range(16) for size in (256, 384)))
 MAX_DRAFTS = FEW_TOKENS - 1  # Guesses for one sequence in a step, which attention takes in one launch.
 # The tokens of each step that checks guesses, and its sequences. Fewer sequences get more of the chip each.
 _CHECKS = {8: 1, 16: 4, 32: 8, 64: 32, 128: 64, 256: 128}

@@ -1,15 +1,19 @@
 """Which tokens of which requests each step computes, and in which pages."""
 
+import bisect
 import dataclasses
+import itertools
 from array import array
 from collections import OrderedDict
 from typing import Any, NamedTuple
 
-from jaxllm.engine.limits import MAX_DRAFTS, Limits
+from jaxllm.engine.limits import BUCKETS, MAX_DRAFTS, Limits
 from jaxllm.engine.pool import PagePool
 from jaxllm.engine.request import Beam, Generation, Request, Scoring
 
 Drafts = dict[Generation, list[int]]  # Guesses at the tokens that follow those known.
+
+_STEP_IN_TOKENS = 80  # Reading the weights, which every step does, takes about as long as this many tokens.
 
 
 class Chunk(NamedTuple):
@@ -144,13 +148,29 @@ class Scheduler:
             due = request.cached < request.length < request.max_length
             if due and plan.tokens < budget and request in self.running and self._grow(request, plan):
                 self._place(request, plan)
-        while self.waiting and plan.tokens < budget and self.counters.preemptions == preemptions:
+        worthwhile = self._worthwhile_tokens(plan.tokens)
+        while self.waiting and plan.tokens < worthwhile and self.counters.preemptions == preemptions:
             request = next(iter(self.waiting))
             if not self._admit(request):
                 break
             plan.joins_prefix |= request.cached > 0
             self._place(request, plan)
         return plan
+
+    def _worthwhile_tokens(self, planned: int) -> int:
+        """Behind a full batch, prompts that would leave a larger shape mostly empty wait for company."""
+        free, budget = self.limits.max_batch - len(self.running), self.limits.max_batch_tokens
+        if len(self.waiting) <= free:
+            return budget
+        totals = [planned]
+        for request in itertools.islice(self.waiting, free):
+            if totals[-1] < budget:
+                totals.append(min(totals[-1] + request.length, budget))
+
+        def speed(tokens: int) -> float:
+            return tokens / (min(BUCKETS[bisect.bisect_left(BUCKETS, tokens)], budget) + _STEP_IN_TOKENS)
+
+        return max(totals, key=speed)
 
     def room_for_drafts(self, request: Generation) -> int:
         """How many guesses may follow the token just planned. They never cost another request its pages."""

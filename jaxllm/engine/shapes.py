@@ -6,13 +6,11 @@ from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 from jaxllm.engine.layout import Body
-from jaxllm.engine.limits import MAX_DRAFTS, Limits, check_sizes
+from jaxllm.engine.limits import BUCKETS, MAX_DRAFTS, Limits, check_sizes
 from jaxllm.engine.options import MAX_TOP_LOGPROBS, Features
 from jaxllm.engine.replicas import Step
 from jaxllm.engine.request import Generation
 
-# Powers of two, and the midpoints too from where padding costs real time.
-_BUCKETS = (1, 4, 8, 16, 32, 64, 128, *(size << shift for shift in range(16) for size in (256, 384)))
 _SMALLEST_MIXED = 32
 # Reading shared pages together takes one more launch a layer, which fewer sequences or tokens do not repay.
 _FEWEST_SHARERS, _SHORTEST_SHARED = 32, 256
@@ -41,7 +39,7 @@ class Shapes:
 
     def __init__(self, limits: Limits, vocab: int, can_share: bool) -> None:
         def bodies(smallest: int, largest: int, decode: bool) -> list[Body]:
-            sizes = [size for size in _BUCKETS if smallest <= size < largest] + [largest]
+            sizes = [size for size in BUCKETS if smallest <= size < largest] + [largest]
             return [Body(size, decode, limits.max_batch, width) for size in sizes]
 
         width = -(-limits.max_len // limits.page_size)

@@ -244,3 +244,13 @@ def test_many_sequences_with_a_long_common_prefix_read_it_together(common, toget
     step = [scheduler.schedule()]
     assert Shapes(limits, 99, can_share=True).body(step).shares_pages == together
     assert not Shapes(limits, 99, can_share=False).body(step).shares_pages
+
+
+@pytest.mark.parametrize(("free", "queued", "started"), [(1, 99, 0), (4, 99, 4), (6, 99, 4), (2, 1, 1)])
+def test_behind_a_full_batch_prompts_start_when_they_fill_a_shape(free, queued, started):
+    scheduler = Scheduler(Limits(max_len=64, max_batch=256, max_batch_tokens=8192, pages=999, page_size=64))
+    for lengths in ([1] * (256 - free), [33] * queued):
+        for length in lengths:
+            scheduler.add(Generation(0, [1] * length, Sampling(), 64))
+        plan = scheduler.schedule()
+    assert len(plan.chunks) == 256 - free + started
