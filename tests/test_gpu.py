@@ -1,5 +1,7 @@
 """Whole generations on the GPU kernels, judged by float32 XLA's logprobs for the tokens that they drew."""
 
+import functools
+
 import jax
 import numpy as np
 import pytest
@@ -90,3 +92,30 @@ def test_checked_guesses_have_the_logprobs_that_scoring_gives(kv_dtype):
     (scores,) = llm.score([completion.prompt_tokens + completion.tokens])
     assert llm.stats.drafts_accepted > 20
     assert np.abs(scores[-200:] - completion.logprobs).mean() < 0.02
+
+
+@pytest.mark.gpu
+def test_adapters_and_a_hook_sample_and_train_as_in_float32():
+    def steer(state, layer, x, positions):
+        return x + 0.5 * (layer == 0), state
+
+    def adapted(dtype):
+        model = jaxllm.add_lora(jaxllm.init(SHAPE, KEY, quantize="int4", dtype=dtype), KEY)
+        trainable, frozen = jaxllm.split(model)
+        rng = np.random.default_rng(0)
+        return jax.tree.map(lambda array: array + rng.normal(0, 0.03, array.shape), trainable), frozen
+
+    @jax.jit
+    @functools.partial(jax.grad, has_aux=True)
+    def gradients(trainable, frozen, sequences):
+        logprobs, _ = jaxllm.score(jaxllm.combine(trainable, frozen), sequences, hook=steer)
+        return logprobs.mean(), logprobs[:, -NEW_TOKENS:]
+
+    model, prompts = jaxllm.combine(*adapted("bfloat16")), np.tile(PROMPTS, 2)
+    out, _ = jaxllm.generate(model, prompts, None, KEY, max_tokens=NEW_TOKENS, ignore_eos=True, hook=steer)
+    (exact, scores), (ours, narrow_scores) = (
+        gradients(*adapted(dtype), out.sequences) for dtype in ("float32", "bfloat16")
+    )
+    assert np.abs(out.logprobs - scores).mean() < 1.5 * np.abs(narrow_scores - scores).mean()
+    exact, ours = (np.concatenate([np.ravel(x) for x in jax.tree.leaves(each)]) for each in (exact, ours))
+    assert np.linalg.norm(ours - exact) < 0.05 * np.linalg.norm(exact)
