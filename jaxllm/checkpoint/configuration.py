@@ -1,6 +1,7 @@
 """From a Hugging Face config.json to a Config."""
 
 import copy
+import math
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 from jaxllm.checkpoint.eos import eos_ids, with_eos_ids_of
 from jaxllm.checkpoint.families import FAMILIES, Family, Settings
 from jaxllm.checkpoint.files import ADAPTER_CONFIG, read_json
-from jaxllm.checkpoint.frequencies import longest_sequence, make_rope, rope_parameters
+from jaxllm.checkpoint.frequencies import MOST_POSITIONS, longest_sequence, make_rope, rope_parameters
 from jaxllm.inputs import check_count
 from jaxllm.model.config import Config, LayerConfig, Origin
 from pallas_kernels.attention import Scoring
@@ -21,6 +22,17 @@ SHAPE_FOLDERS = tuple(parent / "configs" for parent in Path(__file__).parents[1:
 
 SIZES = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "max_position_embeddings")
 OPTIONAL_SIZES = ("intermediate_size", "num_key_value_heads", "head_dim")
+# Far beyond any real model, and small enough that describing one is quick and positions fit 32 bits.
+LARGEST = {
+    "vocab_size": 2**24,
+    "hidden_size": 2**17,
+    "intermediate_size": 2**20,
+    "num_hidden_layers": 1024,
+    "num_attention_heads": 4096,
+    "head_dim": 4096,
+    "max_position_embeddings": MOST_POSITIONS,
+    "sliding_window": MOST_POSITIONS,
+}
 MAY_BE_OFF = ("sliding_window", "max_window_layers", "attn_logit_softcapping", "final_logit_softcapping")
 ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh"}
 LAYER_TYPES = ("full_attention", "sliding_attention")
@@ -132,8 +144,11 @@ def _check(s: Settings, family: Family) -> None:
                 raise ValueError(f"{key} in the configuration must be true or false, not {value!r}")
         elif isinstance(default, str) or (key in MAY_BE_OFF + OPTIONAL_SIZES and value in (None, 0)):
             continue
-        elif not (isinstance(value, int | float) and value > 0):
+        elif not (isinstance(value, int | float) and 0 < value < math.inf):
             raise ValueError(f"{key} in the configuration must be a positive number, not {value!r}")
+    for key, largest in LARGEST.items():
+        if isinstance(s.get(key), int | float) and s[key] > largest:
+            raise ValueError(f"{key} in the configuration is {s[key]}, more than the limit of {largest:,}")
     if s["hidden_act"] not in list(ACTIVATIONS):
         raise ValueError(f"the activation {s['hidden_act']!r} is not supported; {', '.join(ACTIVATIONS)} are")
     if (types := s.get("layer_types")) and len(types) != s["num_hidden_layers"]:

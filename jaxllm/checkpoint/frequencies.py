@@ -12,6 +12,7 @@ from jaxllm.model.rope import Rope, Stretch
 
 Frequencies = Float64[np.ndarray, " pairs"]
 
+MOST_POSITIONS = 2**30
 TRAINED_LEN = "original_max_position_embeddings"
 WORDS = {"rope_type", "type", "truncate", "finetuned", "short_factor", "long_factor"}
 NUMBERS = {"rope_theta", "partial_rotary_factor", TRAINED_LEN, "factor", "attention_factor", "attn_factor"}
@@ -47,9 +48,11 @@ def make_rope(given: Settings, head_dim: int, max_len: int) -> Rope:
         if key not in WORDS | NUMBERS or (key == "attn_factor" and kind != "yarn"):
             raise ValueError(f"the RoPE setting {key} is not supported")
         if key in NUMBERS and not (
-            isinstance(value, int | float) and (value > 0 or key.startswith("mscale"))
+            isinstance(value, int | float) and (0 < value < 1e30 or key.startswith("mscale"))
         ):
             raise ValueError(f"the RoPE setting {key} must be a positive number, not {value!r}")
+    if p[TRAINED_LEN] > MOST_POSITIONS:
+        raise ValueError(f"{TRAINED_LEN} is {p[TRAINED_LEN]}, more than the limit of {MOST_POSITIONS:,}")
     dims = int(head_dim * p.get("partial_rotary_factor", 1))
     if dims % 2 or not 0 < dims <= head_dim:
         raise ValueError(f"RoPE cannot turn {dims} of a head's {head_dim} dimensions in pairs")
@@ -114,4 +117,4 @@ KINDS: dict[str, Callable[[Frequencies, Settings, int], Rope]] = {
 def longest_sequence(p: Settings, max_len: int) -> int:
     """Dynamic NTK and YaRN reach `factor` times the trained length, whatever max_position_embeddings says."""
     trained = {"dynamic": max_len, "yarn": p[TRAINED_LEN]}.get(p.get("rope_type", "default"), 0)
-    return max(max_len, int(trained * (p.get("factor") or 1)))
+    return min(max(max_len, int(trained * (p.get("factor") or 1))), MOST_POSITIONS)

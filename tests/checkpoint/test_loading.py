@@ -141,6 +141,9 @@ def test_a_residual_stream_beyond_float16():
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
+        ({"settings": {"num_hidden_layers": 10**9}}, "num_hidden_layers .* limit of 1,024"),
+        ({"settings": {"head_dim": 10**12}}, "head_dim .* limit of 4,096"),
+        ({"settings": {"rope_scaling": {"type": "yarn", "factor": float("inf")}}}, "factor must be"),
         ({"settings": {"model_type": "mamba"}}, "architecture 'mamba' is not supported.*llama"),
         ({"drop_tensors": "1.mlp.up_proj"}, f"no tensor {UP}"),
         ({"tensors": {UP: np.ones((192, 32))}}, rf"{UP} has shape \[192, 32\].*\[192, 64\]"),
