@@ -152,6 +152,8 @@ def test_an_unknown_setting_is_named_with_its_line_and_the_right_name(run, tmp_p
     (config := tmp_path / "options.toml").write_text("# Mine\n\nport = 1\ntemprature = 0\n")
     error = run("generate", "hi", "--config", config).stderr
     assert "line 4: unknown option 'temprature' (did you mean 'temperature'?)" in error
+    config.write_text("port = 1\nmax-tokens = 1.5\n")
+    assert "line 2: max-tokens: '1.5' is not a valid integer" in run("chat", "--config", config).stderr
 
 
 @pytest.mark.parametrize("command", [["generate", "hi"], ["chat"], ["serve", "--port=0"]], ids=str)

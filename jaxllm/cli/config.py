@@ -38,7 +38,13 @@ def read_config(context: click.Context, _: click.Parameter, file: BinaryIO | Non
             raise click.BadParameter(f"{where}: {key} must be one value, not a list or a table")
         # Parsed like flags, so that 1.5 is not cut to an integer.
         texts = [str(each) for each in (value if isinstance(value, list) else [value])]
-        context.default_map[str(option.name)] = texts if option.multiple else texts[0]
+        default = texts if option.multiple else texts[0]
+        if option in context.command.params and not isinstance(option.type, click.File):
+            try:
+                option.type_cast_value(context, default)
+            except click.BadParameter as error:
+                raise click.BadParameter(f"{where}: {key}: {error.message}") from error
+        context.default_map[str(option.name)] = default
 
 
 def _where(name: str, text: str, key: str) -> str:

@@ -20,7 +20,7 @@ def read_lines(file: BinaryIO) -> Iterator[str]:
     """With their newlines, and each as soon as it is typed."""
     for number, line in enumerate(io.TextIOWrapper(file, "utf-8-sig", "surrogateescape"), 1):
         if _NOT_UTF8.search(line):
-            raise ValueError(f"{name_of(file)}, line {number}: this is not UTF-8; save the text as UTF-8")
+            raise ValueError(f"{name_of(file)}, line {number}: this is not UTF-8 text; save it as UTF-8")
         yield line.removeprefix("\ufeff")  # Files that were joined have a mark each.
 
 

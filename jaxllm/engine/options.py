@@ -114,9 +114,11 @@ class Sampling:
             if not isinstance(self.logit_bias, Mapping):
                 raise ValueError(f"logit_bias must map token ids to numbers, got {self.logit_bias!r}")
             check_size("logit_bias", len(self.logit_bias), MAX_BIASES)
-            object.__setattr__(self, "logit_bias", dict(self.logit_bias))
             for bias in self.logit_bias.values():
                 check_number("a value of logit_bias", bias, -math.inf, 1e30)
+            # What would overflow float32, in the middle of a step, is a ban.
+            biases = {token: bias if bias > -1e38 else -math.inf for token, bias in self.logit_bias.items()}
+            object.__setattr__(self, "logit_bias", biases)
         self.check_token_ids(math.inf)
 
     def check_token_ids(self, vocab_size: float) -> None:

@@ -72,6 +72,8 @@ class Body(_Fields):
     min_tokens: int | None = None
     ignore_eos: bool | None = None
 
+    _size: int = 0
+
     @model_validator(mode="before")
     @classmethod
     def _count_biases(cls, given: Any) -> Any:
@@ -84,13 +86,20 @@ class Body(_Fields):
     @classmethod
     def parse(cls, text: bytes) -> Self:
         try:
-            return cls.model_validate_json(text)
+            body = cls.model_validate_json(text)
         except ValidationError as invalid:
             # Of the types that a field may have, the one that was followed furthest says most.
             error = max(invalid.errors(include_url=False), key=lambda each: len(each["loc"]))
             path = [str(part) for part in error["loc"] if "[" not in str(part) and part != "str"]
             message = f"{'.'.join(path) or 'the body'}: {error['msg']}"
             raise ApiError(400, message, param=path[0] if path else None) from None
+        body._size = len(text)
+        return body
+
+    @property
+    def size(self) -> int:
+        """In bytes, as it was sent."""
+        return self._size
 
     def sampling(self, max_tokens: int, top_logprobs: int | None) -> Sampling:
         options = {name: getattr(self, name, None) for name in SAMPLING_NAMES}

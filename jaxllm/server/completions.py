@@ -3,7 +3,8 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from fastapi.responses import Response
@@ -22,11 +23,14 @@ from jaxllm.tokenizer import encode_conversations, encode_prompts
 
 Parts = AsyncGenerator[list[Part], None]
 
+_LONG_BODY = 2**17  # Bytes.
+
 
 class Completions:
     def __init__(self, llm: LLM, settings: Settings, stepper: Stepper, metrics: Metrics) -> None:
         self._llm, self._settings, self._stepper, self._metrics = llm, settings, stepper, metrics
         self._spelling = Spelling(llm.tokenizer)
+        self._thread_for_long_texts = ThreadPoolExecutor(1)
         self._queued = 0
         metrics.queued.set_function(lambda: self._queued)
 
@@ -70,7 +74,7 @@ class Completions:
         tokenizer, limits = self._llm.tokenizer, self._llm.limits
         messages = [message.for_template() for message in body.messages]
         options = body.template_options(tokenizer)
-        prompts = await asyncio.to_thread(encode_conversations, tokenizer, messages, None, options)
+        prompts = await self._encode(body, lambda: encode_conversations(tokenizer, messages, None, options))
         room = max(1, min(limits.max_len, limits.cache_tokens) - len(prompts[0]))
         sampling = body.sampling(room if body.max_tokens is None else body.max_tokens, body.top_logprobs)
         reply = ChatReply(body, self._settings.served_model_name, self._spelling, prompts)
@@ -80,10 +84,17 @@ class Completions:
         only_echoes = body.echo and body.max_tokens == 0
         sampling = body.sampling(1 if only_echoes else body.max_tokens, body.logprobs)
         vocab_size = self._llm.model.config.vocab_size
-        prompts = await asyncio.to_thread(encode_prompts, self._llm.tokenizer, body.prompts, vocab_size)
+        prompts = await self._encode(
+            body, lambda: encode_prompts(self._llm.tokenizer, body.prompts, vocab_size)
+        )
         reply = CompletionReply(body, self._settings.served_model_name, self._spelling, prompts)
         rest = None if only_echoes else self._generate(body, reply, prompts, sampling)
         return reply, self._echo(body, prompts, rest) if body.echo or rest is None else rest
+
+    async def _encode(self, body: Body, encode: Callable[[], list[list[int]]]) -> list[list[int]]:
+        """A megabyte of text takes a second and 250 MB, so long ones wait for each other."""
+        threads = self._thread_for_long_texts if body.size > _LONG_BODY else None
+        return await asyncio.get_running_loop().run_in_executor(threads, encode)
 
     async def _generate(
         self, body: Body, reply: Reply, prompts: list[list[int]], sampling: Sampling

@@ -155,5 +155,5 @@ def test_logits_that_are_not_finite_fail_only_their_own_call():
             call([[5, 6], [5, 0, 6]])
     tiny.assert_right([list(bystander)[-1].completion])
     with pytest.raises(ValueError, match="no token to draw"):
-        llm.generate([[5]], logit_bias=dict.fromkeys(range(VOCAB), -np.inf))
+        llm.generate([[5]], logit_bias={**dict.fromkeys(range(VOCAB), -np.inf), 5: -(10**400)})
     assert llm.stats.pages_in_use == 0
