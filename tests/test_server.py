@@ -406,4 +406,4 @@ def test_the_command_refuses_before_it_loads_a_model(monkeypatch):
     monkeypatch.delattr("jaxllm.server.running")
     monkeypatch.delitem(sys.modules, "jaxllm.server.running")
     monkeypatch.setitem(sys.modules, "uvicorn", None)
-    assert "pip install 'jaxllm[serve]'" in error("--port=0")
+    assert "needs uvicorn, which is missing; install jaxllm with its `serve` extra" in error("--port=0")

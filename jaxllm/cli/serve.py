@@ -24,7 +24,7 @@ def serve(model: str, warmup: bool, **options: Any) -> None:
     try:
         from jaxllm.server import running
     except ModuleNotFoundError as error:
-        message = f"the server needs {error.name}, from the `serve` extra: pip install 'jaxllm[serve]'"
+        message = f"the server needs {error.name}, which is missing; install jaxllm with its `serve` extra"
         raise click.ClickException(message) from error
 
     options = {"served_model_name": model, **given(options)}
