@@ -17,6 +17,8 @@ from lm_eval.api.instance import Instance
 
 from jaxllm.evaluation import HarnessModel
 
+pytestmark = pytest.mark.xdist_group("evaluation")  # They share compiled programs.
+
 HF = json.loads(RECORD.read_text())
 
 
