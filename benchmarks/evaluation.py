@@ -1,8 +1,9 @@
-"""Seconds for each kind of request of lm-evaluation-harness, through `jaxllm` and through its `hf` model.
+"""CPU seconds for each kind of request of lm-evaluation-harness, through `jaxllm` and its `hf` model.
 
-The requests are cut from the Python language reference. It needs PyTorch and accelerate.
+The requests are cut from the Python language reference. It needs PyTorch and accelerate. Run it on one core,
+where no thread spins while it waits for another:
 
-    python benchmarks/evaluation.py [--model ID] [--batch-size 8]
+    OMP_NUM_THREADS=1 taskset -c 0 python benchmarks/evaluation.py [--model ID] [--batch-size 8]
 """
 
 import argparse
@@ -36,8 +37,8 @@ def workloads():
 
 def timed(model, method, arguments):
     requests = [Instance(method, {}, each, index) for index, each in enumerate(arguments)]
-    start = time.perf_counter()
-    return getattr(model, method)(requests, disable_tqdm=True), time.perf_counter() - start
+    start = time.process_time()
+    return getattr(model, method)(requests, disable_tqdm=True), time.process_time() - start
 
 
 def main():

@@ -9,6 +9,11 @@ from nbclient import NotebookClient
 FOLDER = Path(__file__).parent
 # The slowest first, so that two processes end together.
 CLAIMS = {
+    "3_quantization": """
+assert megabytes["int4"] < megabytes["int8"] < megabytes["float32"], megabytes
+assert perplexity["int8"] < 1.01 * perplexity["float32"] < perplexity["int4, AWQ"] < perplexity["int4"]
+assert jax.tree.all(jax.tree.map(np.array_equal, restored.layers, models["int4, AWQ"].layers))
+""",
     "4_grpo": """
 assert np.mean(rewards[-5:]) > np.mean(rewards[:5]) + 0.3, rewards
 assert held_out_rewards["after"] > held_out_rewards["before"] + 0.3, held_out_rewards
@@ -17,11 +22,6 @@ assert train_step._cache_size() == 1
     "1_quick_start": """
 assert "Paris" in first.text and answer.text
 assert np.argmax(scores) == 0, scores
-""",
-    "3_quantization": """
-assert megabytes["int4"] < megabytes["int8"] < megabytes["float32"], megabytes
-assert perplexity["int8"] < 1.01 * perplexity["float32"] < perplexity["int4, AWQ"] < perplexity["int4"]
-assert jax.tree.all(jax.tree.map(np.array_equal, restored.layers, models["int4, AWQ"].layers))
 """,
     "2_sharding_and_steps": """
 assert model.mesh.size == 6 and "Paris" in tokenizer.decode(greedy[0])
