@@ -8,6 +8,7 @@ By default the model is a tiny random one, so that the engine is what is soaked.
 import argparse
 import collections
 import gc
+import itertools
 import random
 import time
 
@@ -27,7 +28,7 @@ TINY = {
     "num_key_value_heads": 2,
     "head_dim": 64,
 }
-SIZES = {"max_len": 256, "max_batch": 16, "max_batch_tokens": 128, "cache_tokens": 1024, "page_size": 16}
+SIZES = {"max_len": 256, "max_batch": 16, "max_batch_tokens": 128, "cache_tokens": 384, "page_size": 16}
 OPTIONS = (
     {},
     {"temperature": 0},
@@ -102,9 +103,9 @@ def main():
     jax.monitoring.register_event_duration_secs_listener(
         lambda event, *_, **__: compilations.extend([event] * event.endswith("backend_compile_duration"))
     )
-    work, started, marks = list(requests(args.requests, llm.model.config.vocab_size)), time.monotonic(), []
-    for quarter in range(4):
-        kept, ends = run(llm, iter(work[quarter::4]))
+    work, started, marks = requests(args.requests, llm.model.config.vocab_size), time.monotonic(), []
+    for _ in range(4):
+        kept, ends = run(llm, itertools.islice(work, -(-args.requests // 4)))
         error, stats = worst_error(llm, kept), llm.stats
         marks.append(memory())
         print(
