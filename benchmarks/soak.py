@@ -80,8 +80,20 @@ def worst_error(llm, kept):
         (scores,) = llm.score([prompt + completion.tokens])
         worst = max(worst, np.abs(scores[len(prompt) - 1 :] - completion.logprobs).max())
         if llm.model.dtype == np.float32:
-            assert llm.generate([prompt], **options)[sample].tokens == completion.tokens, options
+            alone = llm.generate([prompt], **options)[sample].tokens
+            assert alone == completion.tokens or part_at_a_tie(llm, prompt, alone, completion.tokens), options
     return worst
+
+
+def part_at_a_tie(llm, prompt, *completions):
+    """Which of two equally likely tokens is the last that top-p keeps, rounding decides."""
+    place, drawn = next(pair for pair in enumerate(zip(*completions, strict=False)) if len(set(pair[1])) > 1)
+    logits = all_logits(llm, prompt + completions[0])[len(prompt) + place - 1]
+    return any((np.abs(logits - logits[token]) < 1e-5).sum() > 1 for token in drawn)
+
+
+def all_logits(llm, tokens):
+    return np.asarray(jaxllm.forward(llm.model, [tokens + [0] * (SIZES["max_len"] - len(tokens))]))[0]
 
 
 def memory():
@@ -99,6 +111,7 @@ def main():
     model = args.model or jaxllm.init(args.shape or TINY, jax.random.key(0), quantize="int4")
     llm = jaxllm.LLM(model, speculate=args.speculate, progress=False, **SIZES)
     llm.warmup()
+    all_logits(llm, [])
     compilations = []
     jax.monitoring.register_event_duration_secs_listener(
         lambda event, *_, **__: compilations.extend([event] * event.endswith("backend_compile_duration"))

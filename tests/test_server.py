@@ -121,7 +121,7 @@ def client(server):
 
 @contextlib.contextmanager
 def in_a_thread(llm, **options):
-    settings = Settings(served_model_name="org/tiny", port=0, **options)
+    settings = Settings(**{"served_model_name": "org/tiny", "port": 0, **options})
     running = uvicorn.Server(uvicorn.Config(create_app(llm, settings), log_config=None, ws="none"))
     with listen(settings) as listener:
         port, thread = listener.getsockname()[1], threading.Thread(target=running.run, args=[[listener]])
