@@ -13,7 +13,7 @@ from jax.extend.mlir import ir
 from jaxlib.mlir.dialects import arith, vector
 from jaxtyping import Array, Int32, Shaped
 
-from pallas_kernels.mosaic import WGMMA, Ref, tiles_of
+from pallas_kernels.mosaic import READ_ONLY, WGMMA, Ref, tiles_of
 from pallas_kernels.mosaic.threads import divide, index, thread_in_warpgroup, tiled_place
 
 Layout = Any  # Of a matrix in registers. Neighbouring lanes hold neighbouring columns.
@@ -47,7 +47,7 @@ def gather_rows(
     shape = (len(rows), *np.empty(source.shape[1])[columns].shape)
     result = plgpu.ShapeDtypeStruct(shape, source.dtype, layout=layout.reduce(1) if single else layout)
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), layout.reduce(1)), return_type=result)
+    @plgpu.inline_mgpu(arg_types=(READ_ONLY, layout.reduce(1)), return_type=result)
     def run(_: Any, source: ir.Value, rows: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
         held: Any = result.layout.to_mgpu()
         element = ir.MemRefType(source.type).element_type

@@ -29,6 +29,7 @@ from pallas_kernels.matmul.registers import (
     dequantize,
     load_rows,
     load_transposed,
+    store_sums,
     store_transposed,
     sum_rows,
 )
@@ -152,7 +153,7 @@ class Kernel:
             if scale is not None:
                 y = y.astype(outputs[0].dtype).astype(jnp.float32)
                 store_transposed(y * across(scale, y, 0), outputs[1].at[tokens, rows], paired)
-                outputs[2][out_tile, tokens] = sum_rows(y * y, shared["row_sums"].at[wg])
+                store_sums(sum_rows(y * y, shared["row_sums"].at[wg]), outputs[2].at[out_tile, tokens])
 
         if self.adds_parts:
             lax.cond(part == 0, complete, lambda y: mailbox.send((part - 1) * t.tiles + member, y), y)

@@ -13,7 +13,7 @@ from jaxtyping import Array, BFloat16, Float32
 
 from pallas_kernels.matmul.records import DEPTH, ROWS, stored_group, value_words
 from pallas_kernels.matmul.weight import PackedWeight
-from pallas_kernels.mosaic import PER_ROW, WGMMA, Ref
+from pallas_kernels.mosaic import PER_ROW, READ_ONLY, WGMMA, Ref
 from pallas_kernels.mosaic.threads import first_column, index, multiply_pairs, ptx, thread_in_warpgroup, word
 
 # What truncating the scale in $1 to bfloat16 leaves out, in both halves of $0.
@@ -63,7 +63,7 @@ def dequantize(
     bits, group = weight.bits, stored_group(weight.group_size, weight.shape[1])
     operand = plgpu.ShapeDtypeStruct((ROWS, size), jnp.bfloat16, layout=WGMMA)
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(),), return_type=(operand, _ROW_VALUES))
+    @plgpu.inline_mgpu(arg_types=(READ_ONLY,), return_type=(operand, _ROW_VALUES))
     def run(_: Any, record: ir.Value) -> tuple[mgpu.FragmentedArray, ...]:
         i32, thread = ir.IntegerType.get_signless(32), thread_in_warpgroup()
 
@@ -98,7 +98,7 @@ def dequantize(
 def load_rows(source: Ref, rows_paired: bool) -> Float32[Array, " ROWS"]:
     """A value for each output, from global memory."""
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(),), return_type=_ROW_VALUES)
+    @plgpu.inline_mgpu(arg_types=(READ_ONLY,), return_type=_ROW_VALUES)
     def run(_: Any, source: ir.Value) -> mgpu.FragmentedArray:
         rows = [arith.addi(row, index(i)) for row, count in _own_rows(rows_paired) for i in range(count)]
         return _per_row([memref.load(source, [row]) for row in rows])
@@ -113,11 +113,17 @@ def sum_rows(y: Float32[Array, "ROWS tokens"], scratch: Ref) -> Float32[Array, "
     return add(lambda _, y, scratch: y.reduce("add", 0, scratch))(y, scratch)
 
 
+def store_sums(sums: Float32[Array, " tokens"], out: Ref) -> None:
+    """Newer JAX refuses a plain store to global memory that fills no whole cache line."""
+    store = plgpu.inline_mgpu(arg_types=(WGMMA.reduce(0), plgpu.RefType()))
+    store(lambda _, sums, out: sums.store_untiled(out, optimized=False))(sums, out)
+
+
 def load_transposed(source: Ref, rows_paired: bool) -> Float32[Array, "ROWS tokens"]:
     """Reads `source.T` from global memory. `rows_paired` puts its rows in a record's order."""
     result = plgpu.ShapeDtypeStruct(source.shape[::-1], jnp.float32, layout=WGMMA)
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(),), return_type=result)
+    @plgpu.inline_mgpu(arg_types=(READ_ONLY,), return_type=result)
     def run(_: Any, source: ir.Value) -> mgpu.FragmentedArray:
         element, f32 = ir.MemRefType(source.type).element_type, ir.F32Type.get()
         registers = np.empty(mgpu.WGMMA_LAYOUT.registers_shape(result.shape), object)

@@ -22,6 +22,9 @@ WGMMA_ROWS = 64
 
 WGMMA = plgpu.Layout.WGMMA
 PER_ROW = WGMMA.reduce(1)
+# Newer JAX takes inline code to write every reference unless told, and refuses that for a kernel's inputs.
+_ONLY_READS: dict[str, Any] = {"write": False} if hasattr(plgpu.RefType, "write") else {}
+READ_ONLY = plgpu.RefType(**_ONLY_READS)
 
 
 def launcher(

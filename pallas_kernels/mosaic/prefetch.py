@@ -10,7 +10,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
 from jaxlib.mlir.dialects import arith
 
-from pallas_kernels.mosaic import Index, Ref
+from pallas_kernels.mosaic import READ_ONLY, Index, Ref
 from pallas_kernels.mosaic.threads import SCALAR, address, effect, index, thread_in_warpgroup
 
 _PIECE = 4096
@@ -25,7 +25,7 @@ def prefetch(refs: Sequence[Ref], worker: Index, workers: int) -> None:
     sizes = [math.prod(ref.shape) * ref.dtype.itemsize for ref in refs]
     stride = _PIECE * max(2, round(sum(sizes) / _MOST_BYTES))
 
-    @plgpu.inline_mgpu(arg_types=(SCALAR, *[plgpu.RefType()] * len(refs)))
+    @plgpu.inline_mgpu(arg_types=(SCALAR, *[READ_ONLY] * len(refs)))
     def run(_: Any, worker: mgpu.FragmentedArray, *refs: ir.Value) -> None:
         rank = arith.index_cast(ir.IndexType.get(), worker.registers.item())
         rank = arith.addi(rank, arith.muli(thread_in_warpgroup(), index(workers)))

@@ -17,7 +17,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, nvvm
 
-from pallas_kernels.mosaic import Index, Ref, tiles_of
+from pallas_kernels.mosaic import READ_ONLY, Index, Ref, tiles_of
 from pallas_kernels.mosaic.threads import (
     divide,
     index,
@@ -118,7 +118,7 @@ def _copy_by_threads(source: Ref, target: Ref) -> None:
     chunks = math.prod(source.shape) // chunk
 
     @plgpu.inline_mgpu(
-        arg_types=(plgpu.RefType(), plgpu.RefType(tiles_of(source.dtype, width) if is_matrix else ()))
+        arg_types=(READ_ONLY, plgpu.RefType(tiles_of(source.dtype, width) if is_matrix else ()))
     )
     def run(_: Any, source: ir.Value, target: ir.Value) -> None:
         for first in range(0, chunks, 128):

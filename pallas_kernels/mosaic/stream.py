@@ -17,7 +17,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
 from jaxlib.mlir.dialects import arith
 
-from pallas_kernels.mosaic import Index, Ref, barriers
+from pallas_kernels.mosaic import READ_ONLY, Index, Ref, barriers
 from pallas_kernels.mosaic.threads import SCALAR, address, effect, warpgroup_barrier, word
 
 _COPY = """{
@@ -66,7 +66,9 @@ class StreamRing:
     def _start(self, step: Index) -> None:
         words, slot = self.slots.shape[1], self._slot(step)
 
-        @plgpu.inline_mgpu(arg_types=(SCALAR, SCALAR, *[plgpu.RefType()] * (2 + len(self.sources))))
+        @plgpu.inline_mgpu(
+            arg_types=(SCALAR, SCALAR, *[plgpu.RefType()] * 2, *[READ_ONLY] * len(self.sources))
+        )
         def copy(
             _: Any, which: Any, start: Any, target: ir.Value, ready: ir.Value, *sources: ir.Value
         ) -> None:
