@@ -1,5 +1,6 @@
 """Which implementation of the operations a device gets."""
 
+import warnings
 from typing import Literal, get_args
 
 import jax
@@ -10,6 +11,7 @@ Backend = Literal["hopper", "mma", "tpu", "xla"]  # Fastest first.
 
 GPU_BACKENDS = ("hopper", "mma")
 OLDEST_JAX_FOR_KERNELS = (0, 11, 2)
+_NEWER_JAX = f"jax {'.'.join(map(str, OLDEST_JAX_FOR_KERNELS))} or newer"
 TOKEN_MULTIPLE = {"hopper": 8, "mma": 8, "tpu": 8, "xla": 1}  # A back end pads other numbers of tokens.
 SUBLANES, LANES = 8, 128  # A TPU's vector register.
 _EARLY_TPUS = ("TPU v2", "TPU v3", "TPU v4")  # Too little vector memory for the kernels' blocks.
@@ -23,6 +25,14 @@ def choose_backend(device: jax.Device, dtype: DTypeLike, requested: str = "auto"
     for backend in backends:
         if requested == backend and (need := unmet_need(backend, device, dtype)):
             raise ValueError(f"the {backend} kernels need {need}")
+    for backend in backends if requested == "auto" else ():
+        if (unmet_need(backend, device, dtype) or "").startswith(_NEWER_JAX):
+            warnings.warn(
+                f"using plain XLA, which is slower: the {backend} kernels need {_NEWER_JAX}, not "
+                f"{jax.__version__}. Upgrade, under Python 3.12 or newer, or pass kernels='xla'",
+                stacklevel=2,
+            )
+            break
     return next(b for b in backends if requested in ("auto", b) and not unmet_need(b, device, dtype))
 
 
@@ -41,7 +51,7 @@ def unmet_need(backend: Backend, device: jax.Device, dtype: DTypeLike) -> str | 
     if dtype != jnp.bfloat16:
         return f"bfloat16 arithmetic, not {jnp.dtype(dtype).name}"
     if jax.__version_info__ < OLDEST_JAX_FOR_KERNELS:
-        return f"jax {'.'.join(map(str, OLDEST_JAX_FOR_KERNELS))} or newer, not {jax.__version__}"
+        return f"{_NEWER_JAX}, not {jax.__version__}"
     return None
 
 

@@ -38,7 +38,7 @@ def devices(capability=90, count=1):
 
 def compile_for(capability, function, *arguments):
     (device,) = devices(capability)
-    sharding = jax.sharding.SingleDeviceSharding(device)
+    sharding = jax.sharding.make_single_device_sharding(device)
     shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding), arguments)
     with jax.default_device(device):
         return jax.jit(function).lower(*shapes).compile()

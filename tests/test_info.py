@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import types
 
 import huggingface_hub
 import jax
@@ -11,6 +12,7 @@ from click.testing import CliRunner
 
 import jaxllm
 from jaxllm.cli import main
+from pallas_kernels.backend import choose_backend
 
 T4 = (11_250_000_000, 11_250_000_000)
 
@@ -74,3 +76,12 @@ def test_the_command_says_why_the_kernels_were_chosen(monkeypatch):
     assert "xla, in float32" in text and "hopper needs" in text and "114.7 kB a token" in text
     found = json.loads(CliRunner().invoke(main, [*arguments, "--json"]).output)
     assert found["unmet_needs"].keys() == {"hopper", "mma", "tpu"} and found["token_bytes"] == 114688
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_jax_too_old_for_a_gpus_kernels_is_named_and_xla_runs(monkeypatch):
+    monkeypatch.setattr(jax, "__version_info__", (0, 10, 2))
+    a100 = types.SimpleNamespace(compute_capability="8.0", device_kind="A100", platform="gpu")
+    with pytest.warns(UserWarning, match="the mma kernels need jax 0.11.2 or newer"):
+        assert choose_backend(a100, jax.numpy.bfloat16) == "xla"
+    assert choose_backend(a100, jax.numpy.bfloat16, "xla") == choose_backend(a100, jax.numpy.float32) == "xla"

@@ -35,7 +35,7 @@ from pallas_kernels.matmul.registers import (
 )
 from pallas_kernels.matmul.tiling import Tiling
 from pallas_kernels.matmul.weight import PackedWeight
-from pallas_kernels.mosaic import WGMMA, Index, Ref, barriers, tiled
+from pallas_kernels.mosaic import WGMMA, Index, Ref, RefUnion, barriers, tiled
 from pallas_kernels.mosaic.mailbox import Mailbox
 from pallas_kernels.mosaic.prefetch import prefetch
 from pallas_kernels.mosaic.products import Factors, across, sum_products
@@ -78,7 +78,7 @@ class Kernel:
         t = self.tiling
         w_slots, x_slots = t.warpgroups * t.stages, t.teams * t.stages
         slots = {
-            "tokens_then_products": plgpu.RefUnion(
+            "tokens_then_products": RefUnion(
                 tiled(jnp.bfloat16, x_slots, t.tokens, t.records * DEPTH),
                 tiled(jnp.float32, t.tiles // 2, ROWS, t.tokens) if self.gate else tiled(jnp.float32, 8, 8),
             ),

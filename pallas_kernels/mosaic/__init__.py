@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 from jaxtyping import Array, Int32
@@ -25,6 +26,7 @@ PER_ROW = WGMMA.reduce(1)
 # Newer JAX takes inline code to write every reference unless told, and refuses that for a kernel's inputs.
 _ONLY_READS: dict[str, Any] = {"write": False} if hasattr(plgpu.RefType, "write") else {}
 READ_ONLY = plgpu.RefType(**_ONLY_READS)
+RefUnion = getattr(pl, "RefUnion", None) or plgpu.RefUnion  # It moves in jax 0.12.
 
 
 def launcher(
