@@ -20,7 +20,7 @@ from jaxllm.engine.job import Job
 from jaxllm.engine.limits import EngineOptions, Limits, Speculate
 from jaxllm.engine.options import MAX_TOKENS, Sampling, check_integer, check_names, check_number
 from jaxllm.engine.request import Scoring, Update
-from jaxllm.engine.results import Completion, Piece
+from jaxllm.engine.results import Completion, Piece, Scores
 from jaxllm.model.parameters import Model
 from jaxllm.progress import sequence_bar
 from jaxllm.tokenizer import (
@@ -209,11 +209,13 @@ class LLM:
         generations = Generations(self._engine, self._decode, ids, sampling, options, streamed)
         return Job(self._engine, generations.batches, generations.count, generations.piece)
 
-    def submit_score(self, prompts: str | Sequence[Prompt]) -> Job[tuple[int, list[float]]]:
-        """Queues a `score` call likewise. Each result is a prompt's index and its logprobs."""
+    def submit_score(self, prompts: str | Sequence[Prompt]) -> Job[Scores]:
+        """Queues a `score` call likewise."""
 
-        def read(update: Update) -> tuple[int, list[float]]:
-            return update.request.index, list(cast(Scoring, update.request).logprobs)
+        def read(update: Update) -> Scores:
+            request = cast(Scoring, update.request)
+            tops = [dict([best]) for best in zip(request.best, request.best_logprobs, strict=True)]
+            return Scores(request.index, list(request.logprobs), tops)
 
         self._engine.check_not_released()
         requests, batches = self._scorings(prompts)

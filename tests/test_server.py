@@ -22,6 +22,7 @@ import uvicorn
 from click.testing import CliRunner
 from engine import tiny
 from prometheus_client.parser import text_string_to_metric_families
+from scipy import special
 from tokenizers import Tokenizer, decoders, models
 
 from jaxllm.cli import main
@@ -232,6 +233,20 @@ def test_echo_scores_the_prompt(client, llm):
     assert "".join(chunk.choices[0].text for chunk in chunks) == "hiAA"
 
 
+def test_echo_gives_the_likeliest_tokens_that_evaluation_clients_read(client, llm):
+    (greedy,) = llm.generate(tiny.prompts(30), temperature=0, max_tokens=8, ignore_eos=True)
+    prompt = greedy.prompt_tokens + greedy.tokens
+    expected, spelling = special.log_softmax(tiny.logits(prompt), -1), Spelling(tiny.tokenizer())
+    options = {"echo": True, "logprobs": 1, "max_tokens": 1, "temperature": 0}
+    logprobs = complete(client, [prompt], **options).choices[0].logprobs
+    first, *tops = logprobs.top_logprobs
+    assert first is None
+    assert [max(top, key=top.get) for top in tops] == list(map(spelling.text, expected.argmax(-1).tolist()))
+    np.testing.assert_allclose([max(top.values()) for top in tops], expected.max(-1), atol=1e-4)
+    is_best = [own == max(top.values()) for own, top in zip(logprobs.token_logprobs[1:], tops, strict=True)]
+    assert is_best[:-1] == (expected.argmax(-1)[:-1] == prompt[1:]).tolist() and all(is_best[-9:])
+
+
 def test_64_streams_beside_bad_requests_and_clients_that_hang_up(server, llm):
     prompts = tiny.prompts(*range(1, 65))
     expected = llm.generate(prompts, max_tokens=12, temperature=0)
@@ -281,7 +296,7 @@ def test_64_streams_beside_bad_requests_and_clients_that_hang_up(server, llm):
         ({"top_p": math.nan}, "top_p must be"),
         ({"logit_bias": {"the": 1}}, "logit_bias"),
         ({"logit_bias": dict.fromkeys(range(1025), 1)}, "at most 1,024"),
-        ({"echo": True, "logprobs": 1}, "with echo, logprobs must be 0"),
+        ({"echo": True, "logprobs": 2}, "with echo, logprobs must be 0 or 1"),
         ({"messages": []}, "messages: List should have"),
         ({"messages": [{"role": "user"}]}, "messages.0.content: Field required"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]}, "image_url"),

@@ -42,7 +42,8 @@ def score_continuations(
         for updates in steps:
             for request, _, _ in updates:
                 if isinstance(request, _Continuation):
-                    yield request.index, Likelihood(sum(request.logprobs), all(request.greedy))
+                    is_greedy = list(request.best) == list(pairs[request.index][1])
+                    yield request.index, Likelihood(sum(request.logprobs), is_greedy)
 
 
 def _leader(pairs: Sequence[Pair], group: list[int]) -> Request:

@@ -23,7 +23,7 @@ class Launched(NamedTuple):
     step: Step
     results: Int32[Array, "replicas*rows columns"] | None
     scored: list[Chunk]  # With their rows in `scores`.
-    scores: Float32[Array, "replicas*rows 2"] | None
+    scores: Float32[Array, "replicas*rows 3"] | None
 
     def tokens(self) -> Iterator[tuple[Generation, int]]:
         """Waits for a step that has no drafts."""
@@ -56,11 +56,13 @@ class Launched(NamedTuple):
                 yield request
         for scoring, start, size, row in self.scored:
             if isinstance(scoring, Scoring) and not scoring.finished:
-                logprobs, greedy = np.asarray(self.scores)[row : row + size].T
+                logprobs, best, best_logprobs = np.asarray(self.scores)[row : row + size].T
                 if np.isnan(logprobs).any():
                     scoring.finish(FloatingPointError(f"prompt {scoring.index}: {_NOT_FINITE}"))
                 else:
-                    scoring.accept(start, logprobs.tolist(), (greedy == 1).tolist())
+                    scoring.accept(
+                        start, logprobs.tolist(), best.astype(int).tolist(), best_logprobs.tolist()
+                    )
                 yield scoring
 
     def _by_replica(self) -> Iterator[tuple[Plan, Int32[np.ndarray, "rows columns"]]]:

@@ -126,8 +126,8 @@ def _draw(
 @functools.partial(jax.jit, static_argnums=0)
 def score(
     tree: Any, weights: Leaves, hidden: Hidden, packed: Int32[Array, "rows 2"]
-) -> Float32[Array, "replicas*rows 2"]:
-    """For each row of `hidden` and target in `packed`: the target's logprob, and 1 if it is the likeliest.
+) -> Float32[Array, "replicas*rows 3"]:
+    """For each row of `hidden` and target in `packed`: its logprob, the likeliest token, and that one's.
 
     It holds a slice of the logits at a time.
     """
@@ -135,12 +135,14 @@ def score(
     def run(model: Model, hidden: Array, packed: Array) -> Array:
         def score_slice(pairs: Array) -> Array:
             logits, targets = unembed(model, hidden[pairs[:, 0]]), pairs[:, 1]
-            best, _ = best_tokens(logits, 1)
-            return jnp.column_stack([token_logprobs(logits, targets), best[:, 0] == targets])
+            best, greatest = best_tokens(logits, 1)
+            best_logprobs = token_logprobs(logits, best[:, 0])[:, None]
+            behind = jnp.take_along_axis(logits, targets[:, None], axis=-1) - greatest
+            return jnp.column_stack([behind + best_logprobs, best, best_logprobs])
 
         size = min(SCORED_AT_ONCE, len(packed))
         slices = jnp.pad(packed, ((0, -len(packed) % size), (0, 0))).reshape(-1, size, 2)
-        return _for_every_host(lax.map(score_slice, slices).reshape(-1, 2)[: len(packed)], model.placement)
+        return _for_every_host(lax.map(score_slice, slices).reshape(-1, 3)[: len(packed)], model.placement)
 
     model = tree.unflatten(weights)
     _, own = _specs(model.placement)

@@ -68,19 +68,20 @@ class Scoring(Request):
         self.horizon = len(prompt)
         self.first, self.last = first, last
         self.logprobs = array("f")
-        self.greedy = bytearray()  # Whether each was the likeliest token.
+        self.best, self.best_logprobs = array("i"), array("f")  # Of the likeliest token in each one's place.
 
     def targets(self, start: int, size: int) -> list[int]:
         following = self.prompt[start + 1 : start + size + 1]
         return following if len(following) == size else [*following, self.last or 0]
 
-    def accept(self, start: int, logprobs: list[float], greedy: list[bool]) -> None:
+    def accept(self, start: int, logprobs: list[float], best: list[int], best_logprobs: list[float]) -> None:
         # Assigned by position, because a preempted request starts again.
         self.logprobs[start - self.first :] = array("f", logprobs)
-        self.greedy[start - self.first :] = greedy
+        self.best[start - self.first :] = array("i", best)
+        self.best_logprobs[start - self.first :] = array("f", best_logprobs)
         if start + len(logprobs) == len(self.prompt):
             if self.last is None:
-                del self.logprobs[-1], self.greedy[-1]
+                del self.logprobs[-1], self.best[-1], self.best_logprobs[-1]
             self.finish()
 
 

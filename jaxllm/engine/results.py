@@ -37,3 +37,12 @@ class Piece:
     @property
     def finish_reason(self) -> FinishReason | None:
         return self.completion.finish_reason if self.completion else None
+
+
+@dataclasses.dataclass(frozen=True)
+class Scores:
+    """Of every token of a prompt but the first."""
+
+    index: int  # Of the prompt, in its call.
+    logprobs: list[float]
+    top_logprobs: list[dict[int, float]]  # The one likeliest token at each position.

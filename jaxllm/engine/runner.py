@@ -125,7 +125,7 @@ class Runner:
         results.copy_to_host_async()
         return results
 
-    def _score(self, step: Step) -> tuple[list[Chunk], Float32[Array, "replicas*rows 2"] | None]:
+    def _score(self, step: Step) -> tuple[list[Chunk], Float32[Array, "replicas*rows 3"] | None]:
         """The scored part of each chunk with its row in the results, and the results."""
         wanted = [plan.scored() for plan in step]
         if not any(wanted):

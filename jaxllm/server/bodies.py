@@ -123,8 +123,8 @@ class CompletionBody(Body):
 
     @model_validator(mode="after")
     def _check_echo(self) -> Self:
-        if self.echo and self.logprobs:
-            message = "with echo, logprobs must be 0: the alternatives to a prompt's tokens are not computed"
+        if self.echo and (self.logprobs or 0) > 1:
+            message = "with echo, logprobs must be 0 or 1: a prompt's tokens get one alternative at most"
             raise ApiError(400, message, param="logprobs")
         return self
 

@@ -10,6 +10,7 @@ from typing import Any
 from fastapi.responses import Response
 
 from jaxllm.engine.options import Sampling
+from jaxllm.engine.results import Scores
 from jaxllm.llm import LLM
 from jaxllm.server.bodies import Body, ChatBody, CompletionBody
 from jaxllm.server.errors import ApiError
@@ -106,13 +107,15 @@ class Completions:
 
     async def _echo(self, body: CompletionBody, prompts: list[list[int]], rest: Parts | None) -> Parts:
         """Each choice's prompt, and then the `rest`."""
-        scores: dict[int, list[float]] = {}
+        scores: dict[int, Scores] = {}
         if body.logprobs is not None:
             async with contextlib.aclosing(self._stepper.follow(self._llm.submit_score(prompts))) as news:
-                scores = {index: logprobs async for some in news for index, logprobs in some}
+                scores = {each.index: each async for some in news for each in some}
         echoes = []
         for index, (given, ids) in enumerate(zip(body.prompts, prompts, strict=True)):
-            echoed = self._text_of(given), ids, [None, *scores.get(index, ())]
+            own = scores.get(index, Scores(index, [], []))
+            tops = [{}, *own.top_logprobs] if body.logprobs else None
+            echoed = self._text_of(given), ids, [None, *own.logprobs], tops
             for place in range(index * body.n, (index + 1) * body.n):
                 echoes.append(Part(place, *echoed, finish_reason=None if rest else "length"))
         if rest is None:

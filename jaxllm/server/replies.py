@@ -37,8 +37,7 @@ class Part:
     stop_reason: int | str | None = None
 
     def then(self, later: "Part") -> "Part":
-        none: list[dict[int, float]] = [{}]
-        tops = none * len(self.tokens) + (later.top_logprobs or none * len(later.tokens))
+        tops = (self.top_logprobs or []) + (later.top_logprobs or [])
         joined = self.text + later.text, self.tokens + later.tokens, [*self.logprobs, *later.logprobs], tops
         return Part(self.index, *joined, later.finish_reason, later.stop_reason)
 

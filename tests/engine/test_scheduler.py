@@ -50,7 +50,7 @@ class Device:
             assert row == len(contexts)
             for position in range(start, start + size):
                 contexts.append(tuple(tokens[: position + 1]))
-                scores.append((position, position % 2))
+                scores.append((position, position % 2, 0))
                 page, slot = self.place(request, position)
                 assert (page, slot) not in written or isinstance(request, Shadow)
                 written.add((page, slot))
@@ -186,7 +186,7 @@ def simulate(seed, speculate):
         if isinstance(request, Scoring):
             positions = range(request.first, len(request.prompt) - (request.last is None))
             assert list(request.logprobs) == list(positions)
-            assert list(request.greedy) == [position % 2 for position in positions]
+            assert list(request.best) == [position % 2 for position in positions]
         elif not isinstance(request, Beam):
             expected = list(request.prompt)
             while len(expected) < request.max_length and expected[-1] not in request.stop_ids:
