@@ -297,6 +297,7 @@ def test_64_streams_beside_bad_requests_and_clients_that_hang_up(server, llm):
         ({"logit_bias": {"the": 1}}, "logit_bias"),
         ({"logit_bias": dict.fromkeys(range(1025), 1)}, "at most 1,024"),
         ({"echo": True, "logprobs": 2}, "with echo, logprobs must be 0 or 1"),
+        ({"prompt": ["x" * 100] * 5, "echo": True, "n": 128}, "with echo, n times the size"),
         ({"messages": []}, "messages: List should have"),
         ({"messages": [{"role": "user"}]}, "messages.0.content: Field required"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]}, "image_url"),

@@ -82,6 +82,10 @@ class Completions:
         return reply, self._generate(body, reply, prompts, sampling)
 
     async def _complete(self, body: CompletionBody) -> tuple[Reply, Parts]:
+        # Copies of a prompt cost the engine nothing, so only this bounds the answer.
+        if body.echo and body.n * body.size > (most := self._settings.max_body_bytes):
+            message = f"with echo, n times the size of the body may be at most {most:,} bytes"
+            raise ApiError(400, f"{message}; see --max-body-bytes", param="n")
         only_echoes = body.echo and body.max_tokens == 0
         sampling = body.sampling(1 if only_echoes else body.max_tokens, body.logprobs)
         vocab_size = self._llm.model.config.vocab_size
