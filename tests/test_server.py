@@ -123,7 +123,10 @@ def client(server):
 @contextlib.contextmanager
 def in_a_thread(llm, **options):
     settings = Settings(**{"served_model_name": "org/tiny", "port": 0, **options})
-    running = uvicorn.Server(uvicorn.Config(create_app(llm, settings), log_config=None, ws="none"))
+    config = uvicorn.Config(
+        create_app(llm, settings), log_config=None, ws="none", timeout_graceful_shutdown=0
+    )
+    running = uvicorn.Server(config)
     with listen(settings) as listener:
         port, thread = listener.getsockname()[1], threading.Thread(target=running.run, args=[[listener]])
         thread.start()
@@ -389,6 +392,18 @@ def test_a_failed_step_ends_a_stream_with_an_error_and_the_server_goes_on(llm, m
             list(chunks)
         assert complete(client, "hi", **ENDLESS).usage.completion_tokens == 120
         server.wait_until_idle()
+
+
+def test_requests_that_outlast_a_shutdown_are_told(llm, monkeypatch):
+    steps, step = threading.Semaphore(3), llm.step
+    monkeypatch.setattr(llm, "step", lambda: not steps.acquire(timeout=0.01) or step())
+    body = {"prompt": "hi", "max_tokens": 100, "ignore_eos": True}
+    with in_a_thread(llm) as server:
+        streamed = server.send("/v1/completions", {**body, "stream": True}).getresponse()
+        whole = server.send("/v1/completions", body)
+        server.wait_for(queued=2)
+    with streamed, contextlib.closing(whole):
+        assert whole.getresponse().status == 503 and b"the server was stopped" in streamed.read()
 
 
 def test_a_logprob_of_minus_infinity_stays_json():

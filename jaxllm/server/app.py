@@ -107,9 +107,9 @@ class _Exchange(Response):
             response = await _while_connected(self._completions.answer(body, events), receive)
         except ClientDisconnect:
             status = _HUNG_UP
-        except Exception as error:
+        except (Exception, asyncio.CancelledError) as error:
             refusal = ApiError.of(error)
-            if (status := refusal.status) >= 500:
+            if (status := refusal.status) == 500:
                 _log.exception("a request failed")
             if events.started:
                 await events.write([refusal.body], last=True)

@@ -1,5 +1,6 @@
 """Errors in OpenAI's shape."""
 
+import asyncio
 from collections.abc import Mapping
 from typing import Any
 
@@ -25,12 +26,14 @@ class ApiError(Exception):
         self.status, self.code, self.param, self.headers = status, code, param, headers
 
     @staticmethod
-    def of(error: Exception) -> "ApiError":
+    def of(error: BaseException) -> "ApiError":
         """Throughout the package, a `ValueError` is the caller's fault."""
         if isinstance(error, ApiError):
             return error
         if isinstance(error, HTTPException):
             return ApiError(error.status_code, error.detail, headers=error.headers)
+        if isinstance(error, asyncio.CancelledError):  # How uvicorn ends what outlasts its shutdown.
+            return ApiError(503, "the server was stopped before this request ended")
         if isinstance(error, ValueError):
             return ApiError(400, str(error))
         return ApiError(500, f"{type(error).__name__}: {error}")
