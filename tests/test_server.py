@@ -15,6 +15,7 @@ import threading
 import time
 from pathlib import Path
 
+import jax
 import numpy as np
 import openai
 import pytest
@@ -95,7 +96,7 @@ def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("server")
     tiny.tokenizer().save_pretrained(folder / "tokenizer")
     command = [sys.executable, "-m", "jaxllm", "serve", f"--model={tiny.CHECKPOINT}", *tiny.FLAGS]
-    command += ["--port=0", "--served-model-name=org/tiny", f"--max-body-bytes={BODY_LIMIT}", "--no-warmup"]
+    command += ["--port=0", "--served-model-name=org/tiny", f"--max-body-bytes={BODY_LIMIT}"]
     with (log := folder / "log").open("w") as file:
         process = subprocess.Popen(
             [*command, f"--tokenizer={folder / 'tokenizer'}"],
@@ -438,3 +439,14 @@ def test_the_command_refuses_before_it_loads_a_model(monkeypatch):
     monkeypatch.delitem(sys.modules, "jaxllm.server.running")
     monkeypatch.setitem(sys.modules, "uvicorn", None)
     assert "needs uvicorn, which is missing; install jaxllm with its `serve` extra" in error("--port=0")
+
+
+@pytest.mark.parametrize("flags", [[], ["--warmup"]], ids=str)
+def test_on_cpu_everything_is_compiled_first_only_if_asked(monkeypatch, flags):
+    warmed = []
+    monkeypatch.setattr(main, "callback", None)
+    monkeypatch.setattr("jaxllm.llm.LLM.warmup", lambda llm: warmed.append(True))
+    monkeypatch.setattr("jaxllm.server.running.serve", lambda *arguments: None)
+    result = CliRunner().invoke(main, ["serve", f"--model={tiny.CHECKPOINT}", "--port=0", *flags])
+    expected = bool(flags) or jax.default_backend() != "cpu"
+    assert bool(warmed) == expected and ("--no-warmup" if expected else "--warmup") in result.stderr
