@@ -1,4 +1,6 @@
+import dataclasses
 import json
+import math
 import os
 import shutil
 import subprocess
@@ -12,6 +14,7 @@ from engine import tiny
 
 from jaxllm.bench import WORKLOADS
 from jaxllm.cli import main
+from jaxllm.engine.generations import Generations
 
 
 @pytest.fixture(scope="module")
@@ -66,6 +69,28 @@ def test_generate_streams_text_and_flags_override_the_config(run, folder, tmp_pa
     assert [(result["prompt_tokens"], result["stop_reason"]) for result in results] == [
         ([1, *b"u:hi;a:"], "AAAAA")
     ] * 2
+
+
+@pytest.mark.parametrize("source", ["hi", "--input=-"])
+def test_a_logprob_of_minus_infinity_stays_json(run, folder, monkeypatch, source):
+    real, impossible = Generations._completion, {"logprobs": [-math.inf], "top_logprobs": [{5: -math.inf}]}
+    monkeypatch.setattr(
+        Generations, "_completion", lambda *own: dataclasses.replace(real(*own), **impossible)
+    )
+    out = run(
+        "generate", source, "--model", folder, "--json", "--max-tokens=1", *tiny.FLAGS, input="hi"
+    ).stdout
+    assert list(map(json.loads(out).get, impossible)) == [[-9999], [{"5": -9999}]]
+
+
+def test_text_is_written_unchanged_and_as_utf8_whatever_the_locale(run, folder):
+    text = "\x1b[1m谢".encode()
+    options = tiny.spelling(list(text))
+    flags = [f"--logit-bias={token}={bias}" for token, bias in options.pop("logit_bias").items()]
+    flags += [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+    for n in (1, 2):
+        command = ["generate", "x", f"--model={folder}", f"-n{n}", *flags, *tiny.FLAGS]
+        assert CliRunner(charset="latin-1").invoke(main, command).stdout_bytes.count(text) == n
 
 
 def test_speculate_reaches_the_engine(run, folder):
@@ -131,6 +156,7 @@ def test_input_as_json_lines_has_options_for_each_line_and_is_written_as_it_fini
         (b'{"prompt": "caf\xe9"}', "not UTF-8"),
         (b'{"prompt": "hi",', "at column"),
         (b'["hi"]', "one JSON object"),
+        (b'{"prompt": "hi", "id": NaN}', '"id" holds NaN'),
         (b'{"id": 1}', 'either "prompt" or "messages"'),
         (b'{"prompt": "hi", "max_new_tokens": 1}', "did you mean 'max_tokens'"),
         (b'{"prompt": "hi", "top_p": 2}', "top_p must be"),

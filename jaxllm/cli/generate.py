@@ -1,6 +1,5 @@
 """`jaxllm generate`."""
 
-import dataclasses
 import json
 import sys
 from typing import Any, BinaryIO
@@ -9,9 +8,9 @@ import click
 
 from jaxllm.cli.options import given, llm_options, sampling_options, take_sampling
 from jaxllm.cli.prompt_file import FORMATS, Line, errors_by_line, interpret, read_prompts
-from jaxllm.cli.text import name_of, print_stream, read_text
+from jaxllm.cli.text import name_of, print_stream, read_text, write
 from jaxllm.engine.options import Sampling
-from jaxllm.engine.results import Completion
+from jaxllm.engine.results import Completion, for_json
 from jaxllm.llm import LLM
 from jaxllm.tokenizer import encode_conversations
 
@@ -59,11 +58,11 @@ def _continue_one(llm: LLM, prompt: Any, sampling: Sampling, chat: bool, ids: bo
         return
     for sample, completion in enumerate((llm.chat if chat else llm.generate)([prompt], sampling=sampling)):
         if as_json:
-            _print_json(dataclasses.asdict(completion))
+            _print_json(_all_fields(completion))
         elif ids:
             click.echo(" ".join(map(str, completion.tokens)))
         else:
-            click.echo(f"--- {sample + 1} ---\n{completion.text}")
+            write(f"--- {sample + 1} ---\n{completion.text}\n")
 
 
 def _continue_lines(llm: LLM, name: str, lines: list[Line], ids: bool, as_json: bool) -> None:
@@ -73,7 +72,9 @@ def _continue_lines(llm: LLM, name: str, lines: list[Line], ids: bool, as_json: 
     def print_result(place: int, completion: Completion) -> None:
         index, sample = places[place]
         own_id = {} if lines[index].id is None else {"id": lines[index].id}
-        fields = vars(completion) if as_json else {field: getattr(completion, field) for field in shown}
+        fields = (
+            _all_fields(completion) if as_json else {field: getattr(completion, field) for field in shown}
+        )
         _print_json({"index": index, **own_id, "sample": sample, **fields})
 
     chats = [line for line in lines if line.is_chat]
@@ -85,5 +86,14 @@ def _continue_lines(llm: LLM, name: str, lines: list[Line], ids: bool, as_json: 
         llm.generate(prompts, sampling=[line.sampling for line in lines], on_result=print_result)
 
 
+def _all_fields(completion: Completion) -> dict[str, Any]:
+    tops = completion.top_logprobs
+    return vars(completion) | {
+        "logprobs": list(map(for_json, completion.logprobs)),
+        "sampling_logprobs": list(map(for_json, completion.sampling_logprobs)),
+        "top_logprobs": tops and [{token: for_json(value) for token, value in top.items()} for top in tops],
+    }
+
+
 def _print_json(fields: dict[str, Any]) -> None:
-    click.echo(json.dumps(fields, ensure_ascii=False).encode(errors="backslashreplace"))
+    write(json.dumps(fields, ensure_ascii=False) + "\n")

@@ -78,6 +78,10 @@ def _json_fields(text: str) -> dict[str, Any]:
     if not isinstance(fields, dict):
         raise ValueError(expected)
     check_names("prompt", fields, ["prompt", "messages", "id", *SAMPLING_NAMES])
+    try:
+        json.dumps(fields.get("id"), allow_nan=False)
+    except ValueError:
+        raise ValueError('"id" holds NaN or an infinity, which the results could not') from None
     if isinstance(biases := fields.get("logit_bias"), dict):  # JSON's keys are strings.
         fields["logit_bias"] = {int(key) if key.isdecimal() else key: bias for key, bias in biases.items()}
     return {name: value for name, value in fields.items() if value is not None}

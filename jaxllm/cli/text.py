@@ -28,10 +28,15 @@ def read_text(file: BinaryIO) -> str:
     return "".join(read_lines(file))
 
 
+def write(text: str) -> None:
+    """As bytes, or a pipe would lose escape sequences, and fail on what the locale's encoding lacks."""
+    click.echo(text.encode(errors="backslashreplace"), nl=False)
+
+
 def print_stream(pieces: Iterable[Piece]) -> str:
     text = ""
     for piece in pieces:
-        click.echo(piece.text, nl=False)
+        write(piece.text)
         text += piece.text
-    click.echo()
+    write("\n")
     return text

@@ -4,6 +4,8 @@ import dataclasses
 
 from jaxllm.engine.request import FinishReason
 
+_IMPOSSIBLE = -9999.0  # What OpenAI writes for a logprob of minus infinity.
+
 
 @dataclasses.dataclass(frozen=True)
 class Completion:
@@ -46,3 +48,8 @@ class Scores:
     index: int  # Of the prompt, in its call.
     logprobs: list[float]
     top_logprobs: list[dict[int, float]]  # The one likeliest token at each position.
+
+
+def for_json(logprob: float) -> float:
+    """JSON has no infinity."""
+    return max(logprob, _IMPOSSIBLE)

@@ -9,13 +9,11 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from jaxllm.engine.results import Piece
+from jaxllm.engine.results import Piece, for_json
 from jaxllm.server.bodies import Body, ChatBody, CompletionBody
 from jaxllm.server.spelling import Spelling
 
 Json = dict[str, Any]
-
-_IMPOSSIBLE = -9999.0  # What OpenAI writes for a logprob of minus infinity, which JSON lacks.
 
 
 class Position(NamedTuple):
@@ -45,8 +43,8 @@ class Part:
         for token, logprob, top in zip(
             self.tokens, self.logprobs, self.top_logprobs or itertools.repeat({}), strict=False
         ):
-            finite = {other: max(value, _IMPOSSIBLE) for other, value in top.items()}
-            yield Position(token, logprob and max(logprob, _IMPOSSIBLE), finite)
+            finite = {other: for_json(value) for other, value in top.items()}
+            yield Position(token, logprob and for_json(logprob), finite)
 
 
 class Reply(abc.ABC):
