@@ -106,6 +106,8 @@ def test_a_config_and_a_prompt_saved_on_windows(run, folder, tmp_path):
     assert json.loads(result.stdout)["prompt_tokens"] == [1, *b"a\nb"]
     config.write_text("system = ['a', 'b']")
     assert "must be one value" in run("chat", "--config", config).stderr
+    config.write_text("[stop]\na = 1")
+    assert "must be a list" in run("chat", "--config", config).stderr
 
 
 def results_of(result):
@@ -157,6 +159,8 @@ def test_input_as_json_lines_has_options_for_each_line_and_is_written_as_it_fini
         (b'{"prompt": "hi",', "at column"),
         (b'["hi"]', "one JSON object"),
         (b'{"prompt": "hi", "id": NaN}', '"id" holds NaN'),
+        (b'{"prompt": "hi", "seed": ""}', "seed must be an integer"),
+        pytest.param(b"[" * 100_000, "nested too deeply", id="deep"),
         (b'{"id": 1}', 'either "prompt" or "messages"'),
         (b'{"prompt": "hi", "max_new_tokens": 1}', "did you mean 'max_tokens'"),
         (b'{"prompt": "hi", "top_p": 2}', "top_p must be"),
@@ -172,6 +176,14 @@ def test_a_bad_line_of_input_is_named(run, folder, line, cause):
         "generate", "--input=-", "--model", folder, *tiny.FLAGS, input=b'{"prompt": "hi"}\n\n' + line
     )
     assert ", line 3: " in result.stderr and cause in result.stderr and not result.stdout
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_a_json_array_is_not_taken_for_text(run, indent):
+    result = run(
+        "generate", "--input=-", "--model=./absent", input=json.dumps([{"prompt": "hi"}], indent=indent)
+    )
+    assert "line 1: " in result.stderr and "one JSON object" in result.stderr
 
 
 def test_an_unknown_setting_is_named_with_its_line_and_the_right_name(run, tmp_path):
@@ -235,6 +247,8 @@ def test_quantize_saves_a_checkpoint_and_keeps_it(run, folder, tmp_path):
         (["generate", "hi", "--mesh=big"], "DATAxMODEL"),
         (["generate", "hi", "--config", tiny.CHECKPOINT / "config.json"], "not TOML"),
         (["generate", "hi", "--config", Path(__file__).parents[1] / "pyproject.toml"], "unknown option"),
+        (["generate", "hi", "--logit-bias=the"], "is not ID=BIAS"),
+        (["quantize", Path(__file__) / "out", "--model", tiny.CHECKPOINT, "--group-size=32"], "test_cli.py"),
         (["bench", "fastest"], "the workloads are"),
     ],
 )

@@ -14,7 +14,9 @@ class _Commands(click.Group):
     def invoke(self, context: click.Context) -> Any:
         try:
             return super().invoke(context)
-        except (ValueError, FileNotFoundError, FileExistsError, FloatingPointError, MemoryError) as error:
+        except BrokenPipeError:  # As with `| head`; click then leaves quietly.
+            raise
+        except (ValueError, OSError, FloatingPointError, MemoryError) as error:
             raise click.ClickException(str(error)) from error
 
 

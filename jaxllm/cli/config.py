@@ -32,10 +32,11 @@ def read_config(context: click.Context, _: click.Parameter, file: BinaryIO | Non
         where = _where(name_of(file), text, key)
         if not (option := options.get(key.replace("-", "_"))):
             raise click.BadParameter(f"{where}: unknown option {key!r}{suggestion(key, options)}")
-        if isinstance(value, dict):
+        if isinstance(value, dict) and option.name == "logit_bias":
             value = [f"{name}={entry}" for name, entry in value.items()]
-        if isinstance(value, list) and not option.multiple:
-            raise click.BadParameter(f"{where}: {key} must be one value, not a list or a table")
+        if isinstance(value, dict) or (isinstance(value, list) and not option.multiple):
+            expected = "a list, not a table" if option.multiple else "one value, not a list or a table"
+            raise click.BadParameter(f"{where}: {key} must be {expected}")
         # Parsed like flags, so that 1.5 is not cut to an integer.
         texts = [str(each) for each in (value if isinstance(value, list) else [value])]
         default = texts if option.multiple else texts[0]

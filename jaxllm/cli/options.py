@@ -23,7 +23,10 @@ def _parse_mesh(text: str) -> Any:
 
 def _parse_bias(text: str) -> tuple[int, float]:
     token, _, bias = text.partition("=")
-    return int(token), float(bias)
+    try:
+        return int(token), float(bias)
+    except ValueError:
+        raise ValueError(f"{text!r} is not ID=BIAS, such as 13=-5") from None
 
 
 def _options(*options: Callable) -> Callable:

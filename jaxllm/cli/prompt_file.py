@@ -13,6 +13,8 @@ from jaxllm.engine.options import SAMPLING_NAMES, Sampling, check_names
 FORMATS = ("text", "jsonl")
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+# Also an array of objects, or indented JSON: better refused than run as text.
+_STARTS_JSON = re.compile(r'\s*(\[?\s*\{\s*"|[\[{]\s*$)')
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +34,7 @@ def read_prompts(file: BinaryIO, format: str | None, sampling: Sampling, chat: b
         if not text.strip():
             continue
         if format is None:
-            is_json = name.lower().endswith(_JSON_SUFFIXES) or re.match(r'\s*\{\s*"', text)
+            is_json = name.lower().endswith(_JSON_SUFFIXES) or _STARTS_JSON.match(text)
             format = "jsonl" if is_json else "text"
         try:
             fields: dict[str, Any] = (
@@ -75,6 +77,8 @@ def _json_fields(text: str) -> dict[str, Any]:
         fields = json.loads(text.rstrip())
     except json.JSONDecodeError as error:
         raise ValueError(f"{error.msg}, at column {error.colno}; {expected}") from None
+    except RecursionError:
+        raise ValueError(f"it is nested too deeply; {expected}") from None
     if not isinstance(fields, dict):
         raise ValueError(expected)
     check_names("prompt", fields, ["prompt", "messages", "id", *SAMPLING_NAMES])

@@ -87,8 +87,10 @@ class Sampling:
         check_integer("max_tokens", self.max_tokens, 1, MAX_TOKENS)
         check_integer("min_tokens", self.min_tokens, 0, self.max_tokens)
         check_integer("n", self.n, 1, MAX_SAMPLES)
-        check_integer("top_logprobs", self.top_logprobs or 0, 0, MAX_TOP_LOGPROBS)
-        check_integer("seed", self.seed or 0)
+        if self.top_logprobs is not None:
+            check_integer("top_logprobs", self.top_logprobs, 0, MAX_TOP_LOGPROBS)
+        if self.seed is not None:
+            check_integer("seed", self.seed)
         filters = {name: getattr(self, name) for name in ("temperature", "top_k", "top_p", "min_p")}
         for name, value in filters.items():
             if value is not None and not isinstance(value, Real):
