@@ -183,6 +183,8 @@ class HarnessModel(TemplateLM):
             options["temperature"] = 0
         # A stop string may be a special token. One that comes while the model thinks must not stop it.
         stop = None if self._think_end_token else [text for text in until if text]
+        if taken := sorted(options.keys() & {"seed", "stop", "skip_special_tokens"}):
+            raise ValueError(f"generation_kwargs cannot set {taken[0]}: the harness decides that")
         options |= {"max_tokens": max_tokens, "stop": stop, "skip_special_tokens": False}
         return sampling_per_prompt(1, None, options)[0]
 

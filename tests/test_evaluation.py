@@ -119,6 +119,7 @@ def test_bad_options_are_named(options, message):
         ("loglikelihood", ("a", "b" * 129), "has 129 tokens"),
         ("generate_until", ("a", {"max_gen_toks": 128}), "no prompt fits"),
         ("generate_until", ("a", {"max_gen_toks": 8, "num_beams": 4}), "num_beams and n must be 1"),
+        ("generate_until", ("a", {"max_gen_toks": 8, "stop": ["."]}), "cannot set stop"),
         (
             "generate_until",
             ("a", {"max_gen_toks": 8, "typical_p": 0.5}),
