@@ -8,8 +8,13 @@ import numpy as np
 from jax.typing import ArrayLike
 
 
+def is_integer(value: Any) -> bool:
+    """Python's or NumPy's. True is not taken for 1."""
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
 def check_count(name: str, value: int, limit: int | None = None) -> None:
-    if not isinstance(value, numbers.Integral) or value < 1:
+    if not is_integer(value) or value < 1:
         raise ValueError(f"{name} must be a positive integer, not {value!r}")
     if limit is not None and value > limit:
         raise ValueError(f"{name} is {value}, more than the model's limit of {limit}")

@@ -116,6 +116,7 @@ def test_bad_device_values_give_nan_in_their_own_row(model):
         (lambda m, c: jaxllm.forward(m, [[1, 2], [3]]), "rows of tokens differ in length"),
         (lambda m, c: jaxllm.forward(m, [[1] * 513]), "513, more than the model's limit of 512"),
         (lambda m, c: jaxllm.init_cache(m, 0, 8), "batch must be a positive integer"),
+        (lambda m, c: jaxllm.init_cache(m, True, 8), "batch must be a positive integer"),
         (lambda m, c: jaxllm.init_cache(m, 1, 8, kv_dtype="fp8"), "kv_dtype must be"),
         (lambda m, c: jaxllm.generate(m, [[1], [2]], [1, 0], KEY), "prompt 1 is empty"),
         (lambda m, c: jaxllm.generate(m, [[1] * 300], None, KEY), "prompt 0 has 300 tokens; with max_tokens"),

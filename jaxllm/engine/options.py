@@ -6,11 +6,12 @@ import enum
 import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any
 
 import numpy as np
 
+from jaxllm.inputs import is_integer
 from jaxllm.sampling import check_sampling
 
 MAX_TOP_LOGPROBS = 20
@@ -22,7 +23,7 @@ MAX_BIASES = 2**19  # More than any model's vocabulary.
 
 
 def check_integer(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> None:
-    if isinstance(value, bool) or not isinstance(value, Integral):
+    if not is_integer(value):
         raise ValueError(f"{name} must be an integer, got {value!r}")
     check_number(name, value, low, high)
 
