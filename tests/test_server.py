@@ -32,7 +32,7 @@ from jaxllm.engine.runner import Runner
 from jaxllm.server.app import create_app
 from jaxllm.server.bodies import ChatBody, CompletionBody
 from jaxllm.server.replies import ChatReply, CompletionReply
-from jaxllm.server.running import listen
+from jaxllm.server.running import _Server, listen
 from jaxllm.server.settings import Settings
 from jaxllm.server.spelling import Spelling
 
@@ -405,6 +405,13 @@ def test_requests_that_outlast_a_shutdown_are_told(llm, monkeypatch):
         server.wait_for(queued=2)
     with streamed, contextlib.closing(whole):
         assert whole.getresponse().status == 503 and b"the server was stopped" in streamed.read()
+
+
+def test_a_second_ctrl_c_ends_the_process(monkeypatch):
+    running, handlers = _Server(uvicorn.Config(None, log_config=None)), {}
+    monkeypatch.setattr(signal, "signal", handlers.__setitem__)
+    running.handle_exit(signal.SIGINT, None)
+    assert running.should_exit and handlers == {signal.SIGINT: signal.SIG_DFL}
 
 
 def test_a_logprob_of_minus_infinity_stays_json():

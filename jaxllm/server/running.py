@@ -2,8 +2,10 @@
 
 import contextlib
 import gc
+import signal
 import socket
 import sys
+from types import FrameType
 
 import jax
 import uvicorn
@@ -51,4 +53,16 @@ def serve(llm: LLM, settings: Settings, listener: socket.socket) -> None:
     address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
     print(f"Serving {settings.served_model_name} at http://{address}/v1", file=sys.stderr, flush=True)
     with contextlib.suppress(KeyboardInterrupt):
-        uvicorn.Server(config).run([listener])
+        _Server(config).run([listener])
+
+
+class _Server(uvicorn.Server):
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """uvicorn's own answer to a second Ctrl-C still waits for open connections and for the step."""
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        super().handle_exit(sig, frame)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        message = f"Stopping. Requests under way get {_SECONDS_TO_FINISH} seconds; Ctrl-C leaves at once."
+        print(message, file=sys.stderr, flush=True)
+        await super().shutdown(sockets)
