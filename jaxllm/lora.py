@@ -21,7 +21,7 @@ from jaxllm.model.assembly import (
     specs_by_path,
     unpack_linear,
 )
-from jaxllm.model.parameters import Linear, LinearSpec, Lora, Model
+from jaxllm.model.parameters import Linear, LinearSpec, Lora, Model, check_whole
 from jaxllm.model.placement import Placement, with_auto_axes
 from pallas_kernels.matmul import PackedWeight
 
@@ -80,6 +80,7 @@ def _new_adapter(
 
 def merge_lora(model: Model) -> Model:
     """The same function with no adapters. A quantised projection that had one comes out in floats."""
+    check_whole(model)
     merged = {path: _merge(*pair, model.placement) for path, pair in adapters(model).items()}
     return replace_parts(model, merged)
 

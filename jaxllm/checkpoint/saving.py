@@ -27,7 +27,7 @@ from jaxllm.checkpoint.hub import locate
 from jaxllm.checkpoint.peft import write_adapters
 from jaxllm.lora import adapters
 from jaxllm.model.assembly import retyped
-from jaxllm.model.parameters import Model
+from jaxllm.model.parameters import Model, check_whole
 from jaxllm.model.placement import no_context_mesh
 
 FORMATS = ("orbax", "hf")  # Of a whole model.
@@ -73,6 +73,7 @@ def save(
 
 def _model_writer(model: Model, format: str, tokenizer: str | os.PathLike | None) -> Callable[[Path], None]:
     """Checks all that it can, and gives the function that fills an empty folder."""
+    check_whole(model)
     settings = _settings(model)
     export = Export(model, settings) if format == "hf" else None
     companions = _companions(model, tokenizer)

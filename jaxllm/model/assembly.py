@@ -20,6 +20,7 @@ from jaxllm.model.parameters import (
     Norm,
     Spec,
     TableSpec,
+    check_whole,
     describe,
     partition_specs,
 )
@@ -48,6 +49,7 @@ def replace_parts(model: Model, new: Mapping[str, Any]) -> Model:
 
 def for_inference(model: Model) -> Model:
     """With master weights rounded to the arithmetic's dtype once, and not at every step."""
+    check_whole(model)
     if model.placement.param_dtype == model.dtype:
         return model
     rounded = {}

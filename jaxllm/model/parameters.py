@@ -91,6 +91,12 @@ class Model(struct.PyTreeNode):
         )
 
 
+def check_whole(model: Model) -> None:
+    parts = jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, Linear))
+    if model.embedding is None or any(isinstance(part, Linear) and part.weight is None for part in parts):
+        raise ValueError("this is only one side of split(model); give combine(trainable, frozen)")
+
+
 @dataclasses.dataclass(frozen=True)
 class TableSpec:
     shape: tuple[int, int]

@@ -24,7 +24,7 @@ from jaxllm.model.layers import (
     project_into,
     residual_dtype,
 )
-from jaxllm.model.parameters import Layer, Linear, Model, Norm, partition_specs
+from jaxllm.model.parameters import Layer, Linear, Model, Norm, check_whole, partition_specs
 from jaxllm.model.placement import Axis, Placement
 from jaxllm.model.rope import turns
 from pallas_kernels.attention import Preparation, Scoring
@@ -53,6 +53,7 @@ class Context(Protocol):
 
 def on_shards(function: Callable, model: Model, in_specs: tuple, out_specs: Any) -> Callable:
     """`function(model, *arguments)`, run by each device on its shard of each."""
+    check_whole(model)
     specs: tuple[Model | PartitionSpec, ...] = (partition_specs(model), *in_specs)
     return functools.partial(model.placement.on_devices(function, specs, out_specs), model)
 

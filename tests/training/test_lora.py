@@ -187,6 +187,22 @@ def test_other_mistakes_are_named():
             call()
 
 
+def test_one_side_of_a_split_is_refused_and_replaces_no_checkpoint(tmp_path):
+    (tmp_path / "config.json").write_text("{}")
+    sides = jaxllm.split(adapted(FLOAT))[0], *jaxllm.split(load(ACT_ORDER))
+    for call in (
+        lambda side: jaxllm.save(side, tmp_path, overwrite=True),
+        lambda side: jaxllm.score(side, TOKENS),
+        jaxllm.merge_lora,
+        jaxllm.LLM,
+    ):
+        for side in sides:
+            with pytest.raises(ValueError, match=r"give combine\(trainable, frozen\)"):
+                call(side)
+    assert (tmp_path / "config.json").read_text() == "{}"
+    jaxllm.save(sides[0], tmp_path / "adapter", format="peft")
+
+
 def test_nnx_trains_the_adapters_as_optax_alone_does():
     @nnx.jit
     def step(module, optimizer):
