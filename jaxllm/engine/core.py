@@ -50,7 +50,7 @@ class Engine:
         self, model: Model, options: EngineOptions, vocab: int, eos: tuple[int, ...], speculate: Speculate
     ) -> None:
         options.check_against(model)
-        model = for_inference(model)
+        model = for_inference(_not_donated(model))
         self._speculate = (
             checked_draft(speculate, model, vocab) if isinstance(speculate, Model) else speculate
         )
@@ -165,7 +165,7 @@ class Engine:
     def update(self, model: Model | None) -> None:
         """Finishes the requests under way, then changes the weights; None lets go of them and of the pool."""
         if model is not None:
-            model = self._like_the_first(for_inference(model))
+            model = self._like_the_first(for_inference(_not_donated(model)))
         with self._turns.take():
             if self._parts:
                 replicas, runner = self._parts
@@ -189,11 +189,9 @@ class Engine:
             )
         in_place = True
         for (path, new), old in zip(jax.tree.leaves_with_path(model), arrays, strict=True):
-            name = f"model{jax.tree_util.keystr(path)}"
             if not isinstance(new, jax.Array) or (new.shape, new.dtype) != (old.shape, old.dtype):
+                name = f"model{jax.tree_util.keystr(path)}"
                 raise ValueError(f"{name} must be a JAX array of {old.dtype}{list(old.shape)}, as before")
-            if new.is_deleted():
-                raise ValueError(f"{name} was donated or deleted; give update() the model that replaced it")
             in_place &= new.sharding.is_equivalent_to(old.sharding, new.ndim)
         return model if in_place else jax.device_put(model, tree.unflatten(old.sharding for old in arrays))
 
@@ -238,4 +236,16 @@ class Engine:
             replicas.clear(RuntimeError(f"a step failed in another call: {advice or repr(error)}"))
             if advice:
                 raise MemoryError(advice) from error
+            if self._model is not None:
+                _not_donated(self._model)
             raise
+
+
+def _not_donated(model: Model) -> Model:
+    for path, array in jax.tree.leaves_with_path(model):
+        if isinstance(array, jax.Array) and array.is_deleted():
+            raise ValueError(
+                f"model{jax.tree_util.keystr(path)} was donated or deleted; "
+                "give LLM() or update() the model that replaced it"
+            )
+    return model

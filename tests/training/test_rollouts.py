@@ -57,3 +57,19 @@ def test_a_trainer_that_donates_its_weights_takes_turns_with_an_engine():
     (after,) = llm.generate(prompts, max_tokens=2, temperature=0)
     assert after.logprobs != before.logprobs and llm.stats.programs_compiled == compiled
     tiny.assert_right([after], source=trained)
+
+    copy = jax.device_put(trained, may_alias=False)
+    trained.final_norm.scale.delete()  # As a step does that no release() came before.
+    with pytest.raises(ValueError, match="was donated"):
+        llm.generate(prompts, max_tokens=2, temperature=0)
+    llm.update(copy)
+    assert llm.generate(prompts, max_tokens=2, temperature=0)[0].logprobs == after.logprobs
+
+
+def test_donated_master_weights_are_named_before_they_are_rounded():
+    model = jaxllm.load(tiny.CHECKPOINT, dtype="bfloat16", param_dtype="float32")
+    llm = tiny.engine(model)
+    model.embedding.delete()
+    for call in (llm.update, tiny.engine):
+        with pytest.raises(ValueError, match=r"model\.embedding was donated"):
+            call(model)
