@@ -3,6 +3,7 @@
 import collections
 import math
 import re
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,7 @@ from jaxllm.checkpoint.files import (
     write_tensors,
 )
 from jaxllm.checkpoint.modules import Slot, slots_by_path
-from jaxllm.checkpoint.naming import usual_name
+from jaxllm.checkpoint.naming import UNUSED, usual_name
 from jaxllm.checkpoint.transfer import upload
 from jaxllm.inputs import check_count
 from jaxllm.model.config import Config
@@ -45,13 +46,19 @@ _PATTERNED = ("r", "rank_pattern"), ("lora_alpha", "alpha_pattern")
 def read_adapters(folder: Path, config: Config, placement: Placement) -> dict[str, Lora]:
     """Each projection's adapter, by its path. Those of one fused module each get a copy of its A."""
     settings = _checked(read_json(folder / ADAPTER_CONFIG))
-    stored = open_file(folder / ADAPTER_WEIGHTS)
-    tensors = Tensors({usual_name(name.removeprefix(PREFIX)): tensor for name, tensor in stored.items()})
+    stored = {
+        # A PEFT model's own state_dict has the adapter's name in its keys.
+        name.removeprefix(PREFIX).replace(".default.weight", ".weight"): tensor
+        for name, tensor in open_file(folder / ADAPTER_WEIGHTS).items()
+    }
+    spellings = {usual_name(name): name for name in stored if not UNUSED.search(name)}
+    tensors = Tensors({usual: stored[name] for usual, name in spellings.items()})
     found = {}
     for path, slot in slots_by_path(config, placement).items():
         spec, module = slot.spec, slot.module
         if isinstance(spec, LinearSpec) and path != "head" and f"{module}.lora_A.weight" in tensors:
-            rank, alpha = (_setting_for(module, settings, *names) for names in _PATTERNED)
+            spelled = spellings[f"{module}.lora_A.weight"].removesuffix(".lora_A.weight")
+            rank, alpha = (_setting_for(spelled, settings, *names) for names in _PATTERNED)
             a = tensors.take(f"{module}.lora_A.weight", rank, spec.shape[1]).read().astype(np.float32)
             b = tensors.take(f"{module}.lora_B.weight", slot.outputs, rank).read().astype(np.float32)
             found[path] = Lora(
@@ -73,10 +80,18 @@ def _checked(settings: dict[str, Any]) -> dict[str, Any]:
     refused += ["init_lora_weights"] * (settings.get("init_lora_weights", True) not in PLAIN_STARTS)
     if refused:
         raise ValueError(f"the adapter has {refused[0]}={settings.get(refused[0])!r}, which is not supported")
-    check_count("r in the adapter's configuration", settings.get("r"))  # type: ignore[arg-type]
-    if not isinstance(settings.get("lora_alpha"), int | float):
-        raise ValueError("lora_alpha in the adapter's configuration must be a number")
+    for name, patterns in _PATTERNED:
+        check = check_count if name == "r" else _check_finite
+        if not isinstance(by_pattern := settings.get(patterns) or {}, dict):
+            raise ValueError(f"{patterns} in the adapter's configuration must be a JSON object")
+        for key, value in [(name, settings.get(name)), *((patterns, each) for each in by_pattern.values())]:
+            check(f"{key} in the adapter's configuration", value)  # type: ignore[arg-type]
     return settings
+
+
+def _check_finite(name: str, value: float) -> None:
+    if not (isinstance(value, int | float) and abs(value) <= sys.float_info.max):
+        raise ValueError(f"{name} must be a finite number, not {value!r}")
 
 
 def _setting_for(module: str, settings: dict[str, Any], name: str, patterns: str) -> Any:
@@ -92,10 +107,12 @@ def _setting_for(module: str, settings: dict[str, Any], name: str, patterns: str
 
 def write_adapters(loras: Mapping[str, Lora], config: Config, placement: Placement, folder: Path) -> None:
     """`loras` must be whole on this host."""
-    slots = slots_by_path(config, placement)
+    slots, wrapped = slots_by_path(config, placement), _is_in_a_wrapper(config)
     members: dict[str, list[tuple[Slot, Lora]]] = {}
     for path, lora in loras.items():
-        members.setdefault(slots[path].module, []).append((slots[path], jax.tree.map(np.asarray, lora)))
+        slot = slots[path]
+        module = slot.module.replace("model.", "model.language_model.", 1) if wrapped else slot.module
+        members.setdefault(module, []).append((slot, jax.tree.map(np.asarray, lora)))
     modules = {module: _fused(parts) for module, parts in members.items()}
     sizes = {module: (len(lora.a), lora.scale * len(lora.a)) for module, lora in modules.items()}
     ((usual, _),) = collections.Counter(sizes.values()).most_common(1)
@@ -115,14 +132,23 @@ def write_adapters(loras: Mapping[str, Lora], config: Config, placement: Placeme
     write_tensors(folder / ADAPTER_WEIGHTS, tensors)
 
 
+def _is_in_a_wrapper(config: Config) -> bool:
+    """Whether transformers makes a multimodal model of the folder that this one was loaded from."""
+    folder = config.origin.folder if config.origin else None
+    if folder is None or not (file := folder / "config.json").exists():
+        return False
+    return read_json(file).get("model_type") == "gemma3"
+
+
 def _fused(members: list[tuple[Slot, Any]]) -> Any:
     """One adapter for a module that may hold several projections. Their ranks add, unless they share an A."""
     slots, loras = zip(*members, strict=True)
     shared = all(np.array_equal(lora.a, loras[0].a) for lora in loras)
     a = loras[0].a if shared else np.concatenate([lora.a for lora in loras])
     b, first = np.zeros((slots[0].outputs, len(a)), np.float32), 0
+    scale = loras[0].scale or 1.0
     for slot, lora in members:
         rows = slice(None) if slot.rows is None else slot.rows
-        b[rows, first : first + len(lora.a)] = lora.b * (lora.scale / loras[0].scale)
+        b[rows, first : first + len(lora.a)] = lora.b * (lora.scale / scale)
         first += 0 if shared else len(lora.a)
-    return Lora(a, b, loras[0].scale)  # type: ignore[arg-type]
+    return Lora(a, b, scale)  # type: ignore[arg-type]

@@ -18,6 +18,8 @@ from checkpoints import (
     expected,
     logprobs,
     of_next_tokens,
+    settings_of,
+    write_variant,
 )
 from flax import nnx
 
@@ -139,6 +141,28 @@ def test_separate_adapters_of_a_fused_module_survive_pefts_files(tmp_path):
     assert_close(scores(again, name), scores(adapted(name, **options), name))
 
 
+def test_an_adapter_for_a_multimodal_gemma_keeps_the_wrappers_names(tmp_path):
+    base, folder = write_variant(tmp_path / "base", "gemma3"), tmp_path / "adapter"
+    (base / "config.json").write_text(
+        json.dumps({"model_type": "gemma3", "text_config": settings_of("gemma3")})
+    )
+    jaxllm.save(jaxllm.add_lora(jaxllm.load(base), KEY, rank=2, targets="q"), folder, format="peft")
+    weights, file = folder / "adapter_model.safetensors", folder / "adapter_config.json"
+    tensors, settings = safetensors.numpy.load_file(weights), json.loads(file.read_text())
+    first = "model.language_model.layers.0.self_attn.q_proj"
+    a = tensors[f"base_model.model.{first}.lora_A.weight"]
+    assert first in settings["target_modules"]
+
+    tensors["base_model.model.model.vision_tower.encoder.layers.0.self_attn.q_proj.lora_A.weight"] = a
+    named = {name.replace(".weight", ".default.weight"): tensor for name, tensor in tensors.items()}
+    safetensors.numpy.save_file(named, weights)
+    file.write_text(json.dumps(settings | {"alpha_pattern": {first: 0}}))
+    model = jaxllm.load(base, adapter=folder)
+    assert [layer.q.lora.scale for layer in model.layers[:2]] == [0, 1]
+    np.testing.assert_array_equal(model.layers[0].q.lora.a, a)
+    jaxllm.save(model, tmp_path / "again", format="peft")
+
+
 def test_saving_and_rounding_keep_the_adapters(tmp_path):
     jaxllm.save(adapted(ACT_ORDER, (1, 2)), tmp_path / "whole")
     again = jaxllm.load(tmp_path / "whole", dtype="float32")
@@ -166,6 +190,10 @@ def test_saving_and_rounding_keep_the_adapters(tmp_path):
         ({"a_future_variant": {"on": 1}}, "a_future_variant"),
         ({"r": 8}, r"q_proj.lora_A.weight has shape \[4, 128\]"),
         ({"rank_pattern": {"(": 1}}, "no regular expression"),
+        ({"rank_pattern": [2]}, "rank_pattern .* JSON object"),
+        ({"rank_pattern": {"q_proj": "4"}}, "rank_pattern .* positive integer"),
+        ({"alpha_pattern": {"q_proj": None}}, "alpha_pattern .* finite number"),
+        ({"lora_alpha": float("nan")}, "lora_alpha .* finite number"),
     ],
 )
 def test_an_adapter_that_would_run_wrong_is_refused(change, message, tmp_path):
