@@ -101,7 +101,9 @@ def _generate(
     keys = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(batch * n))
     # No token is -1. It keeps the array from being empty, which crashes XLA's partitioner.
     stop_ids = jnp.concatenate([jnp.array((-1, *eos), jnp.int32), *([] if stops is None else [stops])])
-    model, per_row, hook = lax.stop_gradient((for_inference(model), per_row, hook))
+    model, per_row, hook = lax.stop_gradient(
+        (for_inference(model), per_row, hook and hook.without_gradient())
+    )
 
     def run(
         model: Model,

@@ -1,6 +1,7 @@
 """A caller's function that reads or steers the residual stream after each block."""
 
 import dataclasses
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -30,7 +31,13 @@ class Hook:
             return None
         if not callable(function):
             raise ValueError(f"hook must be a function of (state, layer, x, positions), not {function!r}")
-        return Hook(state, function, row_axis)
+        # jit compares it with earlier ones. A method goes by its object's identity, not by its arrays.
+        method = function if inspect.ismethod(function) else function.__call__  # type: ignore[operator]
+        return Hook(state, method, row_axis)
+
+    def without_gradient(self) -> "Hook":
+        """Nor does one come from what the function closes over."""
+        return dataclasses.replace(self, function=lambda *given: lax.stop_gradient(self.function(*given)))
 
     def at(self, positions: Positions) -> AfterBlock:
         """For a flat run that starts with this replica's rows. The function sees those of all replicas."""
@@ -40,18 +47,29 @@ class Hook:
         def after_block(layer: int, x: Array) -> Array:
             rows = x[: positions.size].reshape(*positions.shape, -1)
             whole = self._of_all_replicas(jnp.where(real, rows, 0))  # Padding holds anything, even NaN.
-            result = self.function(self.state, layer, whole, all_positions)
-            if not (isinstance(result, tuple | list) and len(result) == 2):
-                raise ValueError(f"hook must return (x, state), not {type(result).__name__}")
-            steered, self.state = result
-            if (shape := getattr(steered, "shape", None)) != whole.shape:
-                raise ValueError(f"hook was given an x of shape {whole.shape}, but returned {shape}")
+            steered = self._call(layer, whole, all_positions)
             if self.row_axis:
                 steered = jnp.reshape(steered, (-1, *rows.shape))[lax.axis_index(self.row_axis)]
             steered = jnp.where(real, steered.astype(x.dtype), rows)
             return lax.dynamic_update_slice(x, steered.reshape(positions.size, -1), (0, 0))
 
         return after_block
+
+    def _call(self, layer: int, x: Stream, positions: Positions) -> Stream:
+        try:
+            result = self.function(self.state, layer, x, positions)
+        except NotImplementedError as error:
+            if "Closing over" not in str(error):
+                raise
+            raise ValueError(
+                "hook closes over an array on a mesh with Explicit axes; pass that array in hook_state"
+            ) from error
+        if not (isinstance(result, tuple | list) and len(result) == 2):
+            raise ValueError(f"hook must return (x, state), not {type(result).__name__}")
+        steered, self.state = result
+        if (shape := getattr(steered, "shape", None)) != x.shape:
+            raise ValueError(f"hook was given an x of shape {x.shape}, but returned {shape}")
+        return steered
 
     def _of_all_replicas(self, rows: Array) -> Array:
         return lax.all_gather(rows, self.row_axis, tiled=True) if self.row_axis else rows

@@ -1,5 +1,6 @@
 """Reading and steering the residual stream."""
 
+import dataclasses
 import functools
 
 import jax
@@ -85,6 +86,42 @@ def test_a_gradient_reaches_what_a_hook_closes_over(sizes):
         return scores.sum() + mean
 
     assert_same(*(jax.jit(jax.grad(function))(DIRECTION) for function in (steered, biased)))
+
+
+def test_generate_takes_no_gradient_from_what_a_hook_closes_over():
+    def total(vector):
+        def hook(seen, layer, x, positions):
+            return x + vector, seen + vector.sum()
+
+        out, seen = jaxllm.generate(load(), TOKENS, LENGTHS, KEY, max_tokens=2, hook=hook, hook_state=0.0)
+        return out.logprobs.sum() + seen
+
+    assert jax.eval_shape(jax.grad(total), DIRECTION).shape == DIRECTION.shape
+
+
+@dataclasses.dataclass
+class Steer:
+    vector: np.ndarray
+    calls: int = 0
+
+    def __call__(self, state, layer, x, positions):
+        self.calls += 1
+        return x + self.vector, state
+
+
+def test_a_hook_may_be_an_object_that_holds_arrays_and_each_is_traced_once():
+    first, second, third = (Steer(DIRECTION * n) for n in range(3))
+    for hook in (first, second, first, third.__call__, third.__call__):
+        jax.eval_shape(lambda hook=hook: jaxllm.forward(load(), TOKENS, hook=hook))
+    assert first.calls == second.calls == third.calls == len(load().layers)
+
+
+@pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")
+def test_closing_over_an_array_on_explicit_axes_is_explained():
+    mesh = jax.make_mesh((2,), ("model",), (jax.sharding.AxisType.Explicit,), devices=jax.devices()[:2])
+    model = jaxllm.load(CHECKPOINTS / "llama3-rope", mesh=mesh, dtype="float32")
+    with pytest.raises(ValueError, match="pass that array in hook_state"):
+        jaxllm.forward(model, TOKENS, hook=Steer(model.final_norm.scale))
 
 
 def test_a_hook_that_is_not_one_is_named():
