@@ -84,7 +84,9 @@ def _run(
         if not scores:
             return unembed(model, hidden).reshape(batch, length, -1), hook
         logprobs = _logprobs(model, hidden, jnp.roll(tokens, -1, 1).reshape(-1)).reshape(batch, length)
-        fits = (lengths >= 0) & (lengths <= length)
+        # An unknown id makes NaN only from its own block of attention on, and the last is only a target.
+        known = ((tokens >= 0) & (tokens < model.config.vocab_size)).all(1)
+        fits = known & (lengths >= 0) & (lengths <= length)
         return jnp.where(fits[:, None], jnp.where(real[:, 1:], logprobs[:, :-1], 0), jnp.nan), hook
 
     rows, whole = PartitionSpec(model.placement.row_axis(len(tokens))), PartitionSpec()

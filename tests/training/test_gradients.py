@@ -110,6 +110,11 @@ def test_score_gives_transformers_logprobs_and_zero_on_any_padding():
         jaxllm.score(load(), [[1, 999]])
 
 
+def test_an_unknown_last_token_that_starts_a_block_of_attention_gives_nan(monkeypatch):
+    monkeypatch.setattr(causal, "BLOCK", 64)
+    assert np.isnan(jaxllm.score(load(), jnp.array([[*range(64), 999]]))).all()
+
+
 def test_padding_does_not_change_which_frequencies_a_row_gets():
     tokens, recorded = expected("phi3-longrope")
     scores = jaxllm.score(load("phi3-longrope"), np.pad(tokens, (0, 52))[None], [48])
