@@ -65,6 +65,7 @@ def info(
     *,
     mesh: Mesh | str | None = None,
     dtype: DTypeLike | None = None,
+    param_dtype: DTypeLike | None = None,
     quantize: str | None = None,
     group_size: int | None = None,
     revision: str | None = None,
@@ -74,14 +75,14 @@ def info(
 ) -> Info:
     """What `LLM(source, ...)` would run on and take. `source` may also be anything that `init` takes.
 
-    No weights are downloaded or read.
+    No weights are downloaded or read, and adapters are not counted.
     """
     check_names("engine", engine_options, [field.name for field in dataclasses.fields(EngineOptions)])
     options, rounding = EngineOptions(**engine_options), choose_rounding(quantize, group_size)
     config = _configuration(source, revision)
     if (stored := stored_rounding(config)) and rounding:
         raise ValueError(ALREADY_QUANTIZED)
-    placement = place(config, mesh, dtype, kernels)
+    placement = place(config, mesh, dtype, kernels, param_dtype)
     model, memory = describe(config, placement), device_memory(placement.mesh)
     options.check_against(model)
     size = weight_bytes(config, placement, stored or rounding)

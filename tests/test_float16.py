@@ -7,6 +7,8 @@ from engine import tiny
 
 import jaxllm
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.hub
 def test_float16_is_as_close_to_float32_as_bfloat16_is():

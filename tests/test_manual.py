@@ -38,7 +38,7 @@ def checkpoint(tmp_path_factory):
     return folder
 
 
-@pytest.mark.manual
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if samples(page)], ids=lambda page: page.name)
 def test_the_samples_run(page, checkpoint, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

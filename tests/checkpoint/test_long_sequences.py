@@ -19,6 +19,8 @@ import jaxllm
 from jaxllm.model.rope import turns
 from pallas_kernels.attention.preparation import rotate
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module", params=["longrope", "dynamic"])
 def stretched(request, tmp_path_factory):

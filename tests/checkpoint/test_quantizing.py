@@ -15,6 +15,8 @@ from checkpoints import (
 import jaxllm
 from jaxllm.quantization.rounding import Rounding
 
+pytestmark = pytest.mark.slow
+
 CALIBRATION = np.random.default_rng(0).integers(0, 256, (4, 256))
 
 

@@ -6,6 +6,8 @@ import jaxllm
 from engine import tiny
 from jaxllm.engine.continuations import score_continuations
 
+pytestmark = pytest.mark.slow
+
 MAX_LEN = tiny.SIZES["max_len"]
 
 

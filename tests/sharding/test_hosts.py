@@ -9,9 +9,12 @@ from pathlib import Path
 
 import host
 import numpy as np
+import pytest
 from checkpoints import log_softmax
 
 import jaxllm
+
+pytestmark = pytest.mark.slow
 
 
 def alone(folder, tokens):

@@ -13,7 +13,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 import jaxllm
 from jaxllm.model.placement import place
 
-pytestmark = pytest.mark.skipif(jax.device_count() < 8, reason="needs eight devices")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(jax.device_count() < 8, reason="needs eight devices")]
 
 KEY = jax.random.key(0)
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit

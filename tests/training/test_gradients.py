@@ -24,6 +24,8 @@ from jaxllm.checkpoint.modules import slots_by_path
 from jaxllm.model.assembly import disassemble
 from pallas_kernels.attention import Scoring, causal, causal_attention
 
+pytestmark = pytest.mark.slow
+
 KEY = jax.random.key(0)
 TOKENS = np.random.default_rng(0).integers(256, size=(4, 12))
 LENGTHS = [12, 5, 1, 9]

@@ -11,6 +11,8 @@ from checkpoints import CHECKPOINTS
 
 import jaxllm
 
+pytestmark = pytest.mark.slow
+
 KEY = jax.random.key(0)
 TOKENS, LENGTHS = np.random.default_rng(0).integers(256, size=(2, 10)), np.array([10, 4])
 DIRECTION = np.random.default_rng(1).normal(size=128).astype(np.float32)

@@ -26,6 +26,8 @@ from flax import nnx
 import jaxllm
 from jaxllm.nnx import Module
 
+pytestmark = pytest.mark.slow
+
 KEY = jax.random.key(0)
 FLOAT, ACT_ORDER = "llama3-rope", "gptq-v1-asym-actorder-g64"
 WRITTEN_BY_PEFT = sorted(folder.name for folder in ADAPTERS.iterdir())
