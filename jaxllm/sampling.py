@@ -118,14 +118,14 @@ def draw(
     if min_p is not None:
         scores = jnp.where(scores >= jnp.log(column(min_p)), scores, -jnp.inf)
     if top_k is not None:
-        kept = _leading(_ordered_bits(allowed), jnp.ones_like(scores), column(top_k))
-        scores = jnp.where(kept | (column(top_k) < 1), scores, -jnp.inf)
+        kept = _leading(_ordered_bits(allowed), jnp.ones_like(scores), column(top_k), column(top_k) < 1)
+        scores = jnp.where(kept, scores, -jnp.inf)
     if top_p is not None:
         weights = lax.optimization_barrier(jnp.exp(scores))
         # The best token weighs 1, so a target of at least 1 keeps it however small top_p is.
         target = jnp.maximum(column(top_p) * weights.sum(-1, keepdims=True), 1.0)
-        kept = _leading(lax.bitcast_convert_type(weights, jnp.uint32), weights, target)
-        scores = jnp.where(kept | (column(top_p) >= 1), scores, -jnp.inf)
+        kept = _leading(lax.bitcast_convert_type(weights, jnp.uint32), weights, target, column(top_p) >= 1)
+        scores = jnp.where(kept, scores, -jnp.inf)
 
     # Gumbel-max twice, for a chunk and then a token in it: exact, with far less noise to generate.
     masses = _per_chunk(_sum_exp, scores)
@@ -188,19 +188,32 @@ def _ordered_bits(values: Float[Array, "B V"]) -> UInt32[Array, "B V"]:
 
 
 def _leading(
-    ranks: UInt32[Array, "B V"], weights: Float[Array, "B V"], target: Float[Array, "B 1"]
+    ranks: UInt32[Array, "B V"],
+    weights: Float[Array, "B V"],
+    target: Float[Array, "B 1"],
+    off: Bool[Array, "B 1"],
 ) -> Bool[Array, "B V"]:
     """The fewest top ranks that weigh `target` together, or all. The last is found from its top bits down."""
+    lowest = jnp.zeros(target.shape, jnp.uint32)
 
-    def refine(floor: UInt32[Array, "B 1"], step: UInt32[Array, ""]) -> tuple[UInt32[Array, "B 1"], None]:
-        above = [
-            jnp.where(ranks >= floor + digit * step, weights, 0.0) for digit in range(1, 2**_SEARCH_BITS)
-        ]
-        # One reduction with many operands reads the row once.
-        totals = lax.reduce(above, [np.float32(0)] * len(above), lambda a, b: list(map(lax.add, a, b)), (1,))
-        digit = (jnp.stack(totals, axis=-1) >= target).sum(-1, keepdims=True, dtype=jnp.uint32)
-        return floor + digit * step, None
+    def search(bits: int, add_up: Callable[[list[Array]], list[Array]]) -> UInt32[Array, "B 1"]:
+        def refine(floor: UInt32[Array, "B 1"], step: UInt32[Array, ""]) -> tuple[UInt32[Array, "B 1"], None]:
+            totals = add_up(
+                [jnp.where(ranks >= floor + digit * step, weights, 0.0) for digit in range(1, 2**bits)]
+            )
+            digit = (jnp.stack(totals, axis=-1) >= target).sum(-1, keepdims=True, dtype=jnp.uint32)
+            return floor + digit * step, None
 
-    # The number of passes is fixed, so a GPU runs them without asking the host whether to go on.
-    steps = (1 << np.arange(32 - _SEARCH_BITS, -1, -_SEARCH_BITS)).astype(np.uint32)
-    return ranks >= lax.scan(refine, jnp.zeros(target.shape, jnp.uint32), jnp.asarray(steps))[0]
+        # The number of passes is fixed, so a GPU runs them without asking the host whether to go on.
+        steps = (1 << np.arange(32 - bits, -1, -bits)).astype(np.uint32)
+        return lax.scan(refine, lowest, jnp.asarray(steps))[0]
+
+    def together(above: list[Array]) -> list[Array]:
+        """One reduction with many operands reads the row once."""
+        return lax.reduce(above, [np.float32(0)] * len(above), lambda a, b: list(map(lax.add, a, b)), (1,))
+
+    def on_cpu() -> Array:
+        """It would not vectorise that reduction, and a branch costs it nothing."""
+        return lax.cond(off.all(), lambda: lowest, lambda: search(1, lambda above: [above[0].sum(-1)]))
+
+    return (ranks >= lax.platform_dependent(cpu=on_cpu, default=lambda: search(_SEARCH_BITS, together))) | off

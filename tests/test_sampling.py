@@ -145,3 +145,12 @@ def test_best_tokens_equal_a_sort(vocab):
     tokens, values = jax.jit(best_tokens, static_argnums=1)(logits, 20)
     np.testing.assert_array_equal(tokens, np.argsort(-logits)[:, :20])
     np.testing.assert_array_equal(values, -np.sort(-logits)[:, :20])
+
+
+def test_the_search_that_accelerators_use_keeps_the_same_tokens(monkeypatch):
+    logits, options = np.tile(LOGITS, (64, 1)), (1.5, np.arange(64.0), np.linspace(0.1, 1, 64))
+    keys = jax.random.split(jax.random.key(1), 64)
+    here = jitted_draw(logits, keys, *options)
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda cpu, default: default())
+    elsewhere = jax.jit(lambda *given: draw(*given))(logits, keys, *options)
+    np.testing.assert_allclose(here, elsewhere, atol=1e-6)
