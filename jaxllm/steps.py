@@ -119,6 +119,9 @@ def _step(
     hook: HookFunction | None,
     hook_state: Any,
 ) -> tuple[Any, ...]:
+    on_host = isinstance(tokens, np.ndarray) and not isinstance(cache.lengths, jax.core.Tracer)
+    if on_host and not model.mesh.is_multi_process:  # Placed like `sample`'s, or the step compiles twice.
+        tokens = jax.device_put(tokens, cache.lengths.sharding)
     tap = Hook.of(hook, hook_state, model.placement.row_axis(len(tokens)))
     return with_state(*_append(model, cache.pages, cache.replace(pages=()), tokens, counts, tap, all_logits))
 

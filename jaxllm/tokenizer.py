@@ -1,6 +1,7 @@
 """Prompts and conversations to token ids, and ids back to text."""
 
 import inspect
+import logging
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -29,6 +30,7 @@ def load_tokenizer(tokenizer: Any) -> Any:
             raise FileNotFoundError(f"there is no folder {tokenizer}")
         if path.exists() and not has_tokenizer(path):
             raise ValueError(f"{tokenizer} has no tokenizer: none of {', '.join(_VOCABULARY_FILES)}")
+        logging.getLogger("transformers").addFilter(_is_news)
         from transformers import AutoTokenizer  # Seconds to import, and not needed for token ids.
 
         try:
@@ -42,6 +44,10 @@ def load_tokenizer(tokenizer: Any) -> Any:
             f"tokenizer must be a hub id, a folder or a fast transformers tokenizer, got {tokenizer!r}"
         )
     return tokenizer
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    return not record.getMessage().startswith("PyTorch was not found")
 
 
 def encode_prompts(

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from engine.tiny import no_compilation
 
 import jaxllm
 
@@ -128,3 +129,10 @@ def test_bad_host_values_raise_and_leave_the_cache_alone(model, call, cause):
     with pytest.raises(ValueError, match=cause):
         call(model, cache)
     assert not cache.pages[0].entries.is_deleted()
+
+
+def test_decode_compiles_once_for_tokens_from_the_host_and_from_sample(model):
+    logits, cache = jaxllm.decode(model, jaxllm.init_cache(model, 2, 16), [1, 2])
+    tokens = jaxllm.sample(logits, jax.random.key(0))
+    with no_compilation():
+        jaxllm.decode(model, cache, tokens)

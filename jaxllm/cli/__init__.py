@@ -27,7 +27,6 @@ class _Commands(click.Group):
 )
 def main() -> None:
     """Fast, sharded language-model inference from JAX."""
-    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # That PyTorch is missing is no news.
     if jax.config.values["jax_compilation_cache_dir"] is None:
         home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         jax.config.update("jax_compilation_cache_dir", str(home / "jaxllm"))
