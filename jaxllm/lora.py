@@ -3,7 +3,6 @@
 import functools
 import math
 import numbers
-import zlib
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -23,6 +22,7 @@ from jaxllm.model.assembly import (
 )
 from jaxllm.model.parameters import Linear, LinearSpec, Lora, Model, check_whole
 from jaxllm.model.placement import Placement, with_auto_axes
+from jaxllm.model.random_weights import salt_of
 from pallas_kernels.matmul import PackedWeight
 
 PROJECTIONS = ("q", "k", "v", "o", "gate", "up", "down")
@@ -52,7 +52,7 @@ def add_lora(
         raise ValueError(f"targets must be some of {', '.join(own)}, not {targets!r}")
     scale = 1.0 if alpha is None else float(alpha / rank)
     loras = {
-        path: _new_adapter(key, zlib.crc32(path.encode()) >> 1, spec, int(rank), scale, model.placement)
+        path: _new_adapter(key, salt_of(path), spec, int(rank), scale, model.placement)
         for path, spec in chosen.items()
     }
     return with_adapters(model, loras)

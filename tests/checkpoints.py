@@ -8,7 +8,9 @@ import sys
 import types
 from pathlib import Path
 
+import jax
 import numpy as np
+import pytest
 import safetensors.numpy
 import scipy.special
 
@@ -31,6 +33,14 @@ def references():
 def expected(name):
     with np.load(CHECKPOINTS / name / "expected.npz") as recorded:
         return recorded["tokens"], recorded["logprobs"]
+
+
+@functools.cache
+def on_mesh(name, sizes=(1, 1), **options):
+    """The checkpoint on a mesh of data by model devices, by default in float32."""
+    if jax.device_count() < sizes[0] * sizes[1]:
+        pytest.skip("needs more devices")
+    return jaxllm.load(CHECKPOINTS / name, mesh=jaxllm.make_mesh(*sizes), **{"dtype": "float32"} | options)
 
 
 def settings_of(name):

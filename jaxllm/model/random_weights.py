@@ -24,10 +24,15 @@ def random_model(
     """The same weights on every mesh. `quantizer` is applied to the layers' projections."""
 
     def make(path: str, spec: Spec) -> Any:
-        salt = zlib.crc32(path.encode()) >> 1
-        return _random_part(key, salt, spec, placement, quantizer if path.startswith("layers.") else None)
+        own = quantizer if path.startswith("layers.") else None
+        return _random_part(key, salt_of(path), spec, placement, own)
 
     return assemble(config, placement, make)
+
+
+def salt_of(path: str) -> int:
+    """What a part folds into the key, so that its draw does not depend on the other parts."""
+    return zlib.crc32(path.encode()) >> 1
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4))

@@ -8,13 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from checkpoints import (
-    CHECKPOINTS,
     DATA,
     GRADIENT_LENGTHS,
     assert_close,
     expected,
     gradient_tokens,
     of_next_tokens,
+    on_mesh,
     probed,
     write_variant,
 )
@@ -29,13 +29,6 @@ pytestmark = pytest.mark.slow
 KEY = jax.random.key(0)
 TOKENS = np.random.default_rng(0).integers(256, size=(4, 12))
 LENGTHS = [12, 5, 1, 9]
-
-
-@functools.cache
-def load(name="qwen3", sizes=(1, 1), **options):
-    if jax.device_count() < sizes[0] * sizes[1]:
-        pytest.skip("needs more devices")
-    return jaxllm.load(CHECKPOINTS / name, mesh=jaxllm.make_mesh(*sizes), **{"dtype": "float32"} | options)
 
 
 @jax.jit
@@ -59,7 +52,9 @@ def test_gradients_equal_pytorchs(name, tmp_path, monkeypatch):
 @pytest.mark.parametrize("sizes", [(1, 2), (2, 2), (2, 4), (1, 8)], ids="{0[0]}x{0[1]}".format)
 def test_gradients_do_not_depend_on_the_mesh(sizes):
     """There are 2 KV heads."""
-    one, many = (gradients(load("llama3-rope", each), TOKENS, np.array(LENGTHS)) for each in ((1, 1), sizes))
+    one, many = (
+        gradients(on_mesh("llama3-rope", each), TOKENS, np.array(LENGTHS)) for each in ((1, 1), sizes)
+    )
     for actual, desired in zip(jax.tree.leaves(many), jax.tree.leaves(one), strict=True):
         assert np.abs(np.asarray(actual) - np.asarray(desired)).max() < 1e-4 * np.abs(desired).max()
 
@@ -104,29 +99,32 @@ def test_a_long_gradient_holds_neither_all_scores_nor_all_logits():
 def test_score_gives_transformers_logprobs_and_zero_on_any_padding():
     tokens, recorded = expected("qwen3")
     padded = jnp.array([tokens, [*tokens[:20], *[-7] * 28], tokens, tokens, [999] * 48])
-    scores = np.asarray(jaxllm.score(load(), padded, jnp.array([48, 20, 0, 49, 48])))
+    scores = np.asarray(jaxllm.score(on_mesh("qwen3"), padded, jnp.array([48, 20, 0, 49, 48])))
     assert_close(scores[0], of_next_tokens(recorded, tokens))
     np.testing.assert_allclose(scores[1, :19], scores[0, :19], atol=1e-5)
     assert not scores[1, 19:].any() and not scores[2].any() and np.isnan(scores[3:]).all()
     with pytest.raises(ValueError, match=r"tokens\[0, 1\] is 999"):
-        jaxllm.score(load(), [[1, 999]])
+        jaxllm.score(on_mesh("qwen3"), [[1, 999]])
 
 
 def test_an_unknown_last_token_that_starts_a_block_of_attention_gives_nan(monkeypatch):
     monkeypatch.setattr(causal, "BLOCK", 64)
-    assert np.isnan(jaxllm.score(load(), jnp.array([[*range(64), 999]]))).all()
+    assert np.isnan(jaxllm.score(on_mesh("qwen3"), jnp.array([[*range(64), 999]]))).all()
 
 
 def test_padding_does_not_change_which_frequencies_a_row_gets():
     tokens, recorded = expected("phi3-longrope")
-    scores = jaxllm.score(load("phi3-longrope"), np.pad(tokens, (0, 52))[None], [48])
+    scores = jaxllm.score(on_mesh("phi3-longrope"), np.pad(tokens, (0, 52))[None], [48])
     assert_close(scores[0, :47], of_next_tokens(recorded, tokens))
 
 
 def test_master_weights_get_float32_gradients_and_compute_as_the_narrow_model_does(tmp_path):
-    narrow, master = load(dtype="bfloat16"), load(dtype="bfloat16", param_dtype="float32")
-    jax.tree.map(np.testing.assert_array_equal, jax.tree.leaves(master), jax.tree.leaves(load()))
-    ours, exact = gradients(master, TOKENS), gradients(load(), TOKENS)
+    narrow, master = (
+        on_mesh("qwen3", dtype="bfloat16"),
+        on_mesh("qwen3", dtype="bfloat16", param_dtype="float32"),
+    )
+    jax.tree.map(np.testing.assert_array_equal, jax.tree.leaves(master), jax.tree.leaves(on_mesh("qwen3")))
+    ours, exact = gradients(master, TOKENS), gradients(on_mesh("qwen3"), TOKENS)
     assert {array.dtype.name for array in jax.tree.leaves(ours)} == {"float32"}
     assert 0 < np.linalg.norm(flat(ours) - flat(exact)) < 0.05 * np.linalg.norm(flat(exact))
     outs = [jaxllm.generate(model, TOKENS, None, KEY, max_tokens=3) for model in (master, narrow)]
@@ -139,4 +137,4 @@ def test_master_weights_get_float32_gradients_and_compute_as_the_narrow_model_do
         again = jaxllm.load(tmp_path / format, dtype="bfloat16", param_dtype="float32")
         np.testing.assert_array_equal(flat(again), flat(trained))
     with pytest.raises(ValueError, match="param_dtype must be one of float32, not 'bfloat16'"):
-        load(param_dtype="bfloat16")
+        on_mesh("qwen3", param_dtype="bfloat16")

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from checkpoints import CHECKPOINTS
+from checkpoints import CHECKPOINTS, on_mesh
 
 import jaxllm
 
@@ -19,11 +19,7 @@ DIRECTION = np.random.default_rng(1).normal(size=128).astype(np.float32)
 MESHES = pytest.mark.parametrize("sizes", [(1, 1), (2, 2)], ids="{0[0]}x{0[1]}".format)
 
 
-@functools.cache
-def load(sizes=(1, 1)):
-    if jax.device_count() < sizes[0] * sizes[1]:
-        pytest.skip("needs more devices")
-    return jaxllm.load(CHECKPOINTS / "llama3-rope", mesh=jaxllm.make_mesh(*sizes), dtype="float32")
+load = functools.partial(on_mesh, "llama3-rope")
 
 
 def with_bias(vector):

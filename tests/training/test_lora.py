@@ -18,6 +18,7 @@ from checkpoints import (
     expected,
     logprobs,
     of_next_tokens,
+    on_mesh,
     settings_of,
     write_variant,
 )
@@ -35,16 +36,9 @@ TOKENS = np.random.default_rng(0).integers(256, size=(4, 12))
 
 
 @functools.cache
-def load(name, sizes=(1, 1), **options):
-    if jax.device_count() < sizes[0] * sizes[1]:
-        pytest.skip("needs more devices")
-    return jaxllm.load(CHECKPOINTS / name, mesh=jaxllm.make_mesh(*sizes), dtype="float32", **options)
-
-
-@functools.cache
 def adapted(name, sizes=(1, 1), **options):
     """With adapters that do something."""
-    trainable, frozen = jaxllm.split(jaxllm.add_lora(load(name, sizes), KEY, rank=4, alpha=6, **options))
+    trainable, frozen = jaxllm.split(jaxllm.add_lora(on_mesh(name, sizes), KEY, rank=4, alpha=6, **options))
     rng = np.random.default_rng(0)
     shaken = jax.tree.map(lambda array: array + rng.normal(0, 0.05, array.shape), trainable)
     return jaxllm.combine(shaken, frozen)
@@ -61,7 +55,7 @@ def loss(trainable, frozen, tokens=TOKENS):
 
 
 def test_adapters_start_as_nothing_and_learn_through_packed_weights():
-    model = jaxllm.add_lora(load(ACT_ORDER), KEY, rank=4)
+    model = jaxllm.add_lora(on_mesh(ACT_ORDER), KEY, rank=4)
     assert_is_checkpoint(model, ACT_ORDER)
     assert "int4, LoRA" in repr(model)
     trainable, frozen = jaxllm.split(model)
@@ -101,7 +95,7 @@ def test_every_way_to_run_applies_the_adapters():
 
 
 def test_without_adapters_every_float_outside_the_packed_weights_is_trainable():
-    model = load(ACT_ORDER)
+    model = on_mesh(ACT_ORDER)
     trainable, frozen = jaxllm.split(model)
     assert trainable.layers[0].q.weight is trainable.layers[0].q.order is frozen.embedding is None
     assert trainable.embedding is model.embedding and trainable.layers[0].q.bias is model.layers[0].q.bias
@@ -110,7 +104,7 @@ def test_without_adapters_every_float_outside_the_packed_weights_is_trainable():
 
 @pytest.mark.parametrize("name", WRITTEN_BY_PEFT)
 def test_pefts_adapter_gives_its_logprobs_and_is_written_back_the_same(name, tmp_path):
-    model = load(name, (1, 2), adapter=ADAPTERS / name)
+    model = on_mesh(name, (1, 2), adapter=ADAPTERS / name)
     np.testing.assert_allclose(scores(model, name), np.load(ADAPTERS / name / "logprobs.npy"), atol=1e-4)
     jaxllm.save(model, tmp_path / name, format="peft")
     ours, theirs = (
@@ -118,7 +112,7 @@ def test_pefts_adapter_gives_its_logprobs_and_is_written_back_the_same(name, tmp
         for folder in (tmp_path, ADAPTERS)
     )
     jax.tree.map(np.testing.assert_array_equal, ours, theirs)
-    assert_close(scores(load(name, (1, 2), adapter=tmp_path / name), name), scores(model, name))
+    assert_close(scores(on_mesh(name, (1, 2), adapter=tmp_path / name), name), scores(model, name))
 
 
 OURS = [(ACT_ORDER, {}), (FLOAT, {}), ("phi3-longrope", {"targets": ("q", "v", "up", "o")}), ("gpt2", {})]
@@ -139,7 +133,7 @@ def test_peft_gives_our_adapters_logprobs(name, options, tmp_path):
 def test_separate_adapters_of_a_fused_module_survive_pefts_files(tmp_path):
     name, options = OURS[2]
     jaxllm.save(adapted(name, **options), tmp_path / "adapter", format="peft")
-    again = load(name, adapter=tmp_path / "adapter")
+    again = on_mesh(name, adapter=tmp_path / "adapter")
     assert_close(scores(again, name), scores(adapted(name, **options), name))
 
 
@@ -202,16 +196,16 @@ def test_an_adapter_that_would_run_wrong_is_refused(change, message, tmp_path):
     file = shutil.copytree(ADAPTERS / FLOAT, tmp_path / "adapter") / "adapter_config.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | change))
     with pytest.raises(ValueError, match=message):
-        load(FLOAT, adapter=file.parent)
+        on_mesh(FLOAT, adapter=file.parent)
 
 
 def test_other_mistakes_are_named():
     for call, message in (
-        (lambda: load(FLOAT, adapter=ADAPTERS / "gpt2"), r"has transformer\.h\.0"),
-        (lambda: load(FLOAT, adapter=CHECKPOINTS / FLOAT), "has no adapter_config.json"),
+        (lambda: on_mesh(FLOAT, adapter=ADAPTERS / "gpt2"), r"has transformer\.h\.0"),
+        (lambda: on_mesh(FLOAT, adapter=CHECKPOINTS / FLOAT), "has no adapter_config.json"),
         (lambda: jaxllm.load(ADAPTERS / FLOAT), "give this as adapter="),
-        (lambda: jaxllm.add_lora(load(FLOAT), KEY, targets=["q_proj"]), "some of q, k, v"),
-        (lambda: jaxllm.add_lora(load(FLOAT), KEY, rank=0), "rank must be"),
+        (lambda: jaxllm.add_lora(on_mesh(FLOAT), KEY, targets=["q_proj"]), "some of q, k, v"),
+        (lambda: jaxllm.add_lora(on_mesh(FLOAT), KEY, rank=0), "rank must be"),
     ):
         with pytest.raises(ValueError, match=message):
             call()
@@ -219,7 +213,7 @@ def test_other_mistakes_are_named():
 
 def test_one_side_of_a_split_is_refused_and_replaces_no_checkpoint(tmp_path):
     (tmp_path / "config.json").write_text("{}")
-    sides = jaxllm.split(adapted(FLOAT))[0], *jaxllm.split(load(ACT_ORDER))
+    sides = jaxllm.split(adapted(FLOAT))[0], *jaxllm.split(on_mesh(ACT_ORDER))
     for call in (
         lambda side: jaxllm.save(side, tmp_path, overwrite=True),
         lambda side: jaxllm.score(side, TOKENS),
