@@ -75,7 +75,7 @@ def open_llm(args):
         source = jaxllm.init({**engine_host.CONFIG, "vocab_size": SMOLLM2_VOCAB}, jax.random.key(0))
         tokenizer = SMOLLM2
     length = args.prompt_tokens + args.new_tokens
-    # Clients come and go one by one, so every size of step occurs. These limits keep the sizes few.
+    # These limits keep the sizes of step few.
     llm = jaxllm.LLM(
         source,
         tokenizer=tokenizer,
@@ -85,11 +85,24 @@ def open_llm(args):
         cache_tokens=args.clients * (length + 128),
         progress=False,
     )
+    compile_plain_steps(llm)
+    return llm
+
+
+def compile_plain_steps(llm):
+    """Clients come and go one by one, so every size of step occurs."""
     _, runner = llm._engine._started()
     programs = runner.shapes.generating([Features.PLAIN])
     unused = [each for each in programs if isinstance(each, str) or getattr(each, "shares_pages", False)]
     runner.compiler.compile([each for each in programs if each not in unused])
-    return llm
+
+
+def start_server(llm):
+    """On loopback, for as long as this process lasts. Gives the port."""
+    settings = Settings(served_model_name="benchmark", port=0)
+    listener = listen(settings)
+    threading.Thread(target=serve, args=(llm, settings, listener), daemon=True).start()
+    return listener.getsockname()[1]
 
 
 def directly(llm, port, prompts, options):
@@ -99,7 +112,7 @@ def directly(llm, port, prompts, options):
 
 
 def through_the_server(llm, port, prompts, options):
-    options = {**options, "stream": True, "stream_options": {"include_usage": True}}
+    options = {"stream": True, "stream_options": {"include_usage": True}, **options}
     bodies = "\n".join(json.dumps({"prompt": prompt, **options}) for prompt in prompts)
     command = [sys.executable, Path(__file__).with_name("server_clients.py"), str(port)]
     return json.loads(subprocess.check_output(command, input=bodies, text=True))
@@ -114,14 +127,13 @@ def main():
         parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
     args = parser.parse_args()
 
-    llm, settings = open_llm(args), Settings(served_model_name="benchmark", port=0)
-    listener = listen(settings)
-    threading.Thread(target=serve, args=(llm, settings, listener), daemon=True).start()
+    llm = open_llm(args)
+    port = start_server(llm)
 
     def run(way, new_tokens):
         prompts = RANDOM.integers(llm.model.config.vocab_size, size=(args.clients, args.prompt_tokens))
         options, cpu = {"max_tokens": new_tokens, "ignore_eos": True}, time.process_time()
-        result = way(llm, listener.getsockname()[1], prompts.tolist(), options)
+        result = way(llm, port, prompts.tolist(), options)
         assert result["tokens"] == args.clients * new_tokens
         return {**result, "host": time.process_time() - cpu}
 
