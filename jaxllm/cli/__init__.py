@@ -1,5 +1,6 @@
 """The `jaxllm` command. Each subcommand has a module."""
 
+import gc
 import os
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,7 @@ class _Commands(click.Group):
 )
 def main() -> None:
     """Fast, sharded language-model inference from JAX."""
+    gc.freeze()  # Or collections, above all those at the exit, walk what the imports made: half a second.
     if jax.config.values["jax_compilation_cache_dir"] is None:
         home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         jax.config.update("jax_compilation_cache_dir", str(home / "jaxllm"))
