@@ -9,6 +9,7 @@ Decode = Callable[[list[int], bool], str]
 
 _UNFINISHED = "\ufffd"  # What the first bytes of a character decode to.
 _CHARACTER_TOKENS = 4  # The most that one character takes.
+_TAIL = 16  # Tokens that show whether a long run with no finished text has ended.
 
 
 class Detokenizer:
@@ -39,9 +40,10 @@ class Detokenizer:
     def add(self, tokens: Sequence[int], *, last: bool = False, may_stop: bool = True) -> str | None:
         """Append the tokens' text. If that completes a stop string, cut the text there and return it."""
         self._unread += tokens
-        window = self._decode(self._context + self._unread, self._sampling.skip_special_tokens)
-        new = window[self._context_length :]
-        if not new or (new.endswith(_UNFINISHED) and not last):
+        if len(self._unread) > _TAIL and not last and _needs_more(self._text_of(self._unread[-_TAIL:])):
+            return None
+        new = self._text_of(self._context + self._unread)[self._context_length :]
+        if _needs_more(new) and not last:
             return None
         self._set_context(self._unread)
         self._unread = []
@@ -49,8 +51,11 @@ class Detokenizer:
         self.text += new
         return self._cut_at_stop(old_length) if may_stop else None
 
+    def _text_of(self, tokens: list[int]) -> str:
+        return self._decode(tokens, self._sampling.skip_special_tokens)
+
     def _set_context(self, tokens: list[int]) -> None:
-        text = self._decode(tokens, self._sampling.skip_special_tokens)
+        text = self._text_of(tokens)
         self._context, self._context_length = ([], 0) if text.endswith(_UNFINISHED) else (tokens, len(text))
 
     def _cut_at_stop(self, old_length: int) -> str | None:
@@ -61,6 +66,10 @@ class Detokenizer:
         end, start, stop = min(found)
         self.text = self.text[: end if self._sampling.include_stop_str_in_output else start]
         return stop
+
+
+def _needs_more(text: str) -> bool:
+    return not text or text.endswith(_UNFINISHED)
 
 
 def whole_text(decode: Decode | None, prompt: list[int], tokens: list[int], sampling: Sampling) -> str:

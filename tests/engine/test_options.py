@@ -178,6 +178,21 @@ def test_a_sentencepiece_vocabulary_keeps_its_spaces():
     assert after_bytes.text == " big"
 
 
+@pytest.mark.parametrize("token", [BOS, 0x80], ids=["special", "stray byte"])
+def test_a_run_of_tokens_with_no_finished_text_is_not_decoded_again_for_each(token):
+    backend, decoded = tiny.tokenizer().backend_tokenizer, []
+
+    def decode(tokens, skip):
+        decoded.extend(tokens)
+        return backend.decode(tokens, skip)
+
+    detokenizer, run = Detokenizer(decode, [*b"hi"], jaxllm.Sampling(stop="é")), [token] * 1000
+    *before, last = [detokenizer.add([each]) for each in [*b"a", *run, *"é".encode()]]
+    assert last == "é" and not any(before)
+    assert detokenizer.text == "a" + backend.decode(run)
+    assert len(decoded) < 20 * len(run)
+
+
 def test_chat_writes_one_bos_and_passes_tools_and_template_options(llm):
     talk = [{"role": "user", "content": "hi"}]
     (one,), (first, second) = llm.chat(talk, max_tokens=1), llm.chat([talk, talk * 2], max_tokens=1)
