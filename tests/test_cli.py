@@ -194,6 +194,33 @@ def test_an_unknown_setting_is_named_with_its_line_and_the_right_name(run, tmp_p
     assert "line 2: max-tokens: '1.5' is not a valid integer" in run("chat", "--config", config).stderr
 
 
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "top-p = 2",
+        "min_tokens = 300",
+        "stop = ['']",
+        "stop_token_ids = [999]",
+        "logit_bias = { 5 = inf }",
+        "max_len = 1000000",
+        "page_size = 0",
+        "dtype = 'int4'",
+        "kv_dtype = 'int4'",
+        "kernels = 'fast'",
+        "quantize = 'int3'",
+        "group_size = 32",
+    ],
+)
+def test_a_setting_out_of_range_is_named_with_its_line(run, folder, tmp_path, setting):
+    (config := tmp_path / "options.toml").write_text(f"model = '{folder}'\n\n{setting}\n")
+    assert f"Error: {config}, line 3: " in run("generate", "hi", "--config", config).stderr
+
+
+def test_the_file_is_not_blamed_for_a_flag_that_overrides_it(run, tmp_path):
+    (config := tmp_path / "options.toml").write_text("top_p = 0.5")
+    assert "Error: top_p must be" in run("chat", "--config", config, "--top-p=2").stderr
+
+
 @pytest.mark.parametrize("command", [["generate", "hi"], ["chat"], ["serve", "--port=0"]], ids=str)
 def test_the_adapter_reaches_load(run, monkeypatch, command):
     def load(source, *, adapter):

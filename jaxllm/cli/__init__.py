@@ -9,6 +9,7 @@ import click
 import jax
 
 from jaxllm.cli import bench, chat, generate, info, quantize, serve
+from jaxllm.cli.config import with_its_place
 
 
 class _Commands(click.Group):
@@ -18,7 +19,7 @@ class _Commands(click.Group):
         except BrokenPipeError:  # As with `| head`; click then leaves quietly.
             raise
         except (ValueError, OSError, FloatingPointError, MemoryError) as error:
-            raise click.ClickException(str(error)) from error
+            raise click.ClickException(with_its_place(context, str(error))) from error
 
 
 @click.group(

@@ -9,6 +9,10 @@ import click
 from jaxllm.cli.text import name_of, read_text
 from jaxllm.engine.options import suggestion
 
+_PLACES = "jaxllm.config"  # In click's `meta`: the command's context, and where the file sets each option.
+# How the library's messages start when they refuse an option's value.
+_REFUSAL = re.compile(r"(?:prompt \d+: )?(?:a [a-z ]+ (?:in|of) )?(\w+)(?: must | may | is | needs |=)")
+
 
 def read_config(context: click.Context, _: click.Parameter, file: BinaryIO | None) -> None:
     """The file's values become the defaults, so flags override them. One file can serve every command."""
@@ -17,7 +21,7 @@ def read_config(context: click.Context, _: click.Parameter, file: BinaryIO | Non
     text = read_text(file)
     try:
         settings = tomllib.loads(text)
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise click.BadParameter(f"{name_of(file)} is not TOML: {error}") from error
     commands = [*cast(click.Group, context.find_root().command).commands.values(), context.command]
     options = {
@@ -27,7 +31,8 @@ def read_config(context: click.Context, _: click.Parameter, file: BinaryIO | Non
         for flag in option.opts
         if flag.startswith("--") and option.expose_value
     }
-    context.default_map = {}
+    places: dict[str, str] = {}
+    context.default_map, context.meta[_PLACES] = {}, (context, places)
     for key, value in settings.items():
         where = _where(name_of(file), text, key)
         if not (option := options.get(key.replace("-", "_"))):
@@ -46,6 +51,16 @@ def read_config(context: click.Context, _: click.Parameter, file: BinaryIO | Non
             except click.BadParameter as error:
                 raise click.BadParameter(f"{where}: {key}: {error.message}") from error
         context.default_map[str(option.name)] = default
+        places[str(option.name)] = where
+
+
+def with_its_place(context: click.Context, message: str) -> str:
+    """A message about a value from the file gains its line. Many limits are known only with the model."""
+    if _PLACES in context.meta and (match := _REFUSAL.match(message)):
+        command, places = context.meta[_PLACES]
+        if command.get_parameter_source(match[1]) is click.core.ParameterSource.DEFAULT_MAP:
+            return f"{places[match[1]]}: {message}"
+    return message
 
 
 def _where(name: str, text: str, key: str) -> str:
