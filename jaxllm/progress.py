@@ -27,7 +27,26 @@ def sequence_bar(total: int, wanted: bool) -> Iterator[Callable[[int], Any]]:
         yield bar.update
 
 
+def download_bar() -> type[tqdm]:
+    """For the hub's client, whose own bars appear even if every file is cached."""
+    from huggingface_hub.utils import tqdm as hub_bar  # It heeds HF_HUB_DISABLE_PROGRESS_BARS.
+
+    class Bar(hub_bar):
+        def __init__(self, *arguments: Any, disable: bool | None = None, **options: Any) -> None:
+            super().__init__(*arguments, disable=disable or _disabled(), delay=_AFTER_SECONDS, **options)
+
+        def refresh(self, *arguments: Any, **options: Any) -> None:
+            """tqdm's own ignores the delay."""
+            if not self.disable and self.format_dict["elapsed"] >= self.delay:
+                super().refresh(*arguments, **options)
+
+    return Bar
+
+
 def _bar(*arguments: Any, **options: Any) -> tqdm:
-    # With None, tqdm asks for a terminal, which a notebook that has no widgets is not.
-    in_notebook = type(sys.stderr).__module__.startswith("ipykernel")
-    return tqdm(*arguments, disable=False if in_notebook else None, **options)
+    return tqdm(*arguments, disable=_disabled(), **options)
+
+
+def _disabled() -> bool | None:
+    """With None, tqdm asks for a terminal, which a notebook that has no widgets is not."""
+    return False if type(sys.stderr).__module__.startswith("ipykernel") else None

@@ -22,7 +22,7 @@ def hub_requests(tmp_path, monkeypatch):
     """A stand-in for the hub's client, which has Llama-3.1-8B's configuration and notes what is asked for."""
     requests = []
 
-    def download(hub_id, revision, allow_patterns):
+    def download(hub_id, revision, allow_patterns, tqdm_class):
         requests.extend(allow_patterns)
         shutil.copy(CHECKPOINTS.parents[2] / "configs" / "llama-3.1-8b.json", tmp_path / "config.json")
         return tmp_path

@@ -19,6 +19,7 @@ from jaxllm.checkpoint.files import (
     read_index,
 )
 from jaxllm.checkpoint.formats import read_format
+from jaxllm.progress import download_bar
 
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
@@ -75,7 +76,9 @@ def _download(hub_id: str, revision: str | None, patterns: Iterable[str]) -> Pat
 
     try:
         return Path(
-            huggingface_hub.snapshot_download(hub_id, revision=revision, allow_patterns=list(patterns))
+            huggingface_hub.snapshot_download(
+                hub_id, revision=revision, allow_patterns=list(patterns), tqdm_class=download_bar()
+            )
         )
     except errors.GatedRepoError as error:
         raise ValueError(

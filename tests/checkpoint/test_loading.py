@@ -1,5 +1,6 @@
 """Folders as people have them: each loads right, or gives an error that names the cause."""
 
+import io
 import json
 import shutil
 from fnmatch import fnmatch
@@ -20,6 +21,7 @@ from checkpoints import (
     tensors_of,
     write_variant,
 )
+from conftest import HUB_MODEL
 
 import jaxllm
 from jaxllm.checkpoint import files
@@ -202,7 +204,7 @@ def hub(tmp_path, monkeypatch):
         (remote / name).touch()
     local.mkdir()
 
-    def download(hub_id, revision, allow_patterns):
+    def download(hub_id, revision, allow_patterns, tqdm_class):
         for path in remote.iterdir():
             if any(fnmatch(path.name, pattern) for pattern in allow_patterns):
                 shutil.copy(path, local)
@@ -215,6 +217,20 @@ def hub(tmp_path, monkeypatch):
 def test_only_what_is_needed_is_downloaded(hub):
     names = {path.name for path in fetch_weights("someone/model", locate("someone/model")).iterdir()}
     assert names == {"config.json", "tokenizer.json", files.INDEX, "part-0.safetensors", "part-1.safetensors"}
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize(
+    ("terminal", "delay", "shown"), [(True, 1e6, False), (True, 0, True), (False, 0, False)]
+)
+def test_only_a_download_that_lasts_has_a_bar_and_only_on_a_terminal(monkeypatch, terminal, delay, shown):
+    locate(HUB_MODEL)
+    stderr = io.StringIO()
+    stderr.isatty = lambda: terminal
+    monkeypatch.setattr("sys.stderr", stderr)
+    monkeypatch.setattr("jaxllm.progress._AFTER_SECONDS", delay)
+    locate(HUB_MODEL)
+    assert bool(stderr.getvalue()) == shown
 
 
 def test_a_repository_with_no_checkpoint(hub):
