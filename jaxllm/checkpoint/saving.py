@@ -61,6 +61,8 @@ def save(
     def prepare() -> None:
         shutil.rmtree(partial, ignore_errors=True)  # Left by a save that was killed.
         partial.mkdir(parents=True)
+        if target.exists():  # A private folder stays private.
+            shutil.copymode(target, partial)
 
     try:
         _on_first_host(prepare)
@@ -112,6 +114,11 @@ def check_target(
         raise FileExistsError(f"{path} is a file; a checkpoint is a folder")
     if target == Path.cwd():
         raise ValueError(f"{path} is the working directory; a checkpoint needs a folder of its own")
+    if os.path.ismount(target):
+        raise ValueError(f"{path} is a mount point, which cannot be replaced; name a folder inside it")
+    parent = next(folder for folder in target.parents if folder.exists())
+    if not os.access(parent, os.W_OK):
+        raise PermissionError(f"{path} is written beside itself and then renamed, but {parent} is read-only")
     entries = set(target.iterdir()) if target.exists() else set()
     if entries and not overwrite:
         raise FileExistsError(f"{path} already exists, and overwrite is not set")
@@ -159,14 +166,14 @@ def _replace(target: Path, finished: Path, overwrite: bool, own_files: Sequence[
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+    previous = target.with_name(f"{target.name}.jaxllm-previous")
     try:
         check_target(target, overwrite, own_files)  # Again, since writing can take minutes.
-    except FileExistsError as error:
-        raise FileExistsError(f"{error}; the new checkpoint is in {finished}") from None
-    previous = target.with_name(f"{target.name}.jaxllm-previous")
-    if target.exists():
-        shutil.rmtree(previous, ignore_errors=True)
-        target.rename(previous)
+        if target.exists():
+            shutil.rmtree(previous, ignore_errors=True)
+            target.rename(previous)  # Fails for a bind mount, which can look like any folder.
+    except OSError as error:
+        raise type(error)(f"{error}; the new checkpoint is in {finished}") from None
     finished.rename(target)
     shutil.rmtree(previous, ignore_errors=True)
 

@@ -1,11 +1,13 @@
 """`save`: nothing is lost on the way out and back, or when a save fails."""
 
+import errno
 import importlib.util
 import json
 import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -183,6 +185,43 @@ def test_a_file_that_appears_during_a_save_is_kept(overwrite, tmp_path, monkeypa
         jaxllm.save(load(CHECKPOINTS / "qwen3"), tmp_path / "out", overwrite=overwrite)
     assert (tmp_path / "out/notes.txt").read_text() == "mine"
     assert (tmp_path / "out.jaxllm-partial" / files.MANIFEST).exists()
+
+
+def test_an_empty_folder_is_filled_and_stays_private(tmp_path):
+    (target := tmp_path / "out").mkdir(0o700)
+    jaxllm.save(load(CHECKPOINTS / "qwen3"), target, format="hf")
+    assert target.stat().st_mode & 0o777 == 0o700 and list(tmp_path.iterdir()) == [target]
+    assert_is_checkpoint(load(target), "qwen3")
+
+
+def test_a_folder_that_cannot_be_renamed_is_refused_before_writing(tmp_path, monkeypatch):
+    model = load(CHECKPOINTS / "qwen3")
+    (target := tmp_path / "out").mkdir()
+    monkeypatch.setattr("os.access", lambda path, mode: path != tmp_path)
+    with pytest.raises(PermissionError, match="read-only"):
+        jaxllm.save(model, target)
+    monkeypatch.setattr("os.path.ismount", lambda path: path == target)
+    with pytest.raises(ValueError, match=r"mount point.*a folder inside it"):
+        jaxllm.save(model, target)
+    assert list(tmp_path.rglob("*")) == [target]
+    jaxllm.save(model, target / "inside", format="hf")
+    assert_is_checkpoint(load(target / "inside"), "qwen3")
+
+
+def test_a_rename_that_fails_keeps_both_checkpoints(tmp_path, monkeypatch):
+    target, rename = write_variant(tmp_path / "out", "qwen3"), Path.rename
+    before = contents(target)
+
+    def busy(path, to):
+        if path == target:
+            raise OSError(errno.EBUSY, "Device or resource busy")
+        return rename(path, to)
+
+    monkeypatch.setattr(Path, "rename", busy)
+    with pytest.raises(OSError, match=r"busy; the new checkpoint is in .*out\.jaxllm-partial"):
+        jaxllm.save(load(target), target, format="hf", overwrite=True)
+    assert contents(target) == before
+    assert_is_checkpoint(load(tmp_path / "out.jaxllm-partial"), "qwen3")
 
 
 @pytest.mark.parametrize(
