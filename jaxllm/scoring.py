@@ -1,6 +1,7 @@
 """`forward` and `score`: whole sequences with no cache, differentiable at any length."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
-from jaxtyping import Array, Float, Float32, Int32
+from jaxtyping import Array, Float, Float32, Int32, Shaped
 
 from jaxllm.inputs import check_count, padded_prompts
 from jaxllm.model.contexts import WholeSequences
@@ -96,16 +97,26 @@ def _run(
 def _logprobs(
     model: Model, hidden: Float[Array, "tokens hidden"], targets: Int32[Array, " tokens"]
 ) -> Float32[Array, " tokens"]:
-    def of_slice(pair: tuple[Array, Array]) -> Array:
-        logits = unembed(model, pair[0])
+    def of_slice(hidden: Array, targets: Array) -> Array:
+        logits = unembed(model, hidden)
         # A comparison, since a gather's gradient is a scatter into one more array of the logits' size.
-        chosen = jnp.where(jnp.arange(logits.shape[1]) == pair[1][:, None], logits, 0).sum(-1)
+        chosen = jnp.where(jnp.arange(logits.shape[1]) == targets[:, None], logits, 0).sum(-1)
         return chosen - jax.nn.logsumexp(logits, -1)
 
     slices = -(-len(targets) * model.config.vocab_size // LOGITS_AT_ONCE)
     if slices == 1:
-        return of_slice((hidden, targets))
-    padding = 0, -len(targets) % slices
-    sliced = jnp.pad(hidden, (padding, (0, 0))).reshape(slices, -1, hidden.shape[1])
-    wanted = jnp.pad(targets, padding).reshape(slices, -1)
-    return lax.map(jax.checkpoint(of_slice, prevent_cse=False), (sliced, wanted)).ravel()[: len(targets)]
+        return of_slice(hidden, targets)
+    return in_slices(jax.checkpoint(of_slice, prevent_cse=False), -(-len(targets) // slices), hidden, targets)
+
+
+def in_slices(
+    function: Callable[..., Array], size: int, *arrays: Shaped[Array, "rows ..."]
+) -> Shaped[Array, "rows ..."]:
+    """`function(*arrays)`, computed for `size` rows at a time. The last slice is filled with zeros."""
+
+    def sliced(array: Array) -> Array:
+        padding = [(0, -len(array) % size)] + [(0, 0)] * (array.ndim - 1)
+        return jnp.pad(array, padding).reshape(-1, size, *array.shape[1:])
+
+    results = lax.map(lambda slices: function(*slices), [sliced(array) for array in arrays])
+    return lax.collapse(results, 0, 2)[: len(arrays[0])]

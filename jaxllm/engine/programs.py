@@ -25,6 +25,7 @@ from jaxllm.model.parameters import Model
 from jaxllm.model.placement import Placement
 from jaxllm.model.transformer import on_shards, unembed
 from jaxllm.sampling import best_tokens, draw, token_logprobs
+from jaxllm.scoring import in_slices
 from jaxllm.steps import ragged_step
 
 Leaves = tuple[Array, ...]
@@ -140,9 +141,8 @@ def score(
             behind = jnp.take_along_axis(logits, targets[:, None], axis=-1) - greatest
             return jnp.column_stack([behind + best_logprobs, best, best_logprobs])
 
-        size = min(SCORED_AT_ONCE, len(packed))
-        slices = jnp.pad(packed, ((0, -len(packed) % size), (0, 0))).reshape(-1, size, 2)
-        return _for_every_host(lax.map(score_slice, slices).reshape(-1, 3)[: len(packed)], model.placement)
+        scores = in_slices(score_slice, min(SCORED_AT_ONCE, len(packed)), packed)
+        return _for_every_host(scores, model.placement)
 
     model = tree.unflatten(weights)
     _, own = _specs(model.placement)
