@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 
 from jaxllm import cli
-from jaxllm.engine.continuations import Pair, score_continuations
 from jaxllm.engine.options import Sampling, check_integer, sampling_per_prompt
 from jaxllm.engine.results import Completion
 from jaxllm.llm import LLM
@@ -153,10 +152,10 @@ class HarnessModel(TemplateLM):
         contexts = [context or [self.prefix_token_id] for _, context, _ in requests]
         continuations = [continuation for _, _, continuation in requests]
         contexts = self._fitted(contexts, [self.max_length + 1 - len(each) for each in continuations])
-        pairs: list[Pair] = list(zip(contexts, continuations, strict=True))
+        pairs = list(zip(contexts, continuations, strict=True))
         results: dict[int, tuple[float, bool]] = {}
         bar = sequence_bar(len(pairs), self.llm.progress and not disable_tqdm)
-        with closing(score_continuations(self.llm._engine, pairs)) as scores, bar as advance:
+        with closing(self.llm.score_continuations(pairs)) as scores, bar as advance:
             for index, (logprob, is_greedy) in scores:
                 results[index] = logprob, is_greedy
                 if texts := requests[index][0]:

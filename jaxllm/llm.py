@@ -14,6 +14,7 @@ from jaxllm.checkpoint.eos import eos_ids
 from jaxllm.checkpoint.hub import locate
 from jaxllm.checkpoint.loading import load
 from jaxllm.engine.beams import Search, run_searches
+from jaxllm.engine.continuations import Likelihood, Pair, likelihoods
 from jaxllm.engine.core import Engine, Stats
 from jaxllm.engine.generations import Generations
 from jaxllm.engine.job import Job
@@ -167,6 +168,14 @@ class LLM:
             for finished in steps:
                 advance(len(finished))
         return [np.array(request.logprobs, np.float32) for request in requests]
+
+    def score_continuations(self, pairs: Sequence[Pair]) -> Generator[tuple[int, Likelihood], None, None]:
+        """Yields the index and likelihood of each pair of ids, a context and its continuation, as it ends."""
+        if any(isinstance(part, str) for pair in pairs for part in pair):
+            raise ValueError("score_continuations takes token ids, since a token can span a pair's two texts")
+        contexts = encode_prompts(None, [context for context, _ in pairs], self._vocab_size)
+        continuations = encode_prompts(None, [continuation for _, continuation in pairs], self._vocab_size)
+        return likelihoods(self._engine, list(zip(contexts, continuations, strict=True)))
 
     def beam_search(
         self,

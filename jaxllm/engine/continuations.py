@@ -22,9 +22,7 @@ class _Continuation(Scoring):
         super().__init__(index, context + continuation[:-1], len(context) - 1, continuation[-1])
 
 
-def score_continuations(
-    engine: Engine, pairs: Sequence[Pair]
-) -> Generator[tuple[int, Likelihood], None, None]:
+def likelihoods(engine: Engine, pairs: Sequence[Pair]) -> Generator[tuple[int, Likelihood], None, None]:
     """Yields each pair's index and result as it finishes. Its last token does not count against `max_len`."""
     limits = engine.limits
     by_context = defaultdict(list)

@@ -4,7 +4,6 @@ from scipy import special
 
 import jaxllm
 from engine import tiny
-from jaxllm.engine.continuations import score_continuations
 
 pytestmark = pytest.mark.slow
 
@@ -12,7 +11,7 @@ MAX_LEN = tiny.SIZES["max_len"]
 
 
 def assert_scores(llm, pairs):
-    results = dict(score_continuations(llm._engine, pairs))
+    results = dict(llm.score_continuations(pairs))
     assert sorted(results) == list(range(len(pairs)))
     for index, (context, continuation) in enumerate(pairs):
         logits = np.asarray(jaxllm.forward(llm.model, [context + continuation[:-1]]))[0, len(context) - 1 :]
@@ -64,4 +63,13 @@ def test_the_last_token_may_lie_past_max_len_and_no_other():
     llm = tiny.engine()
     assert_scores(llm, questions([MAX_LEN - 1], [2, 2]))
     with pytest.raises(ValueError, match=f"prompt 1 has {MAX_LEN + 1} tokens"):
-        list(score_continuations(llm._engine, questions([MAX_LEN - 1], [2, 3])))
+        list(llm.score_continuations(questions([MAX_LEN - 1], [2, 3])))
+
+
+@pytest.mark.parametrize(
+    ("continuation", "cause"),
+    [("yes", "takes token ids"), ([], "1 is empty"), ([tiny.VOCAB], "1 has the token id")],
+)
+def test_a_bad_continuation_is_refused_at_the_call(continuation, cause):
+    with pytest.raises(ValueError, match=cause):
+        tiny.engine().score_continuations([([5], [6]), ([5], continuation)])
