@@ -29,9 +29,9 @@ from jaxllm.tokenizer import (
     Prompt,
     encode_conversations,
     encode_prompts,
-    has_tokenizer,
     is_conversation,
     load_tokenizer,
+    own_tokenizer,
 )
 
 OnResult = Callable[[int, Completion], Any]
@@ -80,7 +80,7 @@ class LLM:
             raise ValueError(f"{', '.join(load_options)} cannot be given with a model that is already loaded")
         model = source if isinstance(source, Model) else load(source, **load_options)
         if tokenizer is None:
-            self.tokenizer = _own_tokenizer(model)
+            self.tokenizer = own_tokenizer(model.config)
         self.progress = progress
         self._decode = None if self.tokenizer is None else self.tokenizer.backend_tokenizer.decode
         self._vocab_size = drawable = model.config.vocab_size
@@ -276,12 +276,6 @@ class LLM:
         return encoded
 
 
-def _own_tokenizer(model: Model) -> Any | None:
-    """That of the checkpoint which the model came from."""
-    folder = model.config.origin.folder if model.config.origin else None
-    return load_tokenizer(folder) if folder and has_tokenizer(folder) else None
-
-
 def _find_draft(source: str | os.PathLike) -> None:
     try:
         locate(source, None)
@@ -294,7 +288,7 @@ def _drafter(speculate: str | os.PathLike | Model | None, model: Model, tokenize
         return cast(Speculate, speculate)
     if not isinstance(speculate, Model):
         speculate = load(speculate, mesh=model.mesh, dtype=model.dtype, kernels=model.kernels)
-    if tokenizer is not None and (own := _own_tokenizer(speculate)) is not None:
+    if tokenizer is not None and (own := own_tokenizer(speculate.config)) is not None:
         ours, theirs = (each.encode(_SAMPLE, add_special_tokens=False) for each in (tokenizer, own))
         if ours != theirs:
             raise ValueError("the draft model in speculate has another tokenizer than the model")

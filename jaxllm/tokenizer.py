@@ -9,17 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from jaxllm.checkpoint import qwen_tokenizer
+from jaxllm.checkpoint.files import QWEN_VOCABULARY, VOCABULARY_FILES
 from jaxllm.checkpoint.hub import HUB_ID
+from jaxllm.checkpoint.qwen_tokenizer import load_qwen_tokenizer
+from jaxllm.model.config import Config
 
 Prompt = str | Sequence[int] | np.ndarray
 Conversation = Sequence[Mapping[str, Any]]
 
-_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", qwen_tokenizer.VOCABULARY)
 
-
-def has_tokenizer(folder: Path) -> bool:
-    return any((folder / name).exists() for name in _VOCABULARY_FILES)
+def own_tokenizer(config: Config) -> Any | None:
+    """That of the checkpoint which a model came from."""
+    return load_tokenizer(config.folder) if config.folder and _has_tokenizer(config.folder) else None
 
 
 def load_tokenizer(tokenizer: Any) -> Any:
@@ -28,14 +29,14 @@ def load_tokenizer(tokenizer: Any) -> Any:
         path = Path(tokenizer).expanduser()
         if not path.exists() and not (isinstance(tokenizer, str) and HUB_ID.fullmatch(tokenizer)):
             raise FileNotFoundError(f"there is no folder {tokenizer}")
-        if path.exists() and not has_tokenizer(path):
-            raise ValueError(f"{tokenizer} has no tokenizer: none of {', '.join(_VOCABULARY_FILES)}")
+        if path.exists() and not _has_tokenizer(path):
+            raise ValueError(f"{tokenizer} has no tokenizer: none of {', '.join(VOCABULARY_FILES)}")
         logging.getLogger("transformers").addFilter(_is_news)
         from transformers import AutoTokenizer  # Seconds to import, and not needed for token ids.
 
         try:
-            if (path / qwen_tokenizer.VOCABULARY).exists() and not (path / "tokenizer.json").exists():
-                return qwen_tokenizer.load_qwen_tokenizer(path)
+            if (path / QWEN_VOCABULARY).exists() and not (path / "tokenizer.json").exists():
+                return load_qwen_tokenizer(path)
             tokenizer = AutoTokenizer.from_pretrained(str(path), trust_remote_code=False)
         except Exception as error:  # The tokenizers library raises plain Exceptions.
             raise ValueError(f"cannot load the tokenizer of {path}: {error}") from error
@@ -44,6 +45,10 @@ def load_tokenizer(tokenizer: Any) -> Any:
             f"tokenizer must be a hub id, a folder or a fast transformers tokenizer, got {tokenizer!r}"
         )
     return tokenizer
+
+
+def _has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).exists() for name in VOCABULARY_FILES)
 
 
 def _is_news(record: logging.LogRecord) -> bool:

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from jaxllm.checkpoint.families import Settings
-from jaxllm.checkpoint.files import read_json
+from jaxllm.checkpoint.files import GENERATION_CONFIG, read_json
 
 
 def eos_ids(*sources: Settings) -> tuple[int, ...]:
@@ -18,7 +18,7 @@ def eos_ids(*sources: Settings) -> tuple[int, ...]:
 
 def with_eos_ids_of(folder: Path, settings: Settings) -> Settings:
     """The folder's config.json, with the ids of its generation_config.json and its tokenizer added."""
-    generation = _read_if_present(folder / "generation_config.json")
+    generation = _read_if_present(folder / GENERATION_CONFIG)
     ids = eos_ids(settings, generation, {"eos_token_id": _tokenizer_eos(folder)})
     return settings if ids == eos_ids(settings) else settings | {"eos_token_id": list(ids)}
 

@@ -19,16 +19,17 @@ MANIFEST, ORBAX_FOLDER = "jaxllm.json", "orbax"
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = ADAPTER_FILES = "adapter_config.json", "adapter_model.safetensors"
 BLOCK_BYTES = 64 * 2**20  # Read at once.
 PIECE_BYTES = 2 * 2**30  # Written at once.
-CONFIG_FILES = ("config.json", "generation_config.json", "quantize_config.json", "quant_config.json")
+GENERATION_CONFIG = "generation_config.json"
+QUANTIZATION_FILES = ("quant_config.json", "quantize_config.json")  # Of early AutoAWQ and AutoGPTQ.
+CONFIG_FILES = ("config.json", GENERATION_CONFIG, *QUANTIZATION_FILES)
+QWEN_VOCABULARY = "qwen.tiktoken"
+VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", QWEN_VOCABULARY)
 TOKENIZER_FILES = (
-    "tokenizer.json",
+    *VOCABULARY_FILES,
     "tokenizer_config.json",
-    "tokenizer.model",
     "special_tokens_map.json",
     "added_tokens.json",
-    "vocab.json",
     "merges.txt",
-    "qwen.tiktoken",
     "chat_template.jinja",
     "chat_template.json",
     "additional_chat_templates/*.jinja",

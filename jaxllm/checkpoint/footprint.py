@@ -23,9 +23,8 @@ _WIDER_SPLITS = (2, 4, 8, 16, 32, 64)
 
 def stored_rounding(config: Config) -> Rounding | None:
     """The bits and groups of most of a quantised checkpoint's projections."""
-    folder = config.origin.folder if config.origin else None
-    if folder and (folder / MANIFEST).exists():
-        first = next(iter(read_json(folder / MANIFEST).get("quantized", {}).values()), None)
+    if config.folder and (manifest := config.folder / MANIFEST).exists():
+        first = next(iter(read_json(manifest).get("quantized", {}).values()), None)
         return Rounding(first["bits"], first["group_size"]) if first else None
     format = read_format(config.origin)
     return Rounding(*format.usual) if format else None

@@ -11,16 +11,12 @@ import numpy as np
 from jaxtyping import Int32, UInt8
 
 from jaxllm.checkpoint.families import Settings
-from jaxllm.checkpoint.files import Tensor, Tensors, read_json
+from jaxllm.checkpoint.files import QUANTIZATION_FILES, Tensor, Tensors, read_json
 from jaxllm.checkpoint.words import AWQ_SHIFTS, Words
 from jaxllm.inputs import check_count
 from jaxllm.model.config import Origin
 
 SYNONYMS = {"w_bit": "bits", "wbits": "bits", "q_group_size": "group_size", "method": "quant_method"}
-SIDE_FILES = (
-    "quant_config.json",
-    "quantize_config.json",
-)  # Where early AutoAWQ and AutoGPTQ put the settings.
 
 
 class Format(Protocol):
@@ -39,7 +35,7 @@ def read_format(origin: Origin | None) -> Format | None:
     q = origin.settings.get("quantization_config") or origin.settings.get("compression_config") or {}
     if origin.settings.get("quantization") and not q.get("quant_method"):
         raise ValueError("MLX's quantisation is not supported; AWQ, GPTQ and compressed-tensors are")
-    for path in (origin.folder / name for name in SIDE_FILES if origin.folder):
+    for path in (origin.folder / name for name in QUANTIZATION_FILES if origin.folder):
         if path.exists():
             q = read_json(path) | q
     if not q:

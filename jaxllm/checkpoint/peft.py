@@ -134,8 +134,7 @@ def write_adapters(loras: Mapping[str, Lora], config: Config, placement: Placeme
 
 def _is_in_a_wrapper(config: Config) -> bool:
     """Whether transformers makes a multimodal model of the folder that this one was loaded from."""
-    folder = config.origin.folder if config.origin else None
-    if folder is None or not (file := folder / "config.json").exists():
+    if config.folder is None or not (file := config.folder / "config.json").exists():
         return False
     return read_json(file).get("model_type") == "gemma3"
 

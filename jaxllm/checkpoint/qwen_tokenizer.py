@@ -4,7 +4,8 @@ import base64
 from pathlib import Path
 from typing import Any
 
-VOCABULARY = "qwen.tiktoken"
+from jaxllm.checkpoint.files import QWEN_VOCABULARY
+
 WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}|"
     r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -25,7 +26,7 @@ def load_qwen_tokenizer(folder: Path) -> Any:
     from transformers.convert_slow_tokenizer import bytes_to_unicode
 
     letters = bytes_to_unicode()
-    lines = (line.split() for line in (folder / VOCABULARY).read_bytes().splitlines() if line.strip())
+    lines = (line.split() for line in (folder / QWEN_VOCABULARY).read_bytes().splitlines() if line.strip())
     ranks = {base64.b64decode(token).decode("latin-1").translate(letters): int(rank) for token, rank in lines}
     # tiktoken joins the neighbours whose union has the lowest rank, so each way to cut a token is a merge.
     cuts = (

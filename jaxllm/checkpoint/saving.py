@@ -17,6 +17,7 @@ from jaxllm.checkpoint.families import Settings
 from jaxllm.checkpoint.files import (
     ADAPTER_FILES,
     CONFIG_FILES,
+    GENERATION_CONFIG,
     INDEX,
     MANIFEST,
     ORBAX_FOLDER,
@@ -32,8 +33,6 @@ from jaxllm.model.placement import no_context_mesh
 
 FORMATS = ("orbax", "hf")  # Of a whole model.
 CHECKPOINT_FILES = (*CONFIG_FILES, *TOKENIZER_FILES, INDEX, MANIFEST, ORBAX_FOLDER, "model*.safetensors")
-# Of no use to jaxllm, but other tools take their sampling defaults from it.
-GENERATION_CONFIG = "generation_config.json"
 
 
 @no_context_mesh()
@@ -146,7 +145,7 @@ def _settings(model: Model) -> Settings:
 
 def _companions(model: Model, tokenizer: str | os.PathLike | None) -> dict[Path, Path]:
     """The files to copy, by their names in the new folder."""
-    home = model.config.origin.folder if model.config.origin else None
+    home = model.config.folder
     folder = home if tokenizer is None else locate(tokenizer)
     if folder is None:
         return {}

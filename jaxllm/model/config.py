@@ -53,6 +53,11 @@ class Config:
     logit_cap: float | None = None
     origin: Origin | None = dataclasses.field(default=None, compare=False, repr=False)
 
+    @property
+    def folder(self) -> Path | None:
+        """Where this was read from."""
+        return self.origin.folder if self.origin else None
+
     def frequency_sets(self, horizon: int) -> tuple[int, ...]:
         """Equal for two horizons only if their sequences turn keys alike, and so may share pages."""
         return tuple(layer.rope.frequency_set(horizon) for layer in self.layers if layer.rope)

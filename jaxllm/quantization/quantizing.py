@@ -18,7 +18,7 @@ from jaxllm.model.placement import Placement, no_context_mesh
 from jaxllm.progress import progress
 from jaxllm.quantization.calibration import calibrate
 from jaxllm.quantization.rounding import ALREADY_QUANTIZED, Rounding, choose_rounding
-from jaxllm.tokenizer import Prompt, encode_prompts, has_tokenizer, load_tokenizer
+from jaxllm.tokenizer import Prompt, encode_prompts, load_tokenizer, own_tokenizer
 
 ROW_TOKENS = 512
 MOST_ROWS = 128
@@ -81,11 +81,8 @@ def _rows(
     prompts: list[Any] = [calibration] if isinstance(calibration, str) else list(calibration)
     prompts = [prompt for prompt in prompts if not isinstance(prompt, str) or prompt]
     if any(isinstance(prompt, str) for prompt in prompts):
-        home = config.origin.folder if config.origin else None
-        tokenizer = home if tokenizer is None and home and has_tokenizer(home) else tokenizer
-    encoded = encode_prompts(
-        None if tokenizer is None else load_tokenizer(tokenizer), prompts, config.vocab_size
-    )
+        tokenizer = own_tokenizer(config) if tokenizer is None else load_tokenizer(tokenizer)
+    encoded = encode_prompts(tokenizer, prompts, config.vocab_size)
     tokens = np.array([token for ids in encoded for token in ids], np.int32)
     if len(tokens) < FEWEST_TOKENS:
         raise ValueError(
