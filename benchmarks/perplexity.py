@@ -15,7 +15,6 @@ import jax
 import numpy as np
 
 import jaxllm
-from jaxllm.checkpoint.hub import locate
 from jaxllm.tokenizer import load_tokenizer
 
 ROW_TOKENS = 512
@@ -33,14 +32,8 @@ def spread_rows(tokenizer, text, count):
     return rows[:: max(len(rows) // count, 1)][:count]
 
 
-@jax.jit
-def mean_loss(model, row):
-    logprobs = jax.nn.log_softmax(jaxllm.forward(model, row[None])[0, :-1])
-    return -jax.numpy.take_along_axis(logprobs, row[1:, None], 1).mean()
-
-
 def perplexity(model, rows):
-    return float(np.exp(np.mean([float(mean_loss(model, row)) for row in rows])))
+    return float(np.exp(-np.mean([jaxllm.score(model, row[None]) for row in rows])))
 
 
 def main():
@@ -52,7 +45,7 @@ def main():
     parser.add_argument("--group-size", type=int, default=128)
     options = parser.parse_args()
 
-    model, tokenizer = jaxllm.load(options.model), load_tokenizer(locate(options.model))
+    model, tokenizer = jaxllm.load(options.model), load_tokenizer(options.model)
     calibration, held_out = (
         spread_rows(tokenizer, file.read_text(encoding="utf-8") if file else default, options.rows)
         for file, default in zip((options.calibration, options.text), python_reference(), strict=True)

@@ -14,9 +14,7 @@ from jaxllm.inputs import check_count, integers
 from jaxllm.model.parameters import Model
 from jaxllm.model.placement import Placement, with_auto_axes
 from jaxllm.model.transformer import local_kv_heads, on_shards
-from pallas_kernels.attention import KVPages, RaggedBatch, empty_pages
-
-__all__ = ["Cache", "Pages", "RaggedBatch", "allocate_pages", "copy_pages", "init_cache", "page_bytes"]
+from pallas_kernels.attention import KVPages, empty_pages
 
 PAGE_SIZE = 64
 
@@ -32,14 +30,10 @@ def local_pages(model: Model, pages: int, page_size: int, kv_dtype: str | None) 
     if kv_dtype not in (None, "int8", model.dtype.name):
         raise ValueError(f"kv_dtype must be None or 'int8', not {kv_dtype!r}")
     dtype = jnp.dtype(kv_dtype or model.dtype)
-    if (
-        dtype == jnp.bfloat16
-        and model.mesh.devices.flat[0].platform == "cpu"
-        and jax.__version_info__ < (0, 11)
-    ):
-        dtype = jnp.dtype(
-            jnp.float32
-        )  # That XLA would widen the whole pool and narrow it again at every step.
+    on_cpu = model.mesh.devices.flat[0].platform == "cpu"
+    if dtype == jnp.bfloat16 and on_cpu and jax.__version_info__ < (0, 11):
+        # That XLA would widen the whole pool and narrow it again at every step.
+        dtype = jnp.dtype(jnp.float32)
     return tuple(
         empty_pages(
             pages, local_kv_heads(spec, model.placement), page_size, spec.head_dim, dtype, model.kernels

@@ -10,13 +10,13 @@ from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Float32, Int32
 
-from jaxllm.cache import Cache, Pages, RaggedBatch, pages_spec
+from jaxllm.cache import Cache, Pages, pages_spec
 from jaxllm.inputs import as_array, padded_prompts
 from jaxllm.model.contexts import Paged
 from jaxllm.model.hooks import AfterBlock, Hook, HookFunction, with_state
 from jaxllm.model.parameters import Model
 from jaxllm.model.transformer import on_shards, transform, unembed
-from pallas_kernels.attention import locate_rows
+from pallas_kernels.attention import RaggedBatch, locate_rows
 from pallas_kernels.backend import TOKEN_MULTIPLE
 from pallas_kernels.padding import pad_to, round_up
 
@@ -26,7 +26,7 @@ def ragged_step(
     pages: Pages,
     tokens: Int32[Array, " tokens"],
     batch: RaggedBatch,
-    horizons: Int32[Array, " sequences"] | None,
+    horizons: Int32[Array, " sequences"],
     after_block: AfterBlock | None = None,
 ) -> tuple[Float[Array, "tokens hidden"], Pages]:
     """Runs a flat run of tokens and appends them to their sequences' pages, inside `shard_map`.
@@ -36,9 +36,7 @@ def ragged_step(
     # Padded once here, and not before each of the kernel's calls.
     padded = pad_to(tokens, round_up(len(tokens), TOKEN_MULTIPLE[model.kernels]))
     rows = locate_rows(batch, len(padded))
-    context = Paged(
-        rows.position, batch, model.kernels, None if horizons is None else horizons[rows.sequence]
-    )
+    context = Paged(rows.position, batch, model.kernels, horizons[rows.sequence])
     hidden, pages = transform(model, padded, context, pages, after_block)
     return hidden[: len(tokens)], pages
 

@@ -16,7 +16,7 @@ from jax import lax
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Float32, Int32
 
-from jaxllm.cache import Pages, RaggedBatch, copy_pages, pages_spec
+from jaxllm.cache import Pages, copy_pages, pages_spec
 from jaxllm.engine.layout import DRAW, Body
 from jaxllm.engine.options import Features
 from jaxllm.engine.penalties import History, adjust, record
@@ -27,6 +27,7 @@ from jaxllm.model.transformer import on_shards, unembed
 from jaxllm.sampling import best_tokens, draw, token_logprobs
 from jaxllm.scoring import in_slices
 from jaxllm.steps import ragged_step
+from pallas_kernels.attention import RaggedBatch
 
 Leaves = tuple[Array, ...]
 Hidden = Float[Array, "max_batch_tokens hidden"]

@@ -19,7 +19,7 @@ class Paged(struct.PyTreeNode):
     positions: Int32[Array, " tokens"]
     batch: RaggedBatch
     kernels: Backend = struct.field(pytree_node=False)
-    horizons: Int32[Array, " tokens"] | None = None
+    horizons: Int32[Array, " tokens"]
 
     def attend(
         self, q: Array, k: Array, v: Array, preparation: Preparation, state: KVPages, scoring: Scoring
