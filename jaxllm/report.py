@@ -34,12 +34,9 @@ class Info:
     model_bytes: int
     replicated: list[str]  # What does not divide over the model axis, and so is whole on each device.
     token_bytes: int  # Of the KV cache.
+    cache_bytes: int
     limits: Limits | None  # What an LLM would choose, or None if `problem` stops it.
     problem: str | None
-
-    @property
-    def cache_bytes(self) -> int:
-        return self.limits.pages * self.limits.page_size * self.token_bytes if self.limits else 0
 
     def __repr__(self) -> str:
         free = "" if self.free_bytes is None else f", {self.free_bytes / 1e9:.2f} GB free"
@@ -53,7 +50,7 @@ class Info:
             ("cache", f"{self.token_bytes / 1e3:,.1f} kB a token on each device"),
         ]
         if limits := self.limits:
-            held = f"{self.cache_bytes / 1e9:.2f} GB a device for {limits.pages * limits.page_size:,} tokens"
+            held = f"{self.cache_bytes / 1e9:.2f} GB a device for {limits.cache_tokens:,} tokens"
             lines.append(("engine", f"{held}; max_len {limits.max_len:,}, max_batch {limits.max_batch}"))
         if self.problem:
             lines.append(("problem", self.problem))
@@ -111,6 +108,7 @@ def info(
         model_bytes=size,
         replicated=placement.replicated_axes,
         token_bytes=token_bytes,
+        cache_bytes=limits.cache_tokens * token_bytes if limits else 0,
         limits=limits,
         problem=problem,
     )

@@ -237,6 +237,9 @@ def test_info_counts_a_draft_model(run):
     )
     for size in ("model_bytes", "token_bytes"):
         assert (ngram[size], drafted[size]) == (alone[size], 2 * alone[size])
+    assert (
+        alone["cache_bytes"] == alone["token_bytes"] * alone["limits"]["pages"] * alone["limits"]["page_size"]
+    )
     assert [each["limits"]["speculates"] for each in (alone, ngram, drafted)] == [False, True, True]
 
 
