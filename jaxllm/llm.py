@@ -22,7 +22,7 @@ from jaxllm.engine.limits import EngineOptions, Limits, Speculate
 from jaxllm.engine.options import MAX_TOKENS, Sampling, check_integer, check_names, check_number
 from jaxllm.engine.request import Scoring, Update
 from jaxllm.engine.results import Completion, Piece, Scores
-from jaxllm.model.parameters import Model
+from jaxllm.model.parameters import Model, check_model
 from jaxllm.progress import sequence_bar
 from jaxllm.tokenizer import (
     Conversation,
@@ -256,8 +256,7 @@ class LLM:
 
     def update(self, model: Model) -> None:
         """Borrows new weights of the same structure. Nothing is recompiled; the prefix cache is emptied."""
-        if not isinstance(model, Model):
-            raise ValueError(f"update() needs a Model, got {type(model).__name__}")
+        check_model(model)
         self._engine.update(model)
 
     def release(self) -> None:

@@ -115,6 +115,8 @@ def _to_config(settings: Settings, folder: Path | None) -> Config:
         )
     except KeyError as error:
         raise ValueError(f"the configuration has no {error.args[0]}") from None
+    except TypeError as error:
+        raise ValueError(f"the configuration has a value of the wrong type: {error}") from error
 
 
 def _text_model(settings: Settings) -> Settings:
@@ -122,7 +124,7 @@ def _text_model(settings: Settings) -> Settings:
     if settings.get("model_type") != "gemma3":
         return settings
     text = {
-        **settings.get("text_config", {}),
+        **(settings.get("text_config") or {}),
         "model_type": "gemma3_text",
         "architectures": ["Gemma3ForCausalLM"],
     }

@@ -33,6 +33,8 @@ def read_format(origin: Origin | None) -> Format | None:
     if origin is None:
         return None
     q = origin.settings.get("quantization_config") or origin.settings.get("compression_config") or {}
+    if not isinstance(q, dict):
+        raise ValueError(f"quantization_config in the configuration must be a dictionary, not {q!r}")
     if origin.settings.get("quantization") and not q.get("quant_method"):
         raise ValueError("MLX's quantisation is not supported; AWQ, GPTQ and compressed-tensors are")
     for path in (origin.folder / name for name in QUANTIZATION_FILES if origin.folder):

@@ -19,6 +19,7 @@ from jaxllm.checkpoint.formats import read_format
 from jaxllm.checkpoint.hub import fetch_weights, locate, locate_adapter
 from jaxllm.checkpoint.importing import import_model
 from jaxllm.checkpoint.peft import read_adapters
+from jaxllm.inputs import check_key
 from jaxllm.lora import with_adapters
 from jaxllm.model.assembly import retyped
 from jaxllm.model.config import Config
@@ -42,6 +43,7 @@ def init(
     kernels: str = "auto",
 ) -> Model:
     """Random weights. `config` is a shape's name, such as "qwen3-8b", a config.json, or its contents."""
+    check_key(key)
     config = read_config(config)
     placement = place(config, mesh, dtype, kernels, param_dtype)
     model = random_model(config, placement.automatic, key, choose_rounding(quantize, group_size))

@@ -28,7 +28,7 @@ from jaxllm.checkpoint.hub import locate
 from jaxllm.checkpoint.peft import write_adapters
 from jaxllm.lora import adapters
 from jaxllm.model.assembly import retyped
-from jaxllm.model.parameters import Model, check_whole
+from jaxllm.model.parameters import Model, check_model, check_whole
 from jaxllm.model.placement import no_context_mesh
 
 FORMATS = ("orbax", "hf")  # Of a whole model.
@@ -49,6 +49,7 @@ def save(
 
     The tokenizer is copied from the hub id or folder `tokenizer`, or else from where the model was loaded.
     """
+    check_model(model)
     if format not in (*FORMATS, "peft"):
         raise ValueError(f"format must be 'orbax', 'hf' or 'peft', not {format!r}")
     own_files = ADAPTER_FILES if format == "peft" else CHECKPOINT_FILES

@@ -91,7 +91,13 @@ class Model(struct.PyTreeNode):
         )
 
 
+def check_model(model: Any) -> None:
+    if not isinstance(model, Model):
+        raise ValueError(f"this needs a Model, such as load() gives or llm.model, not {type(model).__name__}")
+
+
 def check_whole(model: Model) -> None:
+    check_model(model)
     parts = jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, Linear))
     if model.embedding is None or any(isinstance(part, Linear) and part.weight is None for part in parts):
         raise ValueError("this is only one side of split(model); give combine(trainable, frozen)")

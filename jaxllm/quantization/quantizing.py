@@ -13,7 +13,7 @@ from jaxtyping import Int32
 from jaxllm.lora import adapters
 from jaxllm.model.assembly import disassemble, place_linear, replace_parts, retyped
 from jaxllm.model.config import Config
-from jaxllm.model.parameters import Linear, LinearSpec, Model
+from jaxllm.model.parameters import Linear, LinearSpec, Model, check_whole
 from jaxllm.model.placement import Placement, no_context_mesh
 from jaxllm.progress import progress
 from jaxllm.quantization.calibration import calibrate
@@ -40,6 +40,7 @@ def quantize(
     Weights are rounded to nearest, or chosen by AWQ if there is `calibration`: a text, or a list of texts
     or of lists of token ids. Text is read with `tokenizer`, or else with the model's own.
     """
+    check_whole(model)
     rounding = choose_rounding(to or "none", group_size)
     assert rounding is not None
     placement = model.placement

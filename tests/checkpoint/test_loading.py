@@ -248,6 +248,38 @@ def test_a_source_that_is_no_name():
         load(["someone/model"])
 
 
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"layer_types": 3}, "wrong type"),
+        ({"rope_parameters": {"rope_type": ["yarn"]}}, "wrong type"),
+        ({"quantization_config": "awq"}, "must be a dictionary"),
+        ({"model_type": "gemma3", "text_config": None}, "has no hidden_size"),
+    ],
+)
+def test_a_setting_of_the_wrong_type(changes, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        load(write_variant(tmp_path, "qwen3", changes))
+
+
+def test_a_configuration_nested_too_deeply(tmp_path):
+    (tmp_path / "config.json").write_text("[" * 100_000)
+    with pytest.raises(ValueError, match="not valid JSON"):
+        load(tmp_path)
+
+
+def test_what_is_no_key_or_no_whole_model_is_named(tmp_path):
+    source = CHECKPOINTS / "qwen3"
+    with pytest.raises(ValueError, match="key must be"):
+        jaxllm.init(source, 0)
+    with pytest.raises(ValueError, match="needs a Model"):
+        jaxllm.quantize(source)
+    with pytest.raises(ValueError, match="needs a Model"):
+        jaxllm.save(source, tmp_path)
+    with pytest.raises(ValueError, match="one side of split"):
+        jaxllm.quantize(jaxllm.split(load(source))[1])
+
+
 def test_a_refused_model_is_not_downloaded(hub):
     remote, local = hub
     write_variant(remote, "qwen3", {"quantization_config": {"quant_method": "fp8"}})
