@@ -15,7 +15,7 @@ import jax
 import numpy as np
 
 import jaxllm
-from jaxllm.tokenizer import load_tokenizer
+from jaxllm.tokenizer import own_tokenizer
 
 ROW_TOKENS = 512
 
@@ -45,7 +45,8 @@ def main():
     parser.add_argument("--group-size", type=int, default=128)
     options = parser.parse_args()
 
-    model, tokenizer = jaxllm.load(options.model), load_tokenizer(options.model)
+    model = jaxllm.load(options.model)
+    tokenizer = own_tokenizer(model.config)
     calibration, held_out = (
         spread_rows(tokenizer, file.read_text(encoding="utf-8") if file else default, options.rows)
         for file, default in zip((options.calibration, options.text), python_reference(), strict=True)
