@@ -122,7 +122,7 @@ def _measure(llm: LLM, workload: Workload, rng: np.random.Generator) -> dict[str
         "tokens_per_second": tokens / seconds,
         "programs_compiled": llm.stats.programs_compiled - compiled,
         "preemptions": llm.stats.preemptions - preemptions,
-        "cache_tokens": llm.limits.pages * llm.limits.page_size,
+        "cache_tokens": llm.limits.cache_tokens,
     }
 
 

@@ -123,7 +123,8 @@ def _ring(block: Block, steps: Index, planes: Callable[[Index], list[Index]]) ->
             pl.when(offset > 0 and key >= block.work.end)(functools.partial(piece, skip))
 
     if k.backend == "hopper":
-        return BulkRing(fetch, steps, k.tiling.stages, block.shared["ready"], block.shared["free"])
+        barriers = block.shared["ready"], block.shared["free"]
+        return BulkRing(fetch, steps, k.tiling.stages, *barriers, read_once=k.tiling.short)
     return ThreadRing(fetch, steps, k.tiling.stages)
 
 
@@ -139,7 +140,9 @@ def _multiply(
 ) -> tuple[Float32[Array, "64 keys"], Callable[[Array, Array], Array]]:
     """Queries times keys, and a function that adds weights times values to a total."""
     if not kernel.wgmma:
-        return warps.times_keys(queries, keys), functools.partial(warps.add_values, values=values)
+        return warps.times_keys(queries, keys), functools.partial(
+            warps.add_values, values=values, rows=kernel.rows
+        )
     products = add_product(zeros(kernel.tiling.keys), queries, keys[0].transpose((1, 0)), kernel.backend)
     return products, functools.partial(add_product, right=values[0], backend=kernel.backend)
 

@@ -50,6 +50,7 @@ def take(source: Ref, rows: PerRow, parts: int, *others: Part) -> Part:
 def open_inbox(barrier: Ref, rows: Index, dim: int) -> None:
     """Expects this many rows. All the blocks of a cluster call this, and later `send`."""
     barriers.open_to_cluster(barrier, rows * (dim + 1) * 4)
+    barriers.arrive_in_cluster()
 
 
 def send(inbox: Ref, barrier: Ref, blocks: PerRow, rows: PerRow, part: Part) -> None:

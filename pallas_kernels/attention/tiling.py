@@ -65,16 +65,13 @@ def _short_tiling(rows: int, longest: int, pages: KVPages, batch: RaggedBatch, b
     clustered = backend == "hopper" and cluster > 1 and (cluster * blocks >= 64 or longest <= 4096)
     splits = cluster if clustered else _splits(blocks, longest, 64)
     ways = 4 if rows <= 16 else 2 if rows <= 32 else 1
-    keys, stages = 64, _stages(blocks, dim, backend) + quantized
     # Small copies waste less of a last page, but only other blocks can hide the time they take to issue.
     crowding = (blocks > MULTIPROCESSORS) + (blocks > 8 * MULTIPROCESSORS)
     piece = (128 if quantized else 64) >> crowding
-    if backend == "hopper" and ways == 4 and dim <= 128:  # Then shared memory has room to spare.
-        if clustered and 2 * blocks * splits <= MULTIPROCESSORS and longest > 8192:
-            stages = 6  # Half of the multiprocessors have to keep memory busy.
-        if quantized and crowding == 1:
-            keys, stages = 128, 2  # Few waves of blocks leave each step's latency in the open.
-    return Tiling(batch.max_new, 1, keys, stages, splits, clustered, True, ways, piece)
+    stages = _stages(blocks, dim, backend) + (quantized and not crowding)
+    if clustered and ways == 4 and dim <= 128 and 2 * blocks * splits <= MULTIPROCESSORS and longest > 8192:
+        stages = 6  # Half of the multiprocessors have to keep memory busy, and shared memory has the room.
+    return Tiling(batch.max_new, 1, 64, stages, splits, clustered, True, ways, piece)
 
 
 def _splits(blocks: int, longest: int, keys: int) -> int:

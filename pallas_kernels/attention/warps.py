@@ -68,9 +68,13 @@ def times_keys(queries: Ref, keys: list[Ref]) -> Float32[Array, "64 share"]:
 
 
 def add_values(
-    total: Float32[Array, "64 dim"], weights: BFloat16[Array, "64 share"], values: list[Ref]
+    total: Float32[Array, "64 dim"], weights: BFloat16[Array, "64 share"], values: list[Ref], rows: int
 ) -> Float32[Array, "64 dim"]:
-    """With int8 values, the columns of `total` are in an order of their own, which `in_order` undoes."""
+    """With int8 values, the columns of `total` are in an order of their own, which `in_order` undoes.
+
+    If a warp has at most eight `rows`, an instruction's other eight hold the next columns. That frees
+    enough registers for one more block on a multiprocessor.
+    """
     (keys, dim), share = values[0].shape, weights.shape[1]
     result = plgpu.ShapeDtypeStruct(total.shape, total.dtype, layout=WGMMA)
 
@@ -80,10 +84,16 @@ def add_values(
     ) -> mgpu.FragmentedArray:
         total = total.copy()
         sums = total.registers.reshape(-1, 2)
+        if rows <= 8:
+            sums[:, 1] = vector.broadcast(sums[0, 1].type, mgpu.c(0.0, total.mlir_dtype))
+            sums = total.registers.reshape(-1, 2, 2)[:, :, 0]
         for left, key in zip(weights.registers.reshape(-1, 4), _own_keys(share, keys // share), strict=True):
+            a, b, c, d = map(as_word, left)
+            lefts = [[a, word(0), c, word(0)], [word(0), a, word(0), c]] if rows <= 8 else [[a, b, c, d]]
             for column in range(0, dim, 32 // values[0].dtype.itemsize):
                 for tile, right in enumerate(_value_operands(key, column, *held), column // 8):
-                    sums[tile] = _mma(sums[tile], list(map(as_word, left)), right)
+                    place, half = divmod(tile, len(lefts))
+                    sums[place] = _mma(sums[place], lefts[half], right)
         return total
 
     return run(total, weights, values)

@@ -38,13 +38,18 @@ def matmul(
     (tokens, inputs), tiles = x.shape, first_tiles(weights)
     t = choose_tiling(Problem.of(tokens, weights, gate is not None), backend)
     packed = weights[0] if isinstance(weights[0], PackedWeight) else None
-    grid = {"tokens": pl.cdiv(tokens, t.tokens), "tiles": pl.cdiv(tiles[-1], t.tiles), "split": t.split}
+    grid = {
+        "tokens": pl.cdiv(tokens, t.tokens),
+        "tiles": pl.cdiv(tiles[-1] // t.sides, t.out_tiles),
+        "split": t.split,
+    }
     padded_tokens, columns = grid["tokens"] * t.tokens, tiles[-1] * ROWS
 
     def launch(kernel: Kernel, operands: Operands, *outputs: jax.ShapeDtypeStruct) -> list[Array]:
         name = f"matmul_int{packed.bits}" if packed else "matmul_bf16"
-        clustered = kernel.adds_parts and t.split > 1
-        run = launcher(kernel, name, grid, clustered, t.warpgroups, kernel.shared_memory(), [list(outputs)])
+        run = launcher(
+            kernel, name, grid, kernel.clustered, t.warpgroups, kernel.shared_memory(), [list(outputs)]
+        )
         return run(operands)[0]
 
     if backend == "mma":

@@ -5,14 +5,14 @@ their narrow one, so eight tokens fill an instruction. Quantised weights are unp
 
 A warpgroup streams one part of the inputs for one tile of outputs through its own slots of shared
 memory. Those with the same part form a team, whose first also fetches the tokens. On Hopper, the
-warpgroup with a tile's first part adds the others' sums in a fixed order; and with a gate, warpgroups
-work in pairs, the second handing its product to the first. Other chips leave both to XLA.
+warpgroups that work on one tile of the result, its gate's too, then share the tokens out. Each adds the
+parts for its own in a fixed order, and finishes them. Other chips leave that to XLA.
 """
 
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -41,7 +41,7 @@ from pallas_kernels.mosaic.prefetch import prefetch
 from pallas_kernels.mosaic.products import Factors, across, sum_products
 from pallas_kernels.mosaic.rings import BulkRing, Copy, ThreadRing
 from pallas_kernels.mosaic.stream import StreamRing
-from pallas_kernels.mosaic.threads import block_barrier, warpgroup_barrier
+from pallas_kernels.mosaic.threads import warpgroup_barrier
 
 Ring = BulkRing | StreamRing | ThreadRing
 Sums = Float32[Array, "ROWS tokens"]
@@ -54,6 +54,24 @@ class Operands(NamedTuple):
     residual: Ref = None
     scale: Ref = None  # Of a norm that follows. Its `Halfway` comes after the first output.
     upcoming: Sequence[Ref] = ()
+
+
+class Role(NamedTuple):
+    """Of one warpgroup."""
+
+    group: Index  # Which of the block's tiles of the result it works on.
+    side: Index  # 0 for a gate, and 1 for what the gate multiplies.
+    part: Index  # Of the inputs.
+    box: Index  # Of the block's mailbox.
+    run: Index  # Of tokens, which it finishes if there are so many.
+
+    @staticmethod
+    def of(t: Tiling) -> "Role":
+        wg, split = lax.axis_index("warpgroup"), lax.axis_index("split")
+        team, member, apart = lax.div(wg, t.tiles), lax.rem(wg, t.tiles), t.sides // t.sides_together
+        group, side = lax.div(member, t.sides_together), lax.rem(member, t.sides_together)
+        part, box = lax.div(split, apart) * t.teams + team, team * t.sides_together + side
+        return Role(group, side + lax.rem(split, apart), part, box, box * t.split + split)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,16 +89,21 @@ class Kernel:
         return self.packed.arrays[0].shape[2] if self.packed else DEPTH
 
     @property
-    def adds_parts(self) -> bool:
-        return self.backend == "hopper" and self.tiling.parts > 1
+    def exchanges(self) -> bool:
+        return self.backend == "hopper" and self.tiling.senders > 1
+
+    @property
+    def clustered(self) -> bool:
+        return self.exchanges and self.tiling.split > 1
 
     def shared_memory(self) -> dict[str, Ref]:
         t = self.tiling
         w_slots, x_slots = t.warpgroups * t.stages, t.teams * t.stages
+        boxes = Mailbox.shared_memory(*t.mailbox)
         slots = {
-            "tokens_then_products": RefUnion(
+            "tokens_then_boxes": RefUnion(
                 tiled(jnp.bfloat16, x_slots, t.tokens, t.records * DEPTH),
-                tiled(jnp.float32, t.tiles // 2, ROWS, t.tokens) if self.gate else tiled(jnp.float32, 8, 8),
+                [boxes] if self.exchanges and t.borrows else [],
             ),
             "weights": plgpu.SMEM((w_slots, t.records * self.record), jnp.int32)
             if self.packed
@@ -89,9 +112,8 @@ class Kernel:
         if self.backend == "mma":
             return slots
         return slots | {
-            "mailbox": Mailbox.shared_memory(t.tiles * (t.parts - 1), t.tokens, t.split > 1)
-            if self.adds_parts
-            else None,
+            "boxes": [boxes] if self.exchanges and not t.borrows else [],
+            "delivered": barriers.shared_memory() if self.clustered else None,
             "w_ready": barriers.shared_memory(w_slots)
             if self.packed
             else plgpu.Barrier(num_barriers=w_slots),
@@ -101,29 +123,29 @@ class Kernel:
         }
 
     def __call__(self, operands: Operands, outputs: list[Ref], **shared: Ref) -> None:
-        t, tiles, wg = self.tiling, self.first_tiles[-1], lax.axis_index("warpgroup")
-        team, member = lax.div(wg, t.tiles), lax.rem(wg, t.tiles)
-        part = lax.axis_index("split") * t.teams + team
-        # Spare warpgroups of the last block repeat the last tile, or the last pair.
-        tile = lax.axis_index("tiles") * t.tiles + member
-        out_tile = lax.min(lax.div(tile, 2), tiles // 2 - 1) if self.gate else lax.min(tile, tiles - 1)
-        tile = out_tile + lax.rem(wg, 2) * (tiles // 2) if self.gate else out_tile
-        tokens, rows = pl.ds(lax.axis_index("tokens") * t.tokens, t.tokens), pl.ds(out_tile * ROWS, ROWS)
-        paired = self.packed is not None
+        t, role, paired = self.tiling, Role.of(self.tiling), self.packed is not None
+        side_tiles = self.first_tiles[-1] // t.sides
+        # Spare warpgroups of the last block repeat the last tile.
+        tile = lax.min(lax.axis_index("tiles") * t.out_tiles + role.group, side_tiles - 1)
+        tokens, rows = pl.ds(lax.axis_index("tokens") * t.tokens, t.tokens), pl.ds(tile * ROWS, ROWS)
 
-        rings, steps = self._rings(operands, tile, part, tokens, shared)
+        rings, steps = self._rings(operands, tile + role.side * side_tiles, role.part, tokens, shared)
         for ring in rings:
             ring.fill()
-        if self.adds_parts:
-            (mailbox := Mailbox(*shared["mailbox"])).open()
+        if self.exchanges:
+            (boxes,) = shared["boxes"] or shared["tokens_then_boxes"][1]
+            mailbox = Mailbox(boxes, shared["delivered"], t.split, t.borrows)
+            mailbox.open()
+            tokens = pl.ds(tokens.start + lax.min(role.run, t.runs - 1) * mailbox.columns, mailbox.columns)
 
         # These loads are issued early, where registers allow, so that the products hide their latency.
         def load_residual() -> Sums:
             return load_transposed(operands.residual.at[tokens, rows], paired)
 
-        early = load_residual() if operands.residual is not None and t.tokens <= MOST_TOKENS else None
+        early = load_residual() if operands.residual is not None and tokens.size <= MOST_TOKENS else None
         scale = None if operands.scale is None else load_rows(operands.scale.at[rows], paired)
-        factors = None if operands.squares is None else self._norm_factors(operands, tokens, shared)
+        scratch = shared["row_sums"].at[lax.axis_index("warpgroup")] if "row_sums" in shared else None
+        factors = None if operands.squares is None else self._norm_factors(operands, tokens, scratch)
 
         def release(step: Index) -> None:
             warpgroup_barrier()
@@ -134,34 +156,31 @@ class Kernel:
         y = sum_products(
             steps, multiply, release, t.tokens, self.backend, overlap=t.overlap, scaled=t.scales_sums
         )
+        workers = "warpgroup", "tiles", "split"
+        prefetch(operands.upcoming, lax.axis_index(workers), lax.axis_size(workers))
 
-        def store(y: Sums) -> None:
-            store_transposed(y, outputs[0].at[0 if self.adds_parts else part, tokens, rows], paired)
-
-        def complete(y: Sums) -> None:
-            if self.adds_parts:
-                mailbox.wait()
-                for other in range(t.parts - 1):
-                    y += mailbox.read(other * t.tiles + member)
+        def complete(*sides: Sums) -> None:
             if factors is not None:
-                y *= across(factors, y, 1)
+                sides = tuple(y * across(factors, y, 1) for y in sides)
+            y = self.gate(sides[0]) * sides[1] if self.gate else sides[0]
             if operands.residual is not None:
                 y += load_residual() if early is None else early
-            if self.gate:
-                return self._store_gated(y, shared["tokens_then_products"][1], store)
-            store(y)
+            store_transposed(y, outputs[0].at[0 if self.exchanges else role.part, tokens, rows], paired)
             if scale is not None:
                 y = y.astype(outputs[0].dtype).astype(jnp.float32)
                 store_transposed(y * across(scale, y, 0), outputs[1].at[tokens, rows], paired)
-                store_sums(sum_rows(y * y, shared["row_sums"].at[wg]), outputs[2].at[out_tile, tokens])
+                store_sums(sum_rows(y * y, scratch), outputs[2].at[tile, tokens])
 
-        if self.adds_parts:
-            lax.cond(part == 0, complete, lambda y: mailbox.send((part - 1) * t.tiles + member, y), y)
+        def complete_own_run() -> None:
+            mailbox.wait()
+            parts = [mailbox.read(role.box, role.group, sender) for sender in range(t.senders)]
+            complete(*(functools.reduce(jnp.add, parts[side :: t.sides]) for side in range(t.sides)))
+
+        if self.exchanges:
+            mailbox.send(role.group, role.part * t.sides + role.side, y)
+            pl.when(role.run < t.runs)(complete_own_run)
         else:
             complete(y)
-        blocks = lax.axis_size("tiles") * t.split
-        worker = wg * blocks + lax.axis_index("tiles") * t.split + lax.axis_index("split")
-        prefetch(operands.upcoming, worker, blocks * t.warpgroups)
 
     def _rings(
         self, operands: Operands, tile: Index, part: Index, tokens: pl.Slice, shared: Ref
@@ -184,7 +203,7 @@ class Kernel:
                 pl.when((tile >= first) & (tile < end))(functools.partial(copy, source, target))
 
         def fetch_x(step: Index, slot: Index, copy: Copy) -> None:
-            copy(operands.x.at[tokens, span(step, DEPTH)], shared["tokens_then_products"][0].at[slot])
+            copy(operands.x.at[tokens, span(step, DEPTH)], shared["tokens_then_boxes"][0].at[slot])
 
         def fetch_both(step: Index, slot: Index, copy: Copy) -> None:
             fetch_w(step, slot, copy)
@@ -198,7 +217,10 @@ class Kernel:
             fetch_x, ready=shared["x_ready"], free=shared["x_free"], first_slot=team_slot, team=t.tiles
         )
         if not self.packed:
-            return [bulk(fetch_w, ready=shared["w_ready"], first_slot=wg * t.stages), x_ring], steps
+            return [
+                bulk(fetch_w, ready=shared["w_ready"], first_slot=wg * t.stages, read_once=True),
+                x_ring,
+            ], steps
         which = functools.reduce(jnp.add, [jnp.int32(tile >= first) for first in self.first_tiles[1:]])
         first = functools.reduce(jnp.maximum, [jnp.where(tile >= each, each, 0) for each in self.first_tiles])
         start = (tile - first) * operands.weights[0].shape[1] + span(0, self.record).start
@@ -206,7 +228,7 @@ class Kernel:
         return [StreamRing(operands.weights, which, start, steps, t.stages, *slots), x_ring], steps
 
     def _factors(self, rings: list[Ring], shared: Ref, step: Index) -> Iterator[Factors]:
-        t, w_smem, x_smem = self.tiling, shared["weights"], shared["tokens_then_products"][0]
+        t, w_smem, x_smem = self.tiling, shared["weights"], shared["tokens_then_boxes"][0]
         w_slot = x_slot = rings[0].wait(step)
         # With more than two pieces in flight, ptxas serialises them.
         size = t.records * DEPTH // 2
@@ -223,27 +245,12 @@ class Kernel:
                 x_slot = rings[1].wait(step)
             yield Factors(w, x_smem.at[x_slot, :, pl.ds(start, size)].transpose((1, 0)), scales)
 
-    def _norm_factors(self, operands: Operands, tokens: pl.Slice, shared: Ref) -> Float32[Array, " tokens"]:
-        inputs = operands.x.shape[1]
-        row = plgpu.broadcasted_iota(jnp.int32, (ROWS, self.tiling.tokens), 0, layout=WGMMA)
+    def _norm_factors(self, operands: Operands, tokens: pl.Slice, scratch: Ref) -> Float32[Array, " tokens"]:
+        inputs, squares = operands.x.shape[1], operands.squares.at[:, tokens]
+        row = plgpu.broadcasted_iota(jnp.int32, (ROWS, squares.shape[1]), 0, layout=WGMMA)
         pieces = []
         for first in range(0, inputs // ROWS, ROWS):
-            piece = plgpu.load(operands.squares.at[pl.ds(first, ROWS), tokens], layout=WGMMA, optimized=False)
+            piece = plgpu.load(squares.at[pl.ds(first, ROWS)], layout=WGMMA, optimized=False)
             pieces.append(jnp.where(first + row < inputs // ROWS, piece, 0))
-        total = sum_rows(
-            functools.reduce(jnp.add, pieces), shared["row_sums"].at[lax.axis_index("warpgroup")]
-        )
+        total = sum_rows(functools.reduce(jnp.add, pieces), scratch)
         return lax.rsqrt(total * (1 / inputs) + self.eps)
-
-    def _store_gated(self, y: Sums, products: Ref, store: Callable[[Sums], None]) -> None:
-        wg, gate = lax.axis_index("warpgroup"), self.gate
-        assert gate
-        pair, is_gate = lax.div(wg, 2), lax.rem(wg, 2) == 0
-        block_barrier()  # The products take the place of the tokens.
-
-        @pl.when(~is_gate)
-        def _() -> None:
-            products[pair] = y
-
-        block_barrier()
-        pl.when(is_gate)(lambda: store(gate(y) * plgpu.load(products.at[pair], layout=WGMMA)))

@@ -34,6 +34,7 @@ class Tiling:
     teams: int = 1  # Of a block. They share the inputs out further.
     overlap: bool = False  # Unpacking a slot starts before the last one's products end; it costs a stage.
     scales_sums: bool = False  # Each group's product is scaled, and not each weight.
+    sides: int = 1  # Two with a gate: in one block if its tiles are even, or else in neighbouring blocks.
 
     @property
     def warpgroups(self) -> int:
@@ -41,7 +42,36 @@ class Tiling:
 
     @property
     def parts(self) -> int:
-        return self.teams * self.split
+        """Of the inputs."""
+        return self.senders // self.sides
+
+    @property
+    def sides_together(self) -> int:
+        return math.gcd(self.sides, self.tiles)
+
+    @property
+    def out_tiles(self) -> int:
+        """Of the result, that a block works on."""
+        return self.tiles // self.sides_together
+
+    @property
+    def senders(self) -> int:
+        """The warpgroups that work on one tile of the result."""
+        return self.teams * self.split * self.sides_together
+
+    @property
+    def runs(self) -> int:
+        """Into which they share its tokens out."""
+        return math.gcd(self.senders, self.tokens // 8)
+
+    @property
+    def mailbox(self) -> tuple[int, int, int, int]:
+        return cdiv(self.runs, self.split), self.out_tiles, self.senders, self.tokens // self.runs
+
+    @property
+    def borrows(self) -> bool:
+        """The mailbox takes the tokens' slots. A cluster then waits longer, so a small one has its own."""
+        return self.split == 1 or self.tokens > 64
 
 
 def kind_of(weight: Weight) -> Hashable:
@@ -106,13 +136,14 @@ def _scales_sums(p: Problem, width: int) -> bool:
 
 def _candidates(p: Problem) -> Iterator[Tiling]:
     # Float weights need no unpacking, so a few warpgroups keep memory busy.
-    choices = ((4, 2, 1), (1, 2, 4), (1, 2, 4)) if p.group else ((1, 2), (1, 2), (1,))
+    choices = ((4, 3, 2, 1), (1, 2, 4), (1, 2, 4)) if p.group else ((1, 2), (1, 2), (1,))
     widths = [round_up(cdiv(p.tokens, cdiv(p.tokens, most)), 8) for most in (256, 128)]
     for width, tiles, split, teams in itertools.product(widths, *choices):
-        t = Tiling(width, tiles, split, 0, 0, teams, bool(p.group) and width >= 64, _scales_sums(p, width))
-        if p.gated and (tiles == 1 or teams > 1):
+        overlap = bool(p.group) and width >= 64
+        t = Tiling(width, tiles, split, 0, 0, teams, overlap, _scales_sums(p, width), 1 + p.gated)
+        if not t.sides <= t.senders <= 8:
             continue
-        if t.warpgroups > 4 or t.warpgroups * width > MOST_ACCUMULATORS or t.parts > min(8, p.depth):
+        if t.warpgroups > 4 or t.warpgroups * width > MOST_ACCUMULATORS or t.parts > p.depth:
             continue
         if tiles == 1 and width >= 128 and _turns(p, t) > 1:
             continue  # L2 could not deliver so many tokens for long.
@@ -127,7 +158,7 @@ def _candidates(p: Problem) -> Iterator[Tiling]:
 
 def _turns(p: Problem, t: Tiling) -> int:
     """The blocks of the busiest multiprocessor. Clusters of four leave some without any."""
-    blocks = cdiv(p.tokens, t.tokens) * cdiv(p.tiles, t.tiles) * t.split
+    blocks = cdiv(p.tokens, t.tokens) * cdiv(p.tiles // t.sides, t.out_tiles) * t.split
     return cdiv(blocks, MULTIPROCESSORS - 12 * (t.split > 2))
 
 
@@ -135,15 +166,21 @@ def _slot_bytes(p: Problem, t: Tiling) -> int:
     return t.teams * 2 * t.tokens * DEPTH + t.warpgroups * p.record
 
 
+def _mailbox_bytes(t: Tiling) -> int:
+    return math.prod(t.mailbox) * ROWS * 4 * (t.senders > 1)
+
+
 def _sums_bytes(t: Tiling) -> int:
-    """The mailbox, and the scratch of a fused norm."""
-    return t.tiles * (t.parts - 1) * ROWS * t.tokens * 4 + 2048 * t.warpgroups * (t.tokens <= MOST_TOKENS)
+    """A mailbox that is not borrowed, and the scratch of a fused norm."""
+    return (not t.borrows) * _mailbox_bytes(t) + 2048 * t.warpgroups * (t.tokens <= MOST_TOKENS)
 
 
 def _block_bytes(p: Problem, t: Tiling) -> int:
     """Of shared memory. Pallas rounds each buffer up to a kilobyte, even one that holds a single barrier."""
     small_buffers = 1 + (p.group is not None) + (t.split > 1) + (t.tokens > MOST_TOKENS)
-    return round_up(t.stages * t.records * _slot_bytes(p, t), 1024) + _sums_bytes(t) + 1024 * small_buffers
+    weights = t.stages * t.records * t.warpgroups * p.record
+    slots = max(t.stages * t.records * _slot_bytes(p, t), weights + t.borrows * _mailbox_bytes(t))
+    return round_up(slots, 1024) + _sums_bytes(t) + 1024 * small_buffers
 
 
 def _residence(p: Problem, t: Tiling) -> tuple[int, int]:
@@ -160,7 +197,7 @@ def _microseconds(p: Problem, t: Tiling) -> float:
     turns = _turns(p, t)
     rounds = cdiv(turns, _residence(p, t)[0])
     work = turns * max(t.warpgroups * (0.12 + 0.0019 * t.tokens), _slot_bytes(p, t) / 100e3)
-    ends = 1.4 + (t.split - 1) * (0.1 + 0.025 * t.tokens)
+    ends = 1.4 + (t.split - 1) * (0.1 + (0.025 if t.borrows else 0.015) * t.tokens)
     # Clusters that share multiprocessors wait for one another's blocks.
     waiting = (t.split > 1) * (turns - 1) * 0.1 * min(t.tokens, 32)
     return cdiv(p.depth, t.parts) * math.hypot(0.18 * rounds, work) + rounds * ends + waiting

@@ -40,20 +40,25 @@ def wait(_: Any, barrier: ir.Value, parity: mgpu.FragmentedArray) -> None:
 
 
 def open_to_cluster(barrier: Ref, size: Index) -> None:
-    """Expects `size` bytes from `store_remotely`. Every thread calls this, and later `await_cluster`."""
+    """Expects `size` bytes from `store_remotely`, once the blocks have met."""
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), SCALAR))
     def run(_: Any, barrier: ir.Value, size: mgpu.FragmentedArray) -> None:
         with mgpu.single_thread(mgpu.ThreadSubset.BLOCK):
             initialize([barrier])
+        effect("bar.warp.sync -1;")  # racecheck takes the initialisation for the whole warp's.
+        with mgpu.single_thread(mgpu.ThreadSubset.BLOCK):
             expect(barrier, size.registers.item())
 
     run(barrier, jnp.int32(size))
+
+
+def arrive_in_cluster() -> None:
+    """Every thread calls this, and later `await_cluster`."""
     instruction("barrier.cluster.arrive.relaxed.aligned;")
 
 
 def await_cluster() -> None:
-    """Until every block has opened its barrier."""
     instruction("barrier.cluster.wait.aligned;")
 
 

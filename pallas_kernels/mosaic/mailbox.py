@@ -1,4 +1,4 @@
-"""Handing matrices in registers to other warpgroups: of the block, or of a cluster's first block."""
+"""Sharing out the columns of several warpgroups' matrices among them, within a block or a cluster."""
 
 import dataclasses
 from typing import Any
@@ -12,48 +12,59 @@ from jaxlib.mlir.dialects import vector
 from jaxtyping import Array, Float32
 
 from pallas_kernels.mosaic import WGMMA, WGMMA_ROWS, Index, Ref, barriers
-from pallas_kernels.mosaic.threads import (
-    address,
-    block_barrier,
-    index,
-    thread_in_warpgroup,
-    word,
-)
+from pallas_kernels.mosaic.threads import address, block_barrier, index, thread_in_warpgroup, word
 
 
 @dataclasses.dataclass(frozen=True)
 class Mailbox:
-    """Every warpgroup calls `open`, and later `send` or `wait`. Each slot is sent once."""
+    """Run r of a matrix's columns goes to block `r % blocks`, into its box `r // blocks`.
 
-    slots: Ref
+    Every warpgroup calls `open`, and later `send`. Those that `wait` can then `read`. A block has several
+    groups of senders, which share nothing else.
+    """
+
+    boxes: Ref
     barrier: Ref  # None without a cluster.
+    blocks: int
+    borrowed: bool  # The boxes lie over memory that is in use until `send`.
 
     @staticmethod
-    def shared_memory(slots: int, columns: int, clustered: bool) -> tuple[Ref, Ref]:
-        barrier = barriers.shared_memory() if clustered else None
-        return plgpu.SMEM((slots, columns // 8, 128, 4), jnp.float32), barrier
+    def shared_memory(boxes: int, groups: int, senders: int, columns: int) -> Ref:
+        return plgpu.SMEM((boxes, groups, senders, columns // 8, 128, 4), jnp.float32)
+
+    @property
+    def columns(self) -> int:
+        """Of a run."""
+        return 8 * self.boxes.shape[3]
 
     def open(self) -> None:
-        if self.barrier is not None:
-            barriers.open_to_cluster(self.barrier, 4 * self.slots.size)
+        if self.blocks > 1:
+            barriers.open_to_cluster(self.barrier, 4 * self.boxes.size)
+            if not self.borrowed:
+                barriers.arrive_in_cluster()
 
-    def send(self, slot: Index, matrix: Float32[Array, "64 columns"]) -> None:
-        if self.barrier is None:
-            _store(self.slots.at[slot], matrix)
-            block_barrier()
-        else:
+    def send(self, group: Index, sender: Index, matrix: Float32[Array, "64 runs*columns"]) -> None:
+        local = self.blocks == 1
+        if self.borrowed:
+            (block_barrier if local else barriers.arrive_in_cluster)()
+        if not local:
             barriers.await_cluster()
-            _store_in_first_block(self.slots.at[slot], self.barrier, matrix)
+        for run, first in enumerate(range(0, matrix.shape[1], self.columns)):
+            slot = self.boxes.at[run // self.blocks, group, sender]
+            columns = matrix[:, first : first + self.columns]
+            if local:
+                _store(slot, columns)
+            else:
+                _store_in_block(run % self.blocks, slot, self.barrier, columns)
+        if local:
+            block_barrier()
 
     def wait(self) -> None:
-        if self.barrier is None:
-            block_barrier()
-        else:
-            barriers.await_cluster()
+        if self.blocks > 1:
             barriers.wait(self.barrier, jnp.int32(0))
 
-    def read(self, slot: Index) -> Float32[Array, "64 columns"]:
-        result = plgpu.ShapeDtypeStruct((WGMMA_ROWS, 8 * self.slots.shape[1]), jnp.float32, layout=WGMMA)
+    def read(self, box: Index, group: Index, sender: Index) -> Float32[Array, "64 columns"]:
+        result = plgpu.ShapeDtypeStruct((WGMMA_ROWS, self.columns), jnp.float32, layout=WGMMA)
 
         @plgpu.inline_mgpu(arg_types=(plgpu.RefType(),), return_type=result)
         def run(_: Any, slot: ir.Value) -> mgpu.FragmentedArray:
@@ -64,7 +75,7 @@ class Mailbox:
                 pairs[0], pairs[1] = (mgpu.utils.vector_slice(values, slice(i, i + 2)) for i in (0, 2))
             return mgpu.FragmentedArray(_registers=registers, _layout=mgpu.WGMMA_LAYOUT, _is_signed=None)
 
-        return run(self.slots.at[slot])
+        return run(self.boxes.at[box, group, sender])
 
 
 def _fours(matrix: mgpu.FragmentedArray) -> list[list[ir.Value]]:
@@ -80,7 +91,11 @@ def _store(_: Any, slot: ir.Value, matrix: mgpu.FragmentedArray) -> None:
         vector.store(four, slot, [index(tile), thread_in_warpgroup(), index(0)], alignment=16)
 
 
-@plgpu.inline_mgpu(arg_types=(plgpu.RefType(), plgpu.RefType(), WGMMA))
-def _store_in_first_block(_: Any, slot: ir.Value, barrier: ir.Value, matrix: mgpu.FragmentedArray) -> None:
-    for tile, values in enumerate(_fours(matrix)):
-        barriers.store_remotely(word(0), address(slot, [index(tile), thread_in_warpgroup()]), barrier, values)
+def _store_in_block(block: int, slot: Ref, barrier: Ref, matrix: Float32[Array, "64 columns"]) -> None:
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), plgpu.RefType(), WGMMA))
+    def run(_: Any, slot: ir.Value, barrier: ir.Value, matrix: mgpu.FragmentedArray) -> None:
+        for tile, values in enumerate(_fours(matrix)):
+            target = address(slot, [index(tile), thread_in_warpgroup()])
+            barriers.store_remotely(word(block), target, barrier, values)
+
+    run(slot, barrier, matrix)

@@ -44,6 +44,7 @@ class BulkRing:
     first_slot: Index = 0
     team: int | None = None  # Its size, unless it is the whole block.
     unrolled: bool = False  # Less code than the loop that ptxas makes, if a step has few copies.
+    read_once: bool = False  # Its matrices are then the first to leave L2, which keeps code and activations.
 
     def fill(self) -> None:
         first_steps = lax.min(self.steps, self.stages)
@@ -79,6 +80,8 @@ class BulkRing:
             # Promising a vector's bounds makes the copy a plain bulk one, with no tensor descriptor.
             bounds = plgpu.OOBFillMode.PROMISE_IN_BOUNDS if len(source.shape) == 1 else None
             plgpu.copy_gmem_to_smem(source, target, self.ready.at[self._slot(step)], oob_mode=bounds)
+            if self.read_once and bounds is None:
+                _evict_last_copy_first()
 
         self.fetch(step, self._slot(step), copy)
 
@@ -109,6 +112,18 @@ class ThreadRing:
     def _start(self, step: Index) -> None:
         pl.when(step < self.steps)(lambda: self.fetch(step, lax.rem(step, self.stages), _copy_by_threads))
         instruction("cp.async.commit_group;")  # Even an empty one, since `wait` counts groups.
+
+
+@plgpu.inline_mgpu()
+def _evict_last_copy_first(_: Any) -> None:
+    """Pallas's copy of a matrix takes no cache hint, so the operation that it emitted is replaced."""
+    kind = nvvm.CpAsyncBulkTensorGlobalToSharedClusterOp
+    for copy in [op for op in ir.InsertionPoint.current.block.operations if isinstance(op, kind)][-1:]:
+        text = "createpolicy.fractional.L2::evict_first.b64 $0, 1.0;"
+        policy = llvm.inline_asm(ir.IntegerType.get_signless(64), [], text, "=l")
+        places = copy.dstMem, copy.tmaDescriptor, copy.coordinates, copy.mbar
+        kind(*places, [], l2CacheHint=policy, predicate=copy.predicate)
+        copy.erase()
 
 
 def _copy_by_threads(source: Ref, target: Ref) -> None:

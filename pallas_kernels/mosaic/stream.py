@@ -1,7 +1,7 @@
 """A ring (see `rings`) for consecutive memory that is read once, on Hopper.
 
 Its copies are the first to be evicted from L2, which then keeps the activations, the kernels' code and
-what has been prefetched. Pallas's copies take no such hint.
+what has been prefetched.
 """
 
 import dataclasses
