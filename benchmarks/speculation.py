@@ -6,6 +6,7 @@ python benchmarks/speculation.py check [--model SHAPE] [--batch N] [--context N]
 
 import argparse
 import contextlib
+import math
 import statistics
 import time
 from unittest import mock
@@ -85,8 +86,10 @@ def always_guessing():
 def acceptance(arguments):
     model = jaxllm.load(arguments.model, dtype=arguments.dtype)
     sizes = {"max_len": 512, "max_batch": arguments.batch, "max_batch_tokens": 128, "prefix_cache": False}
-    drafters = {"none": None, "ngram": "ngram", "draft": arguments.draft}
-    engines = {name: jaxllm.LLM(model, speculate=each, **sizes) for name, each in drafters.items()}
+    drafters = {"none": None, "ngram": "ngram", "ahead": "ngram", "draft": arguments.draft}
+    engines = {
+        name: jaxllm.LLM(model, speculate=each, **sizes) for name, each in drafters.items() if each != ""
+    }
 
     def run(llm, prompts):
         before, started = vars(llm.stats), time.perf_counter()
@@ -102,12 +105,13 @@ def acceptance(arguments):
             f"{accepted:4} of {counts['tokens_drafted']:4} right, {tokens / (tokens - accepted):.2f} a step"
         )
 
-    for llm in engines.values():
-        llm.warmup([[0] * 256] * arguments.batch, temperature=arguments.temperature)
+    for name, llm in engines.items():
+        with mock.patch.object(speculation, "_MOST_WAIT", 0 if name == "ahead" else math.inf):
+            llm.warmup([[0] * 256] * arguments.batch, temperature=arguments.temperature)
     for task, prompts in TASKS.items():
         expected, plain_seconds, counts = run(engines["none"], prompts)
         print(f"{task}: {counts['tokens_generated']} tokens in {plain_seconds:.1f} s", flush=True)
-        for name in ("ngram", "draft"):
+        for name in list(engines)[1:]:
             with always_guessing():
                 forced_tokens, _, forced = run(engines[name], prompts)
             tokens, seconds, chosen = run(engines[name], prompts)
@@ -158,7 +162,7 @@ def check(arguments):
     plain = report("plain", jaxllm.LLM(model, cache_tokens=room))
     llm = jaxllm.LLM(model, cache_tokens=room, speculate="ngram")
     report("ngram, left to itself", llm, plain)
-    wrong = {"chances": lambda *_: [1.0] * MAX_DRAFTS, "_following": lambda _, request, count: [0] * count}
+    wrong = {"chances": lambda *_: [1.0] * MAX_DRAFTS, "_guess": lambda _, request, count: [0] * count}
     with always_guessing(), mock.patch.multiple(Ngrams, **wrong):
         before = llm.stats
         report("checking guesses", llm, plain)

@@ -1,6 +1,6 @@
 """Compiling the engine's programs ahead of their first call, several at a time."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -42,8 +42,12 @@ class Compiler:
         self._weights, self._pages = describe_arrays(model), describe_arrays(pages)
         head = programs.without_layers(model)
         self._head = jax.tree.structure(head), describe_arrays(head)
-        self.hidden = (limits.max_batch_tokens, model.config.hidden_size), residual_dtype(model.placement)
+        self._states = (limits.max_batch_tokens, model.config.hidden_size), residual_dtype(model.placement)
         self._max_batch, self._vocab = limits.max_batch, vocab
+
+    def hidden(self, make: Callable[[tuple[int, ...], Any], Any]) -> programs.Hidden:
+        """Of arrays that `make` gives for one replica's shape and a dtype."""
+        return programs.Hidden(make(*self._states), make(self._states[0][:1], np.int32))
 
     def __getitem__(self, program: Program) -> jax.stages.Compiled:
         if program not in self.compiled:
@@ -72,11 +76,11 @@ class Compiler:
         def shared(shape: tuple[int, ...], dtype: Any) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct(shape, dtype, sharding=self._placement.sharding())
 
-        hidden = array(*self.hidden)
+        hidden = self.hidden(array)
         history = empty_history(self._max_batch, self._vocab, zeros=array)
         match program:
             case Body():
-                inputs = hidden, array((self._max_batch,)), array((1, program.size))
+                inputs = hidden, array((self._max_batch, 2)), array((1, program.size))
                 return programs.body.lower(program, self._trees, self._weights, self._pages, *inputs)
             case Head():
                 tables = history if program.features == Features.ALL else None

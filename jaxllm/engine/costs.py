@@ -23,7 +23,7 @@ class Chip(NamedTuple):
 
 
 _CPU = Chip(26e9, 80e9, 50e-6, 300e-6, 300e-6)
-_ACCELERATOR = Chip(3e12, 350e12, 25e-6, 300e-6, 800e-6)
+_ACCELERATOR = Chip(3e12, 350e12, 12e-6, 100e-6, 1300e-6)
 _ACCELERATOR_IN_FLOAT32 = _ACCELERATOR._replace(products_per_second=30e12)
 # Plain XLA unpacks quantised weights anew for each token, at about a byte's cost, or else once for all.
 _MOST_UNPACKINGS = 4

@@ -123,7 +123,7 @@ def draft_plans(scheduler: Scheduler, counts: dict[Shadow, int]) -> list[Plan]:
                 plans[-1].add(shadow, starts[shadow], chunk)
                 starts[shadow] += chunk
     for depth in range(max(counts.values(), default=0)):
-        plans.append(plan := Plan(joins_prefix=shared and not depth, speculative=True, ahead=depth))
+        plans.append(plan := Plan(joins_prefix=shared and not depth, speculative=True))
         for shadow in (shadow for shadow, count in counts.items() if depth < count):
             end = len(shadow.tokens) + depth
             plan.add(shadow, starts[shadow], end - starts[shadow])

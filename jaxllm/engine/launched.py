@@ -33,6 +33,8 @@ class Launched(NamedTuple):
     def deliver(self) -> Iterator[Request]:
         """Waits for the step and gives out its results. Yields a request each time that it takes one."""
         for plan, results in self._by_replica():
+            for request, guesses in plan.drafts.items():
+                del request.unconfirmed[: len(guesses)]
             top = (results.shape[1] - 3) // 2
             ids, floats = results[:, : 1 + top], results[:, 1 + top :].view(np.float32)
             columns = zip(_drawers(plan), ids[:, 0].tolist(), *floats[:, :2].T.tolist(), strict=False)

@@ -59,14 +59,15 @@ class Body(NamedTuple):
         return packed
 
     def _fill(self, packed: Int32[np.ndarray, " size"], plan: Plan, previous_rows: Mapping[Any, int]) -> None:
-        """A token that is still on the device is written as -1 minus its row in the previous draw."""
+        """A token that is still on the device is written as -1 minus its place in the previous draw."""
         tokens, spans, table = self.unpack(packed)
         flat: list[int] = []
         drafts: Mapping[Any, list[int]] = plan.drafts
         for sequence, (request, start, size, _) in enumerate(plan.chunks):
             flat += request.tokens[start : start + size]
-            if start + size > len(request.tokens):
-                flat += drafts.get(request) or [-1 - previous_rows[request]]
+            if start >= len(request.tokens):
+                flat.append(-1 - previous_rows[request])
+            flat += drafts.get(request, ())
             table[sequence, : len(request.pages)] = request.pages
         tokens[: len(flat)] = flat
         requests, cached, new, starts = zip(*plan.chunks, strict=True)
@@ -75,7 +76,7 @@ class Body(NamedTuple):
 
 DRAW = np.dtype(
     [(name, np.uint32) for name in ("key_high", "key_low")]
-    + [(name, np.int32) for name in ("row", "position", "guess", "slot", "min_length", "top_k")]
+    + [(name, np.int32) for name in ("row", "guess", "slot", "min_length", "top_k")]
     + [(name, np.float32) for name in ("temperature", "top_p", "min_p")]
     + [(f"{name}_penalty", np.float32) for name in ("repetition", "presence", "frequency")]
 )
@@ -84,7 +85,7 @@ DRAW = np.dtype(
 `guess` is what the row takes the draw of the row before it to be, or -1 if it follows a known token.
 """
 
-_ROW, _POSITION, _GUESS = map((DRAW.names or ()).index, ("row", "position", "guess"))
+_ROW, _GUESS = map((DRAW.names or ()).index, ("row", "guess"))
 
 
 class Draw(NamedTuple):
@@ -98,7 +99,7 @@ class Draw(NamedTuple):
         options = request.sampling
         fields = (
             *divmod(request.key, 2**32),
-            *(0, 0, 0, slot),
+            *(0, 0, slot),
             *(min(len(request.prompt) + options.min_tokens, request.max_length), options.top_k or 0),
             *(options.temperature, options.top_p or 1.0, options.min_p or 0.0),
             *(options.repetition_penalty, options.presence_penalty, options.frequency_penalty),
@@ -111,7 +112,6 @@ def pack_draws(
 ) -> Int32[np.ndarray, "replicas*rows fields"]:
     unused = _unused_draw(no_slot)
     records: list[bytes] = []
-    positions: list[int] = []
     sources: list[int] = []
     guesses: list[int] = []
     for plan, replica in zip(step, draws, strict=True):
@@ -119,20 +119,17 @@ def pack_draws(
             for request, row in plan.draws.items():
                 run = [-1, *plan.drafts.get(request, ())]
                 records += [replica[request].packed] * len(run)
-                positions += range(request.length - 1, request.length - 1 + len(run))
                 sources += range(row, row + len(run))
                 guesses += run
         else:
             records += [draw.packed for draw in replica.values()]
-            positions += [request.length - 1 + plan.ahead for request in replica]
             sources += plan.draws.values()
         spare = -len(records) % rows if replica else rows
         records += [unused] * spare
-        positions += [0] * spare
         sources += [0] * spare
         guesses += [-1] * (len(records) - len(guesses))
     table = np.frombuffer(bytearray().join(records), np.int32).reshape(len(records), -1)
-    table[:, _ROW], table[:, _POSITION], table[:, _GUESS] = sources, positions, guesses
+    table[:, _ROW], table[:, _GUESS] = sources, guesses
     return table
 
 

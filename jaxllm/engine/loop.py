@@ -1,6 +1,6 @@
 """One turn of the engine's loop: plan a step, launch it, and only then read the one before.
 
-Only guessing makes it wait: for the newest tokens to guess from, and to learn how many guesses were right.
+Only a speculator that `waits` reads first: for the newest tokens, and how many guesses were right.
 """
 
 from collections.abc import Callable, Iterable
@@ -18,21 +18,28 @@ def advance(
     unread: Launched | None,
 ) -> Launched | None:
     """Reads the `unread` step, and returns the next."""
-    if unread and (checked := [request for plan in unread.step for request in plan.drafts]):
-        before = sum(request.length for request in checked)
-        _settle(replicas, unread.deliver())
-        replicas.counters.drafts_accepted += sum(request.length for request in checked) - before
+    guessing = bool(unread and any(plan.drafts for plan in unread.step))
+    if unread and guessing and speculator and speculator.waits:
+        _settle(replicas, _read(replicas, unread))
         unread = None
     step, delivered = replicas.schedule(), []
-    if step and speculator:
-        if unread and speculator.worth_waiting(step):
+    if step and speculator and (guessing or not unread or speculator.looks_at(step)):
+        if unread and speculator.waits and speculator.would_guess(step):
             # Those that finish are in `step` already, and keep their pages until it is launched.
-            delivered, unread = list(unread.deliver()), None
-        if not unread:
+            delivered, unread = _read(replicas, unread), None
+        if not (unread and speculator.waits):
             speculator.extend(step)
     launched = launch(step) if step else None
-    _settle(replicas, unread.deliver() if unread else delivered)
+    _settle(replicas, _read(replicas, unread) if unread else delivered)
     return launched
+
+
+def _read(replicas: Replicas, launched: Launched) -> list[Request]:
+    checked = [request for plan in launched.step for request in plan.drafts]
+    before = sum(request.length for request in checked)
+    delivered = list(launched.deliver())
+    replicas.counters.drafts_accepted += sum(request.length for request in checked) - before
+    return delivered
 
 
 def _settle(replicas: Replicas, delivered: Iterable[Request]) -> None:

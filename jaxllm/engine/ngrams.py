@@ -54,18 +54,24 @@ class Ngrams:
         if (match := self._matches.get(request)) is None:
             match = self._matches[request] = _Match()
         match.read(request.tokens)
-        rates = match.rates[match.length :] + match.rates[-1:] * MAX_DRAFTS
-        # A token that is still on the device must fit the match too.
-        unread = request.cached - len(request.tokens)
-        return list(itertools.accumulate(rates, operator.mul))[unread:]
+        rates = match.rates[match.length :] + match.rates[-1:] * (2 * MAX_DRAFTS + 1)
+        return list(itertools.accumulate(rates, operator.mul))[self._unread(request) :]
 
     def prices(self, sequences: int, tokens: int, pages: int) -> dict[int, float]:
         return {MAX_DRAFTS: 0.0}
 
     def draft(self, counts: Counts) -> list[Drafts]:
-        return [
-            {request: self._following(request, count) for request, count in own.items()} for own in counts
-        ]
+        return [{request: self._guess(request, count) for request, count in own.items()} for own in counts]
+
+    def _guess(self, request: Generation, count: int) -> list[int]:
+        unread = self._unread(request)
+        return self._following(request, unread + count)[unread:]
+
+    def _unread(self, request: Generation) -> int:
+        """The tokens that are still on the device, if they fit the match too."""
+        pairs = zip(request.unconfirmed, self._following(request, len(request.unconfirmed)), strict=True)
+        right = sum(itertools.takewhile(bool, itertools.starmap(operator.eq, pairs)))
+        return request.cached - len(request.tokens) + right
 
     def _following(self, request: Generation, count: int) -> list[int]:
         """A match near the end is a cycle, which is guessed to go on."""

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float32, Int32
 
-from jaxllm.engine.limits import MAX_DRAFTS
+from jaxllm.engine.guesses import guesses_above
 from jaxllm.engine.request import Generation
 
 
@@ -40,7 +40,7 @@ def adjust(
     """Applies each row's options, in vLLM's order. A row whose slot is out of range is left as it is."""
     rows = History(*(table.at[draws["slot"]].get(mode="fill", fill_value=0) for table in history))
     if checks:
-        above, guessed = _guesses_above(draws["guess"])
+        above, guessed = guesses_above(draws["guess"])
         index = jnp.arange(len(logits))[:, None], draws["guess"][above]
         rows = rows._replace(counts=rows.counts.at[index].add(guessed.astype(jnp.int32)))
     too_early = draws["position"] < draws["min_length"]
@@ -55,18 +55,12 @@ def adjust(
     )
 
 
-def record(history: History, draws: dict[str, Array], tokens: Int32[Array, " rows"], checks: bool) -> History:
-    """Counts the tokens, but none that was drawn after a wrong guess."""
-    stands: Any = 1
-    if checks:
-        above, guessed = _guesses_above(draws["guess"])
-        stands = (~guessed | (draws["guess"][above] == tokens[above - 1])).all(1).astype(jnp.int32)
-    return history._replace(counts=history.counts.at[draws["slot"], tokens].add(stands, mode="drop"))
-
-
-def _guesses_above(
-    guesses: Int32[Array, " rows"],
-) -> tuple[Int32[np.ndarray, "rows depth"], Bool[Array, "rows depth"]]:
-    """Each row and those just above it, and which of them hold a guess of its own sequence."""
-    above = np.maximum(np.arange(len(guesses))[:, None] - np.arange(MAX_DRAFTS), 0)
-    return above, jnp.cumsum(guesses[above] < 0, axis=1) == 0
+def record(
+    history: History,
+    slots: Int32[Array, " rows"],
+    tokens: Int32[Array, " rows"],
+    stands: Bool[Array, " rows"],
+) -> History:
+    return history._replace(
+        counts=history.counts.at[slots, tokens].add(stands.astype(jnp.int32), mode="drop")
+    )

@@ -8,7 +8,7 @@ Every other array has the replicas' parts one after another on its first axis; t
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,7 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Float32, Int32
 
 from jaxllm.cache import Pages, copy_pages, pages_spec
+from jaxllm.engine.guesses import outcomes, standing
 from jaxllm.engine.layout import DRAW, Body
 from jaxllm.engine.options import Features
 from jaxllm.engine.penalties import History, adjust, record
@@ -27,13 +28,20 @@ from jaxllm.model.transformer import on_shards, unembed
 from jaxllm.sampling import best_tokens, draw, token_logprobs
 from jaxllm.scoring import in_slices
 from jaxllm.steps import ragged_step
-from pallas_kernels.attention import RaggedBatch
+from pallas_kernels.attention import RaggedBatch, locate_rows
 
 Leaves = tuple[Array, ...]
-Hidden = Float[Array, "max_batch_tokens hidden"]
+Previous = Int32[Array, "max_batch 2"]  # Of each sequence in a draw: its newest token, and its right guesses.
 
 SCORED_AT_ONCE = 256  # Rows of logits.
 COPIES_AT_ONCE = 16
+
+
+class Hidden(NamedTuple):
+    """What the layers leave of each token for the head."""
+
+    states: Float[Array, "max_batch_tokens hidden"]
+    positions: Int32[Array, " max_batch_tokens"]
 
 
 def without_layers(model: Model) -> Model:
@@ -48,23 +56,27 @@ def body(
     weights: Leaves,
     pages: Leaves,
     hidden: Hidden,
-    previous: Int32[Array, " max_batch"],
+    previous: Previous,
     packed: Int32[Array, "1 size"],
 ) -> tuple[Leaves, Hidden]:
-    """Writes the pages, and every token's last hidden state over the first rows of `hidden`.
+    """Writes the pages, and every token over the first rows of `hidden`.
 
     It returns nothing new. XLA keeps the layers' intermediates in a new array too, and has to update its
     CUDA graph whenever that array's address changes.
     """
 
     def run(
-        model: Model, pages: Leaves, hidden: Array, previous: Array, packed: Array
-    ) -> tuple[Leaves, Array]:
+        model: Model, pages: Leaves, hidden: Hidden, previous: Array, packed: Array
+    ) -> tuple[Leaves, Hidden]:
         tokens, (starts, cached, new, horizons), table = shape.unpack(packed[0])
-        tokens = jnp.where(tokens < 0, previous[jnp.maximum(-1 - tokens, 0)], tokens)
+        newest, right = previous[jnp.maximum(-1 - tokens, 0)].T
+        cached += jnp.where(tokens < 0, right, 0)[starts]
+        tokens = jnp.where(tokens < 0, newest, tokens)
         batch = RaggedBatch(table, starts, cached, new, shape.max_new, shape.shares_pages)
         states, pool = ragged_step(model, trees[1].unflatten(pages), tokens, batch, horizons)
-        return tuple(jax.tree.leaves(pool)), lax.dynamic_update_slice(hidden, states, (0, 0))
+        rows = Hidden(states, locate_rows(batch, len(tokens)).position)
+        write = functools.partial(lax.dynamic_update_slice_in_dim, start_index=0, axis=0)
+        return tuple(jax.tree.leaves(pool)), jax.tree.map(write, hidden, rows)
 
     model = trees[0].unflatten(weights)
     pool, own = _specs(model.placement)
@@ -79,7 +91,7 @@ def head(
     history: History | None,
     hidden: Hidden,
     packed: Int32[Array, "rows fields"],
-) -> tuple[History | None, Int32[Array, " max_batch"], Int32[Array, "replicas*rows columns"]]:
+) -> tuple[History | None, Previous, Int32[Array, "replicas*rows columns"]]:
     """Draws a token a row, for the next body and for the host.
 
     The host's columns are the token, the top tokens, and then the bits of the logprob, the sampling logprob
@@ -92,14 +104,15 @@ def head(
 
 
 def _draw(
-    shape: Head, model: Model, history: History | None, hidden: Array, packed: Array
+    shape: Head, model: Model, history: History | None, hidden: Hidden, packed: Array
 ) -> tuple[History | None, Array, Array]:
     draws = {
         name: lax.bitcast_convert_type(packed[:, column], DRAW[name])
         for column, name in enumerate(DRAW.names or ())
     }
     keys = jax.random.wrap_key_data(jnp.stack([draws["key_high"], draws["key_low"]], -1), impl="threefry2x32")
-    logits = unembed(model, hidden[draws["row"]])
+    draws["position"] = hidden.positions[draws["row"]] + 1
+    logits = unembed(model, hidden.states[draws["row"]])
     allowed = logits[:, : shape.vocab]
     tokens, logprobs, sampling_logprobs = draw(
         logits if history is None else adjust(allowed, history, draws, shape.checks),
@@ -110,8 +123,11 @@ def _draw(
         draws["min_p"],
         shape.vocab,
     )
+    stands, previous = jnp.ones(len(tokens), bool), jnp.pad(tokens[:, None], ((0, 0), (0, 1)))
+    if shape.checks:
+        previous = outcomes(draws["guess"], tokens, stands := standing(draws["guess"], tokens))
     if history is not None:
-        logprobs, history = token_logprobs(logits, tokens), record(history, draws, tokens, shape.checks)
+        logprobs, history = token_logprobs(logits, tokens), record(history, draws["slot"], tokens, stands)
     ids, floats = [tokens], [logprobs, sampling_logprobs]
     if shape.top:
         top_tokens, top_logits = best_tokens(allowed, shape.top)
@@ -120,7 +136,7 @@ def _draw(
     results = jnp.column_stack([*ids, lax.bitcast_convert_type(jnp.column_stack(floats), jnp.int32)])
     return (
         history,
-        jnp.pad(tokens, (0, shape.max_batch))[: shape.max_batch],
+        jnp.pad(previous, ((0, shape.max_batch), (0, 0)))[: shape.max_batch],
         _for_every_host(results, model.placement),
     )
 
@@ -147,7 +163,7 @@ def score(
 
     model = tree.unflatten(weights)
     _, own = _specs(model.placement)
-    return on_shards(run, model, (own, own), PartitionSpec())(hidden, packed)
+    return on_shards(run, model, (own, own), PartitionSpec())(hidden.states, packed)
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=1)

@@ -26,6 +26,7 @@ class Request:
         self.tokens = list(prompt)  # Those that the host knows.
         self.length = len(prompt)  # Also counts drawn tokens that are still on the device.
         self.cached = 0  # Tokens in `pages` once the steps launched so far have run.
+        self.unconfirmed: list[int] = []  # Guesses on the device. The right ones will add to both.
         self.replica = 0  # Whose pool `pages` are in.
         self.pages = array("i")
         self.published = 0  # Pages already offered to the prefix cache.
@@ -138,7 +139,7 @@ class Generation(Request):
     def confirm(self, guess: int) -> bool:
         """Whether the newest token was guessed. Then it is in the pages, and the draw after it stands."""
         if right := not self.finished and self.tokens[-1] == guess:
-            self.cached += 1
+            self.cached += bool(self.pages)  # Unless it has been preempted since.
             self.length += 1
         return right
 

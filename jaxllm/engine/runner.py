@@ -38,7 +38,7 @@ class Runner:
         pages = self._allocate_pages(model)
         self.compiler = Compiler(model, pages, limits, vocab)
         self.borrow(model)
-        nothing_drawn = np.zeros(limits.replicas * limits.max_batch, np.int32)
+        nothing_drawn = np.zeros((limits.replicas * limits.max_batch, 2), np.int32)
         self._previous = jax.device_put(nothing_drawn, self.compiler.by_replica)
 
     @property
@@ -51,7 +51,7 @@ class Runner:
         if not self.ready:
             self._allocate_pages(model)
         if self._hidden is None:
-            self._hidden = self._zeros(*self.compiler.hidden)
+            self._hidden = self.compiler.hidden(self._zeros)
 
     def release(self) -> None:
         self._weights = self._head = ()

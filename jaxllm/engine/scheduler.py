@@ -17,7 +17,10 @@ _STEP_IN_TOKENS = 80  # Reading the weights, which every step does, takes about 
 
 
 class Chunk(NamedTuple):
-    """`size` tokens of a request from position `start`, at `row` of the step's flat run of tokens."""
+    """`size` tokens of a request from position `start`, at `row` of the step's flat run of tokens.
+
+    If the step before has guesses that the host has not read, the device adds the right ones to `start`.
+    """
 
     request: Request
     start: int
@@ -39,7 +42,6 @@ class Plan:
     tokens: int = 0
     joins_prefix: bool = False  # A request starts on cached pages, which this very step may be writing.
     speculative: bool = False  # It makes or checks guesses, and may use the shapes kept for that.
-    ahead: int = 0  # How far its draws are past their requests' newest positions, when it makes guesses.
 
     @property
     def only_decodes(self) -> bool:
@@ -66,6 +68,8 @@ class Plan:
             self.add(request, start, 1 + len(guessed.get(request, ())))
         self.draws = {request: self.chunks[row].row for request, row in self.draws.items()}
         self.drafts, self.speculative = drafts, True
+        for request, guesses in drafts.items():
+            request.unconfirmed += guesses
 
     def scored(self) -> list[Chunk]:
         """The parts of the chunks whose next tokens are scored."""
@@ -145,7 +149,7 @@ class Scheduler:
         budget = self.limits.max_batch_tokens
         preemptions = self.counters.preemptions
         for request in list(self.running):
-            due = request.cached < request.length < request.max_length
+            due = request.cached < request.length < request.max_length - len(request.unconfirmed)
             if due and plan.tokens < budget and request in self.running and self._grow(request, plan):
                 self._place(request, plan)
         worthwhile = self._worthwhile_tokens(plan.tokens)
@@ -178,13 +182,15 @@ class Scheduler:
             return 0
         size = self.limits.page_size
         plenty = self.pool.available >= len(self.running) * -(-MAX_DRAFTS // size)
-        slots = MAX_DRAFTS if plenty else len(request.pages) * size - request.cached
-        return min(slots, MAX_DRAFTS, request.max_length - request.length)
+        end = request.cached + len(request.unconfirmed)
+        slots = MAX_DRAFTS if plenty else len(request.pages) * size - end
+        return min(slots, MAX_DRAFTS, request.max_length - 1 - end)
 
     def reserve(self, counts: dict[Generation, int]) -> None:
         """Pages for guesses. Those of wrong ones stay with the request, which will soon need them."""
         for request, count in counts.items():
-            while len(request.pages) * self.limits.page_size < request.cached + count:
+            end = request.cached + len(request.unconfirmed) + count
+            while len(request.pages) * self.limits.page_size < end:
                 request.pages.append(self.pool.allocate())
             self.counters.tokens_drafted += count
 
@@ -217,7 +223,7 @@ class Scheduler:
     def _grow(self, request: Request, plan: Plan) -> bool:
         """See that the request's next token falls in a page of its own. False if it was preempted instead."""
         pages, pool = request.pages, self.pool
-        place = request.cached // self.limits.page_size
+        place = (request.cached + len(request.unconfirmed)) // self.limits.page_size
         while place == len(pages) or pool.references[pages[place]] > 1:
             if not pool.available:
                 if self._reclaim() is request:

@@ -24,7 +24,7 @@ class Head(NamedTuple):
     top: int
     vocab: int
     max_batch: int
-    checks: bool = False  # Its penalties count guesses.
+    checks: bool = False  # Some of its rows follow guesses.
 
 
 class Score(NamedTuple):
@@ -118,7 +118,6 @@ class Shapes:
         return [*decode, *leading(self._mixed, tokens), *checks, *sharing, *heads, "copy", "write_history"]
 
     def _head(self, rows: int, features: Features, top: int = 0, checks: bool = False) -> Head:
-        checks &= features == Features.ALL
         top = min(max(top, MAX_TOP_LOGPROBS), self._vocab) if features == Features.ALL else 0
         return Head(rows, features, top, self._vocab, self._decode[-1].max_batch, checks)
 

@@ -19,6 +19,7 @@ Counts = list[dict[Generation, int]]  # For each replica, how many tokens to gue
 
 _LEAST_SPEEDUP = 1.05  # The costs are rough, and the first check of a run waits twice.
 _LEAST_CHANCE = 0.05
+_MOST_WAIT = 0.25  # Of a step. It is about what guessing from older tokens loses.
 _WEIGHED_A_STEP = 4  # Sequences, on average, while nothing is being guessed.
 
 
@@ -53,14 +54,18 @@ class Speculator:
     def __init__(self, drafter: Drafter, replicas: Replicas, shapes: Shapes, costs: Costs) -> None:
         self.drafter = drafter
         self._schedulers, self._shapes, self._costs = replicas.schedulers, shapes, costs
+        # A draft model needs the newest tokens. N-grams gain from them, and waste less on wrong guesses.
+        self.waits = bool(drafter.runners) or costs.wait < _MOST_WAIT * costs.step(1, 0)
 
-    def worth_waiting(self, step: Step) -> bool:
-        """Whether to read the step before this one now, since guesses need its tokens."""
+    def looks_at(self, step: Step) -> bool:
         chunks = max([plan.chunks for plan in step], key=len)
-        return chunks[0].start % -(-len(chunks) // _WEIGHED_A_STEP) == 0 and bool(self._choose(step))
+        return chunks[0].start % -(-len(chunks) // _WEIGHED_A_STEP) == 0
+
+    def would_guess(self, step: Step) -> bool:
+        return bool(self._choose(step))
 
     def extend(self, step: Step) -> None:
-        """Adds the guesses that are likely to pay, if any. The host must know every token drawn so far."""
+        """Adds the guesses that are likely to pay, if any. If it `waits`, the host must know every token."""
         if counts := self._choose(step):
             for scheduler, wanted in zip(self._schedulers, counts, strict=True):
                 scheduler.reserve(wanted)
@@ -87,7 +92,7 @@ class Speculator:
         plain_seconds = self._costs.step(plain.tokens, 0 if plain.shares_pages else pages)
         best, chosen = _LEAST_SPEEDUP, []
         for body in bodies:
-            seconds = self._costs.step(body.tokens, pages) + self._costs.wait
+            seconds = self._costs.step(body.tokens, pages) + self.waits * self._costs.wait
             for depth, price in self.drafter.prices(max(sizes), body.tokens, pages).items():
                 taken = [
                     [offer for offer in own if offer.depth <= depth][: body.tokens - size]

@@ -52,13 +52,11 @@ class Rope:
 
 
 def turns(
-    positions: Int32[Array, " tokens"], horizons: Int32[Array, " tokens"] | None, rope: Rope
+    positions: Int32[Array, " tokens"], horizons: Int32[Array, " tokens"], rope: Rope
 ) -> Float32[Array, "tokens 2*pairs"]:
     """The cosines, then the sines, by which each token's queries and keys turn."""
     frequencies: Any = np.array(rope.frequencies, np.float32)
     if rope.stretch is not None:
-        if horizons is None:
-            raise ValueError(f"RoPE of kind {rope.stretch.kind} needs each sequence's horizon")
         frequencies = rope.stretch.frequencies(frequencies, horizons[:, None])
     angles = positions[:, None].astype(jnp.float32) * frequencies
     return jnp.concatenate([jnp.cos(angles), jnp.sin(angles)], axis=-1) * rope.amplitude

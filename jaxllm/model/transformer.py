@@ -40,7 +40,7 @@ class Context(Protocol):
     def positions(self) -> Int32[Array, " tokens"]: ...
 
     @property
-    def horizons(self) -> Int32[Array, " tokens"] | None:
+    def horizons(self) -> Int32[Array, " tokens"]:
         """The length that each token's sequence may reach, for RoPE that depends on it."""
         ...
 

@@ -35,7 +35,8 @@ class Device:
         self.limits, self.size, self.draw = limits, limits.page_size, draw
         self.shapes = Shapes(limits, 7, can_share=False)
         self.pages = [[None] * self.size for _ in range(limits.pages)]
-        self.drawn = {}  # By request, the tokens of consecutive steps that the host need not know.
+        self.drawn = {}  # By request of the last draw: its tokens, which the host need not know.
+        self.right = {}  # How many of its guesses were.
 
     def run(self, plan):
         body = self.shapes.body([plan])
@@ -44,9 +45,16 @@ class Device:
         for source, target in plan.copies:
             self.pages[target] = list(self.pages[source])
         contexts, written, scores = [], set(), []
-        for request, start, size, row in plan.chunks:
-            unknown = plan.drafts.get(request) or self.drawn.get(request, [])
-            tokens = request.tokens + unknown[max(0, len(unknown) - (start + size - len(request.tokens))) :]
+        unread = {request for request, start, _, _ in plan.chunks if start >= len(request.tokens)}
+        chunks = [
+            c._replace(start=c.start + self.right[c.request]) if c.request in unread else c
+            for c in plan.chunks
+        ]
+        for request, start, size, row in chunks:
+            tokens = (self.drawn[request] if request in unread else request.tokens) + plan.drafts.get(
+                request, []
+            )
+            assert start + size < request.max_length
             assert row == len(contexts)
             for position in range(start, start + size):
                 contexts.append(tuple(tokens[: position + 1]))
@@ -55,18 +63,20 @@ class Device:
                 assert (page, slot) not in written or isinstance(request, Shadow)
                 written.add((page, slot))
                 self.pages[page][slot] = contexts[-1]
-        for request, start, size, row in plan.chunks:
+        for request, start, size, row in chunks:
             if body.max_new <= 8:  # Then attention itself writes, so no one may need another's new token.
                 assert not written & {self.place(request, position) for position in range(start)}
             for position in range(start + size):
                 page, slot = self.place(request, position)
                 assert self.pages[page][slot] == contexts[row + size - 1][: position + 1]
-        tokens, before, self.drawn = [], self.drawn, {}
+        tokens, self.drawn = [], {}
         for request, row in plan.draws.items():
-            assert request.length - 1 + plan.ahead == len(contexts[row])
-            rows = contexts[row : row + 1 + len(plan.drafts.get(request, ()))]
-            tokens += [self.draw(context, request.key) for context in rows]
-            self.drawn[request] = [*before.get(request, []), tokens[-1]]
+            guesses, right = plan.drafts.get(request, []), 0
+            run = [self.draw(context, request.key) for context in contexts[row : row + 1 + len(guesses)]]
+            while right < len(guesses) and guesses[right] == run[right]:
+                right += 1
+            self.drawn[request], self.right[request] = [*contexts[row + right], run[right]], right
+            tokens += run
         results = np.pad(np.array(tokens, np.int32)[:, None], ((0, 0), (0, 2)))
         return Launched([plan], results, plan.scored(), np.array(scores, np.float32))
 
@@ -92,6 +102,22 @@ class MoodyDraft(DraftModel):
 
     def prices(self, sequences, tokens, pages):
         return {7: 0.0}
+
+
+class LuckyNgrams(Ngrams):
+    """Usually right, however many tokens it has not seen."""
+
+    def __init__(self, rng):
+        self._rng = rng
+
+    def chances(self, request):
+        return [1.0] * self._rng.choice([0, 1, 3, 7])
+
+    def _following(self, request, count):
+        tokens = list(request.tokens)
+        for _ in range(count):
+            tokens.append(next_token(tokens, request.key) if self._rng.random() < 0.9 else 1)
+        return tokens[len(request.tokens) :]
 
 
 def check_pool(scheduler, everyone):
@@ -147,8 +173,8 @@ def simulate(seed, speculate):
     replicas, device = Replicas(limits), Device(limits)
     (scheduler,), speculator = replicas.schedulers, None
     if speculate:
-        drafter = MoodyDraft(replicas, rng) if seed % 3 else Ngrams()
-        costs = SimpleNamespace(step=lambda tokens, pages: 1 + tokens / 100, wait=0)
+        drafter = [MoodyDraft(replicas, rng), LuckyNgrams(rng), Ngrams()][seed % 3]
+        costs = SimpleNamespace(step=lambda tokens, pages: 1 + tokens / 100, wait=min(seed % 4, 1))
         speculator = Speculator(drafter, replicas, device.shapes, costs)
     stems = [rng.choices(range(1, 7), k=14) for _ in range(2)]
     everyone, cancelled, unread, seen = [], set(), None, Counter()
@@ -157,6 +183,9 @@ def simulate(seed, speculate):
         (plan,) = step
         check_no_shared_write(plan, everyone, before, size)
         seen["copies"] += len(plan.copies)
+        seen["moved"] += sum(
+            device.right[c.request] > 0 for c in plan.chunks if c.start >= len(c.request.tokens)
+        )
         return device.run(plan)
 
     for step in range(3000):
@@ -200,6 +229,7 @@ def simulate(seed, speculate):
 def test_random_arrivals_cancellations_and_evictions(first_seed, speculate):
     seen = sum((simulate(seed, speculate) for seed in range(first_seed, first_seed + 100)), Counter())
     assert not speculate or 200 < seen["drafts_accepted"] < seen["tokens_drafted"] - 200
+    assert not speculate or seen["moved"] > 30
     assert min(seen[event] for event in ("preemptions", "tokens_reused", "copies", "cancelled")) > 50
 
 

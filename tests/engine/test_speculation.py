@@ -49,9 +49,22 @@ def draft():
     return noisy(tiny.model(), 0.03)
 
 
-@pytest.fixture(params=["ngram", "model"])
-def speculate(request):
-    return "ngram" if request.param == "ngram" else draft()
+@pytest.fixture(params=["waiting", "ahead"])
+def ngram(request, monkeypatch):
+    if request.param == "ahead":
+        make_waiting_dear(monkeypatch)
+    return "ngram"
+
+
+@pytest.fixture(params=["ngram", "ngram ahead", "model"])
+def speculate(request, monkeypatch):
+    if request.param == "ngram ahead":
+        make_waiting_dear(monkeypatch)
+    return draft() if request.param == "model" else "ngram"
+
+
+def make_waiting_dear(monkeypatch):
+    monkeypatch.setattr(costs, "_CPU", costs._CPU._replace(wait_seconds=0.6))
 
 
 @pytest.fixture
@@ -91,7 +104,7 @@ def test_the_results_are_those_of_the_plain_engine(speculate, guessable, options
     assert llm.stats.tokens_reused and llm.stats.tokens_generated == plain.stats.tokens_generated
 
 
-def test_penalties_count_right_guesses_and_no_wrong_ones(monkeypatch):
+def test_penalties_count_right_guesses_and_no_wrong_ones(monkeypatch, ngram):
     options = {**GREEDY, **PENALISED, "max_tokens": 60, "logit_bias": dict.fromkeys(b"abcdef", 30.0)}
     prompts = tiny.prompts(5, 9)
     expected = tiny.engine().generate(prompts, **options)
@@ -99,11 +112,11 @@ def test_penalties_count_right_guesses_and_no_wrong_ones(monkeypatch):
     def nearly_right(_, request, count):
         known = len(request.tokens) - len(request.prompt)
         guesses = expected[request.index].tokens[known : known + count]
-        return [ord("a") if place == known % 9 else guess for place, guess in enumerate(guesses)]
+        return [ord("a") if place % 19 == 18 else guess for place, guess in enumerate(guesses, known)]
 
     monkeypatch.setattr(Ngrams, "chances", lambda *_: [1.0] * 7)
     monkeypatch.setattr(Ngrams, "_following", nearly_right)
-    llm = tiny.engine(speculate="ngram")
+    llm = tiny.engine(speculate=ngram)
     assert_same(llm.generate(prompts, **options), expected)
     assert_guessed(llm)
     assert llm.stats.steps < 25
@@ -121,8 +134,8 @@ def test_penalties_count_right_guesses_and_no_wrong_ones(monkeypatch):
     ],
     ids=["string", "late string", "eos", "id", "max_tokens", "max_len"],
 )
-def test_a_stream_stops_among_its_guesses(stops):
-    llm, plain = (tiny.engine(tokenizer=tiny.tokenizer(), speculate=each) for each in ("ngram", None))
+def test_a_stream_stops_among_its_guesses(stops, ngram):
+    llm, plain = (tiny.engine(tokenizer=tiny.tokenizer(), speculate=each) for each in (ngram, None))
     options = {"temperature": 0, "logit_bias": {ord("a"): 50.0}} | stops
     pieces, expected = (list(each.stream("a" * 20, **options)) for each in (llm, plain))
     assert [(p.text, p.tokens) for p in pieces] == [(p.text, p.tokens) for p in expected]
@@ -209,6 +222,13 @@ def test_ngrams_start_when_the_text_repeats_and_not_before(monkeypatch):
     assert not any(waited[1:]) and not llm.stats.tokens_drafted
     llm.generate([[5]], max_tokens=100, logit_bias={9: 100.0})
     assert llm.stats.drafts_accepted > 75
+
+
+def test_where_waiting_is_dear_ngrams_guess_past_guesses_that_are_still_unread(monkeypatch):
+    make_waiting_dear(monkeypatch)
+    llm, waited = tiny.engine(speculate="ngram"), waits(monkeypatch)
+    llm.generate([[9] * 20], max_tokens=100, logit_bias={9: 100.0})
+    assert not any(waited[1:-1]) and llm.stats.steps < 17
 
 
 def test_nothing_is_guessed_where_it_costs_more_than_it_could_give(monkeypatch, speculate):

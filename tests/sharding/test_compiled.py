@@ -113,7 +113,7 @@ def test_a_7b_int4_model_with_a_long_prompt_fits_a_t4(config):
     analyses = [compiler[program].memory_analysis() for program in largest]
     steps = [m.temp_size_in_bytes + m.output_size_in_bytes - m.alias_size_in_bytes for m in analyses]
     history = sum(table.nbytes for table in empty_history(batch, vocab))
-    hidden = np.prod(compiler.hidden[0]) * np.dtype(compiler.hidden[1]).itemsize
+    hidden = sum(compiler.hidden(lambda shape, dtype: np.prod(shape) * np.dtype(dtype).itemsize))
     # Two steps are in flight, and a body's buffers may still be held while its head's are made.
     peak = weights + bytes_per_device(pages) + history + hidden + max(steps[:2]) + max(steps[2:])
     print(f"{limits}: weights {weights:,}, pages {bytes_per_device(pages):,}, steps {steps}, peak {peak:,}")
