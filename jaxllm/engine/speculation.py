@@ -19,7 +19,7 @@ Counts = list[dict[Generation, int]]  # For each replica, how many tokens to gue
 
 _LEAST_SPEEDUP = 1.05  # The costs are rough, and the first check of a run waits twice.
 _LEAST_CHANCE = 0.05
-_MOST_WAIT = 0.25  # Of a step. It is about what guessing from older tokens loses.
+_MOST_WAIT = 0.12  # Of a step. It is about what guessing from older tokens loses.
 _WEIGHED_A_STEP = 4  # Sequences, on average, while nothing is being guessed.
 
 

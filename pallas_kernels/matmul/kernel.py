@@ -119,7 +119,7 @@ class Kernel:
             else plgpu.Barrier(num_barriers=w_slots),
             "x_ready": plgpu.Barrier(num_barriers=x_slots),
             "x_free": plgpu.Barrier(num_arrivals=t.tiles, num_barriers=x_slots) if t.tiles > 1 else None,
-            "row_sums": plgpu.SMEM((t.warpgroups, 512 if t.tokens <= MOST_TOKENS else 4), jnp.float32),
+            "row_sums": plgpu.SMEM((t.warpgroups, 256 if t.tokens <= MOST_TOKENS else 4), jnp.float32),
         }
 
     def __call__(self, operands: Operands, outputs: list[Ref], **shared: Ref) -> None:
@@ -142,10 +142,11 @@ class Kernel:
         def load_residual() -> Sums:
             return load_transposed(operands.residual.at[tokens, rows], paired)
 
-        early = load_residual() if operands.residual is not None and tokens.size <= MOST_TOKENS else None
+        early = load_residual() if operands.residual is not None and tokens.size <= 32 else None
         scale = None if operands.scale is None else load_rows(operands.scale.at[rows], paired)
-        scratch = shared["row_sums"].at[lax.axis_index("warpgroup")] if "row_sums" in shared else None
-        factors = None if operands.squares is None else self._norm_factors(operands, tokens, scratch)
+        scratch: Ref = shared["row_sums"].at[lax.axis_index("warpgroup")] if "row_sums" in shared else None
+        if operands.squares is not None:
+            self._leave_norm_factors(operands, tokens, scratch)
 
         def release(step: Index) -> None:
             warpgroup_barrier()
@@ -160,7 +161,8 @@ class Kernel:
         prefetch(operands.upcoming, lax.axis_index(workers), lax.axis_size(workers))
 
         def complete(*sides: Sums) -> None:
-            if factors is not None:
+            if operands.squares is not None:
+                factors = plgpu.load(scratch.at[: tokens.size], layout=WGMMA.reduce(0), optimized=False)
                 sides = tuple(y * across(factors, y, 1) for y in sides)
             y = self.gate(sides[0]) * sides[1] if self.gate else sides[0]
             if operands.residual is not None:
@@ -245,7 +247,8 @@ class Kernel:
                 x_slot = rings[1].wait(step)
             yield Factors(w, x_smem.at[x_slot, :, pl.ds(start, size)].transpose((1, 0)), scales)
 
-    def _norm_factors(self, operands: Operands, tokens: pl.Slice, scratch: Ref) -> Float32[Array, " tokens"]:
+    def _leave_norm_factors(self, operands: Operands, tokens: pl.Slice, scratch: Ref) -> None:
+        """In `scratch`, since the products need the registers."""
         inputs, squares = operands.x.shape[1], operands.squares.at[:, tokens]
         row = plgpu.broadcasted_iota(jnp.int32, (ROWS, squares.shape[1]), 0, layout=WGMMA)
         pieces = []
@@ -253,4 +256,5 @@ class Kernel:
             piece = plgpu.load(squares.at[pl.ds(first, ROWS)], layout=WGMMA, optimized=False)
             pieces.append(jnp.where(first + row < inputs // ROWS, piece, 0))
         total = sum_rows(functools.reduce(jnp.add, pieces), scratch)
-        return lax.rsqrt(total * (1 / inputs) + self.eps)
+        store_sums(lax.rsqrt(total * (1 / inputs) + self.eps), scratch.at[: len(total)])
+        warpgroup_barrier()

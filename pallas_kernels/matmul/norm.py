@@ -19,7 +19,7 @@ from pallas_kernels.matmul.records import ROWS
 from pallas_kernels.matmul.weight import STATIC
 from pallas_kernels.padding import pad_to, round_up
 
-MOST_TOKENS = 32  # Above this, the registers that it takes cost more than the launch.
+MOST_TOKENS = 64  # Above this, its sums cost more than the launch.
 
 
 class Halfway(NamedTuple):

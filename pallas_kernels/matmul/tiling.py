@@ -145,8 +145,8 @@ def _candidates(p: Problem) -> Iterator[Tiling]:
             continue
         if t.warpgroups > 4 or t.warpgroups * width > MOST_ACCUMULATORS or t.parts > p.depth:
             continue
-        if tiles == 1 and width >= 128 and _turns(p, t) > 1:
-            continue  # L2 could not deliver so many tokens for long.
+        if tiles == 1 and ((width >= 128 and _turns(p, t) > 1) or (width > 32 and teams > 2)):
+            continue  # L2 could not deliver so many tokens for long, or the slots would be too few.
         resident, slots = _residence(p, t)
         if slots >= 3:
             rings = resident * t.warpgroups  # Of a multiprocessor. Many can each be short.
@@ -172,7 +172,7 @@ def _mailbox_bytes(t: Tiling) -> int:
 
 def _sums_bytes(t: Tiling) -> int:
     """A mailbox that is not borrowed, and the scratch of a fused norm."""
-    return (not t.borrows) * _mailbox_bytes(t) + 2048 * t.warpgroups * (t.tokens <= MOST_TOKENS)
+    return (not t.borrows) * _mailbox_bytes(t) + 1024 * t.warpgroups * (t.tokens <= MOST_TOKENS)
 
 
 def _block_bytes(p: Problem, t: Tiling) -> int:
@@ -197,7 +197,7 @@ def _microseconds(p: Problem, t: Tiling) -> float:
     turns = _turns(p, t)
     rounds = cdiv(turns, _residence(p, t)[0])
     work = turns * max(t.warpgroups * (0.12 + 0.0019 * t.tokens), _slot_bytes(p, t) / 100e3)
-    ends = 1.4 + (t.split - 1) * (0.1 + (0.025 if t.borrows else 0.015) * t.tokens)
+    ends = 1.4 + 0.1 * (t.split - 1) + 0.05 * t.tiles * t.tokens * (1 - 1 / t.split)
     # Clusters that share multiprocessors wait for one another's blocks.
     waiting = (t.split > 1) * (turns - 1) * 0.1 * min(t.tokens, 32)
     return cdiv(p.depth, t.parts) * math.hypot(0.18 * rounds, work) + rounds * ends + waiting
