@@ -111,7 +111,8 @@ def draw(
     # The barriers make every pass read the same bits, where XLA might recompute them with other rounding.
     logits = lax.optimization_barrier(logits.astype(jnp.float32))
     allowed = jnp.where(jnp.arange(logits.shape[1]) < vocab, logits, -jnp.inf)
-    peaks = _per_chunk(jnp.max, allowed)
+    # One barrier for both, so that this is one pass, and the next also sums for the logprobs.
+    peaks, all_peaks = lax.optimization_barrier([_chunks(each).max(-1) for each in (allowed, logits)])
     best = peaks.max(-1, keepdims=True)
     greedy = column(temperature) < _GREEDY_BELOW
     scores = (allowed - best) / jnp.where(greedy, 1.0, column(temperature))
@@ -136,7 +137,7 @@ def draw(
     inside = _chunks(scores)[jnp.arange(rows), chunk]
     place = (inside + jnp.where(greedy, 0.0, noise[:, :_CHUNK])).argmax(-1)
     tokens = jnp.minimum(chunk * _CHUNK + place, vocab - 1).astype(jnp.int32)
-    logprobs = token_logprobs(logits, tokens)
+    logprobs = token_logprobs(logits, tokens, all_peaks)
     sampling_logprobs = jnp.where(
         greedy[:, 0], 0.0, inside[jnp.arange(rows), place] - jnp.log(masses.sum(-1))
     )
@@ -147,9 +148,11 @@ def draw(
     )
 
 
-def token_logprobs(logits: Float[Array, "B V"], tokens: Int[Array, " B"]) -> Float[Array, " B"]:
-    """The log-softmax of each row at one token."""
-    best = _per_chunk(jnp.max, logits).max(-1, keepdims=True)
+def token_logprobs(
+    logits: Float[Array, "B V"], tokens: Int[Array, " B"], peaks: Float[Array, "B chunks"] | None = None
+) -> Float[Array, " B"]:
+    """The log-softmax of each row at one token. `peaks` are the chunks' maxima, if they are known."""
+    best = (_per_chunk(jnp.max, logits) if peaks is None else peaks).max(-1, keepdims=True)
     chosen = jnp.take_along_axis(logits, tokens[:, None], axis=-1) - best
     return chosen[:, 0] - jnp.log(_per_chunk(_sum_exp, logits - best).sum(-1))
 
