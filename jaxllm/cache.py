@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Int32
 
 from jaxllm.inputs import check_count, integers
+from jaxllm.model.devices import out_of_memory
 from jaxllm.model.parameters import Model
 from jaxllm.model.placement import Placement, with_auto_axes
 from jaxllm.model.transformer import local_kv_heads, on_shards
@@ -93,6 +94,7 @@ class Cache(struct.PyTreeNode):
         return f"Cache(batch={self.lengths.shape[0]}, max_len={self.max_len})"
 
 
+@out_of_memory("lower batch or max_len, or pass kv_dtype='int8'")
 def init_cache(model: Model, batch: int, max_len: int, *, kv_dtype: str | None = None) -> Cache:
     """An empty cache for `batch` rows of up to `max_len` tokens."""
     check_count("batch", batch)

@@ -15,6 +15,7 @@ from jaxtyping import Array, Bool, Float32, Int32, Key
 from jaxllm.cache import PAGE_SIZE, Pages, copy_pages, local_pages
 from jaxllm.inputs import check_count, check_key, integers, padded_prompts
 from jaxllm.model.assembly import for_inference
+from jaxllm.model.devices import out_of_memory
 from jaxllm.model.hooks import Hook, HookFunction, with_state
 from jaxllm.model.parameters import Model
 from jaxllm.model.transformer import on_shards
@@ -39,6 +40,7 @@ class Generation(NamedTuple):
 Loop = tuple[Int32[Array, ""], Pages, Generation, Hook | None]  # The step, and what it changes.
 
 
+@out_of_memory("pass fewer prompts, lower n or max_tokens, or pass kv_dtype='int8'")
 def generate(
     model: Model,
     tokens: ArrayLike,

@@ -92,7 +92,7 @@ def info(
         token_bytes += page_bytes(drafter, options.page_size, options.kv_dtype) // options.page_size
     limits = problem = None
     try:
-        check_fits(config, placement, rounding, memory)
+        check_fits(config, placement, stored_rounding(config), rounding, memory)
         limits = Limits.choose(model, options, memory and (memory[0], memory[1] - size), drafter)
     except ValueError as error:
         problem = str(error)

@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, Float32, Int32, Shaped
 
 from jaxllm.inputs import check_count, padded_prompts
 from jaxllm.model.contexts import WholeSequences
+from jaxllm.model.devices import out_of_memory
 from jaxllm.model.hooks import Hook, HookFunction, with_state
 from jaxllm.model.parameters import Model
 from jaxllm.model.transformer import on_shards, transform, unembed
@@ -51,6 +52,7 @@ def score(
     return _checked(model, tokens, lengths, True, remat, hook, hook_state)
 
 
+@out_of_memory("pass fewer rows or shorter ones, and under a gradient keep remat=True")
 def _checked(
     model: Model,
     tokens: ArrayLike,
@@ -80,7 +82,7 @@ def _run(
         real = jnp.arange(length) < lengths[:, None]
         tokens = jnp.where(real, tokens, 0)
         after_block = hook.at(jnp.where(real, jnp.arange(length), -1)) if hook else None
-        context, states = WholeSequences(lengths, length), [None] * len(model.layers)
+        context, states = WholeSequences(lengths, length, model.kernels), [None] * len(model.layers)
         hidden, _ = transform(model, tokens.reshape(-1), context, states, after_block, remat)
         if not scores:
             return unembed(model, hidden).reshape(batch, length, -1), hook

@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, Float32, Int32
 from jaxllm.cache import Cache, Pages, pages_spec
 from jaxllm.inputs import as_array, padded_prompts
 from jaxllm.model.contexts import Paged
+from jaxllm.model.devices import out_of_memory
 from jaxllm.model.hooks import AfterBlock, Hook, HookFunction, with_state
 from jaxllm.model.parameters import Model
 from jaxllm.model.transformer import on_shards, transform, unembed
@@ -108,6 +109,7 @@ def decode(
     return _step(model, cache, ids, mask, False, hook, hook_state)
 
 
+@out_of_memory("pass fewer tokens at a time, or make a smaller cache")
 def _step(
     model: Model,
     cache: Cache,

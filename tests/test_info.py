@@ -85,3 +85,8 @@ def test_a_jax_too_old_for_a_gpus_kernels_is_named_and_xla_runs(monkeypatch):
     with pytest.warns(UserWarning, match="the mma kernels need jax 0.11.2 or newer"):
         assert choose_backend(a100, jax.numpy.bfloat16) == "xla"
     assert choose_backend(a100, jax.numpy.bfloat16, "xla") == choose_backend(a100, jax.numpy.float32) == "xla"
+
+
+def test_random_weights_that_cannot_fit_are_refused_too(hub_requests):
+    with pytest.raises(ValueError, match=r"takes 16\.1 GB on each device"):
+        jaxllm.init("llama-3.1-8b", jax.random.key(0), dtype="bfloat16")

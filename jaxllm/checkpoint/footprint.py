@@ -55,12 +55,16 @@ def _part_bytes(spec: Spec, placement: Placement, rounding: Rounding | None) -> 
 
 
 def check_fits(
-    config: Config, placement: Placement, rounding: Rounding | None, memory: tuple[int, int] | None
+    config: Config,
+    placement: Placement,
+    stored: Rounding | None,
+    rounding: Rounding | None,
+    memory: tuple[int, int] | None,
 ) -> None:
     """Refuses weights larger than a device's free memory. `rounding` is what the user asked for, if any."""
     if memory is None:
         return
-    stored, free = stored_rounding(config), memory[1]
+    free = memory[1]
     if (needed := weight_bytes(config, placement, stored or rounding)) <= free:
         return
     fitting: dict[str, str] = {}

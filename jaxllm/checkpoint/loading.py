@@ -14,7 +14,7 @@ from jaxtyping import Array, Key
 from jaxllm.checkpoint import native
 from jaxllm.checkpoint.configuration import ConfigSource, read_config
 from jaxllm.checkpoint.files import MANIFEST, Tensor, open_tensors
-from jaxllm.checkpoint.footprint import check_fits
+from jaxllm.checkpoint.footprint import check_fits, stored_rounding
 from jaxllm.checkpoint.formats import read_format
 from jaxllm.checkpoint.hub import fetch_weights, locate, locate_adapter
 from jaxllm.checkpoint.importing import import_model
@@ -46,8 +46,10 @@ def init(
     check_key(key)
     config = read_config(config)
     placement = place(config, mesh, dtype, kernels, param_dtype)
-    model = random_model(config, placement.automatic, key, choose_rounding(quantize, group_size))
-    return retyped(model, placement)
+    rounding = choose_rounding(quantize, group_size)
+    if not isinstance(key, jax.core.Tracer):
+        check_fits(config, placement, None, rounding, device_memory(placement.mesh))
+    return retyped(random_model(config, placement.automatic, key, rounding), placement)
 
 
 @no_context_mesh()
@@ -80,7 +82,7 @@ def load(
     if isinstance(source, Mapping):
         model = import_model(config, _from_arrays(source), placement.automatic, rounding)
     else:
-        check_fits(config, placement, rounding, device_memory(placement.mesh))
+        check_fits(config, placement, stored_rounding(config), rounding, device_memory(placement.mesh))
         model = _from_files(fetch_weights(source, folder), config, placement.automatic, rounding)
     return retyped(with_adapters(model, loras) if loras else model, placement)
 

@@ -25,8 +25,10 @@ from jaxllm.engine.scheduler import Counters
 from jaxllm.engine.speculation import Drafter, Speculator
 from jaxllm.engine.turns import Turns
 from jaxllm.model.assembly import for_inference
-from jaxllm.model.devices import device_memory, from_every_device
+from jaxllm.model.devices import device_memory, from_every_device, out_of_memory
 from jaxllm.model.parameters import Model
+
+_NO_ROOM_FOR_THE_POOL = "delete other arrays to make room for the KV cache, or lower cache_tokens"
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -177,7 +179,8 @@ class Engine:
                 if model is None:
                     self._release(runner)
                 else:
-                    runner.borrow(model)
+                    with out_of_memory(_NO_ROOM_FOR_THE_POOL):
+                        runner.borrow(model)
             self._model = model
 
     def _like_the_first(self, model: Model) -> Model:
@@ -202,6 +205,7 @@ class Engine:
                     self._parts = self._start(self.model, self._speculate)
         return self._parts
 
+    @out_of_memory(_NO_ROOM_FOR_THE_POOL)
     def _start(self, model: Model, speculate: Speculate) -> tuple[Replicas, Runner]:
         limits = Limits.choose(model, self._options, device_memory(model.mesh), speculate)
         replicas, runner = Replicas(limits), Runner(model, limits, self.vocab)
@@ -224,18 +228,16 @@ class Engine:
 
     def _step(self, replicas: Replicas, runner: Runner) -> None:
         try:
-            self._inbox.read(replicas)
-            if not runner.ready:
-                runner.borrow(self.model)
-            self._launched = advance(replicas, self._speculator, runner.launch, self._launched)
+            with out_of_memory(replicas.limits.out_of_memory_advice):
+                self._inbox.read(replicas)
+                if not runner.ready:
+                    runner.borrow(self.model)
+                self._launched = advance(replicas, self._speculator, runner.launch, self._launched)
         except Exception as error:
             # The pages may be lost or half written. Every caller is told, and the next call starts afresh.
             self._launched = None
             self._release(runner)
-            advice = replicas.limits.out_of_memory_advice if "RESOURCE_EXHAUSTED" in str(error) else None
-            replicas.clear(RuntimeError(f"a step failed in another call: {advice or repr(error)}"))
-            if advice:
-                raise MemoryError(advice) from error
+            replicas.clear(RuntimeError(f"a step failed in another call: {error!r}"))
             if self._model is not None:
                 _not_donated(self._model)
             raise

@@ -82,8 +82,8 @@ class Limits:
     @property
     def out_of_memory_advice(self) -> str:
         return (
-            f"the device ran out of memory in a step: lower cache_tokens ({self.cache_tokens}) to leave more "
-            f"room, or else max_batch_tokens ({self.max_batch_tokens}) or max_batch ({self.max_batch})"
+            f"lower cache_tokens ({self.cache_tokens}) to leave more room for a step, "
+            f"or else max_batch_tokens ({self.max_batch_tokens}) or max_batch ({self.max_batch})"
         )
 
     def check_prompt(self, index: int, length: int, new: int) -> None:

@@ -30,6 +30,7 @@ class Paged(struct.PyTreeNode):
 class WholeSequences(struct.PyTreeNode):
     lengths: Int32[Array, " rows"]
     width: int = struct.field(pytree_node=False)  # Of a row with its padding.
+    kernels: Backend = struct.field(pytree_node=False)
 
     @property
     def positions(self) -> Int32[Array, " tokens"]:
@@ -42,5 +43,5 @@ class WholeSequences(struct.PyTreeNode):
     def attend(
         self, q: Array, k: Array, v: Array, preparation: Preparation, state: None, scoring: Scoring
     ) -> tuple[Array, None]:
-        by_row = [x.reshape(-1, self.width, *x.shape[1:]) for x in (*preparation.apply(q, k), v)]
-        return causal_attention(by_row[0], by_row[1], by_row[2], scoring).reshape(q.shape), state
+        q, k, v = (x.reshape(-1, self.width, *x.shape[1:]) for x in (*preparation.apply(q, k), v))
+        return causal_attention(q, k, v, scoring, backend=self.kernels).reshape(-1, *q.shape[2:]), state

@@ -1,5 +1,8 @@
 """What a mesh's devices have, told alike to every host."""
 
+import contextlib
+from collections.abc import Iterator
+
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
@@ -26,3 +29,14 @@ def device_memory(mesh: Mesh) -> tuple[int, int] | None:
         return None
     free, total = min(from_every_device(mesh, *min(sizes)))
     return total, free
+
+
+@contextlib.contextmanager
+def out_of_memory(advice: str) -> Iterator[None]:
+    """Says what to lower, where XLA names only a number of bytes."""
+    try:
+        yield
+    except (RuntimeError, ValueError) as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        raise MemoryError(f"the device ran out of memory: {advice}") from error

@@ -93,7 +93,7 @@ def _observe(
     def run(x: Array, layer: Layer) -> tuple[Array, dict[str, Array]]:
         inputs = {"attention_norm": normalize(x, layer.attention_norm, config.norm_eps)}
         stream = before(x, layer.attention_norm, config.norm_eps, placement)
-        context = _Recorded(jnp.array([len(x)]), len(x))
+        context = _Recorded(jnp.array([len(x)]), len(x), placement.kernels)
         stream, attended = add_attention(stream, layer, None, context, spec, config, placement)
         inputs["v"] = own_columns(attended, spec, placement)
         inputs["mlp_norm"] = normalize(stream.x, layer.mlp_norm, config.norm_eps)

@@ -1,12 +1,14 @@
 """Ragged paged attention: decode, prefill and any mix of the two in one call."""
 
+import functools
+
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from pallas_kernels.attention import reference
+from pallas_kernels.attention import causal, reference
 from pallas_kernels.attention.batch import FEW_TOKENS, RaggedBatch, locate_rows
-from pallas_kernels.attention.causal import causal_attention
-from pallas_kernels.attention.pages import KVPages, empty_pages, write
+from pallas_kernels.attention.pages import GPU_HEAD_SIZES, KVPages, empty_pages, write
 from pallas_kernels.attention.preparation import Preparation
 from pallas_kernels.attention.scores import Scoring
 from pallas_kernels.backend import GPU_BACKENDS, Backend
@@ -80,3 +82,30 @@ def paged_attention(
         if tiling.suits_kernel(q.shape[1], pages, backend):
             return gpu.paged_attention(padded, None, pages, batch, scoring, backend)[0][..., : q.shape[-1]]
     return reference.paged_attention(padded, pages, batch, scoring)[..., : q.shape[-1]]
+
+
+def causal_attention(
+    q: Float[Array, "batch length heads dim"],
+    keys: Float[Array, "batch length kv_heads dim"],
+    values: Float[Array, "batch length kv_heads dim"],
+    scoring: Scoring,
+    *,
+    backend: Backend,
+) -> Float[Array, "batch length heads dim"]:
+    """Over whole sequences, with no cache. A gradient takes plain XLA on every back end."""
+    plain, (rows, length, kv_heads, dim) = functools.partial(causal.attention, scoring=scoring), keys.shape
+    if backend not in GPU_BACKENDS or length <= causal.BLOCK or dim not in GPU_HEAD_SIZES:
+        return plain(q, keys, values)
+
+    @jax.custom_vjp
+    def through_pages(q: Array, keys: Array, values: Array) -> Array:
+        size, each = 64, jnp.ones(rows, jnp.int32)
+        entries = jnp.pad(jnp.stack([keys, values], 3), [(0, 0), (0, -length % size), *[(0, 0)] * 3])
+        pages = KVPages(jnp.moveaxis(entries.reshape(-1, size, kv_heads, 2, dim), 1, 3))
+        table = jnp.arange(len(pages.entries), dtype=jnp.int32).reshape(rows, -1)
+        batch = RaggedBatch(table, (each.cumsum() - 1) * length, 0 * each, length * each, length)
+        out = paged_attention(q.reshape(rows * length, -1, dim), pages, batch, scoring, backend=backend)
+        return out.reshape(q.shape)
+
+    through_pages.defvjp(functools.partial(jax.vjp, plain), lambda backward, d_out: backward(d_out))
+    return through_pages(q, keys, values)

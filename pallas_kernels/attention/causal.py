@@ -24,7 +24,7 @@ PerQuery = Float32[Array, "*blocks batch kv_heads group size 1"]
 Pair = Int32[Array, " 2"]  # A block of queries, and a block of keys.
 
 
-def causal_attention(
+def attention(
     q: Float[Array, "batch length heads dim"],
     keys: Float[Array, "batch length kv_heads dim"],
     values: Float[Array, "batch length kv_heads dim"],

@@ -11,6 +11,7 @@ from pallas_kernels.attention import (
     RaggedBatch,
     Scoring,
     append_and_attend,
+    causal_attention,
     empty_pages,
     paged_attention,
     write,
@@ -117,6 +118,22 @@ def test_appending_prepares_stores_and_attends(name, backend):
             keys, values = np.concatenate([keys, k[rows]]), np.concatenate([values, v[rows]])
             assert_close(out[rows], attention_in_float64(q[rows], keys, values, case.scoring), case)
             np.testing.assert_array_equal(out[rows], again[rows])
+
+
+@pytest.mark.parametrize("backend", [each for each in BACKENDS if "tpu" not in str(each)])
+@pytest.mark.parametrize("name", ["seven heads a group", "a wide window"])
+def test_whole_sequences_match_float64_and_have_xlas_gradient(name, backend):
+    case, rng = SEQUENCES[name], np.random.default_rng(1)
+    heads = case.heads, case.kv_heads, case.kv_heads
+    arrays = [rng.normal(size=(2, 600, count, case.dim)).astype(jnp.bfloat16) for count in heads]
+
+    def run(q, k, v, backend=backend):
+        return causal_attention(q, k, v, case.scoring, backend=backend)
+
+    for out, *own in zip(jax.jit(run)(*arrays), *arrays, strict=True):
+        assert_close(out, attention_in_float64(*own, case.scoring), case)
+    gradient = jax.jit(jax.grad(lambda *a: run(*a).astype(jnp.float32).sum(), 1), static_argnums=3)
+    np.testing.assert_array_equal(gradient(*arrays, backend), gradient(*arrays, "xla"))
 
 
 def test_neighbours_are_grouped_by_their_longest_common_prefixes():

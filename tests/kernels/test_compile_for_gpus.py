@@ -11,7 +11,13 @@ import pytest
 from described_gpus import compile_for
 from kernel_cases import APPENDS, NORMED, PRODUCTS, SEQUENCES
 
-from pallas_kernels.attention import Preparation, append_and_attend, paged_attention
+from pallas_kernels.attention import (
+    Preparation,
+    Scoring,
+    append_and_attend,
+    causal_attention,
+    paged_attention,
+)
 from pallas_kernels.matmul import Codes, add_and_normalize, matmul, pack
 
 CAPABILITY = int(os.environ.get("COMPUTE_CAPABILITY", 90))
@@ -55,7 +61,7 @@ def test_hopper_needs_no_launch_for_a_norm_of_a_few_tokens(name, backend):
 
     arguments = x, residual, jnp.ones(residual.shape[1]), *shapes_of(down + ups, backend)
     norm_in_xla = " rsqrt(" in compile_for(CAPABILITY, run, *arguments).as_text()
-    assert norm_in_xla == (backend == "mma" or len(x) > 32)
+    assert norm_in_xla == (backend == "mma" or len(x) > 64)
 
 
 def test_a_norm_is_applied_once_whatever_its_dtype_and_its_reader(backend):
@@ -79,6 +85,15 @@ def test_attention_compiles(name, backend):
     left_to_xla = backend == "mma" and name == "a very large group"
     kernels = kernels_in(lambda *a: paged_attention(*a, case.scoring, backend=backend), q, pages, batch)
     assert kernels == (not left_to_xla)
+
+
+def test_whole_sequences_take_the_kernel_but_not_under_a_gradient(backend):
+    def run(q, k):
+        return causal_attention(q, k, k, Scoring(0.1), backend=backend).astype(jnp.float32).sum()
+
+    arrays = [jax.ShapeDtypeStruct((2, 600, heads, 64), jnp.bfloat16) for heads in (4, 2)]
+    assert kernels_in(run, *arrays) == 1
+    assert "mpmd_map" not in str(jax.make_jaxpr(jax.grad(run))(*arrays))
 
 
 @pytest.mark.parametrize("name", APPENDS)

@@ -77,7 +77,7 @@ def test_attention_by_blocks_and_its_gradient_equal_the_formula_in_float64(scori
     monkeypatch.setattr(causal, "BLOCK", 64)
     rng = np.random.default_rng(0)
     arrays = [rng.normal(size=(2, 200, heads, 8)) for heads in (4, 2, 2, 4)]
-    ours = both_ways(functools.partial(causal_attention, scoring=scoring), *arrays)
+    ours = both_ways(functools.partial(causal_attention, scoring=scoring, backend="xla"), *arrays)
     with jax.enable_x64():
         np.testing.assert_allclose(*map(flat, (ours, both_ways(formula, *arrays))), atol=2e-5)
 
