@@ -101,6 +101,7 @@ def init_cache(model: Model, batch: int, max_len: int, *, kv_dtype: str | None =
     check_count("max_len", max_len, model.config.max_len)
     axis = model.placement.row_axis(batch)
     pages = allocate_pages(model, batch * -(-max_len // PAGE_SIZE), PAGE_SIZE, kv_dtype, axis)
+    jax.block_until_ready(pages)  # Or a lack of memory would be reported by whatever reads them.
     lengths = jax.device_put(np.zeros(batch, np.int32), NamedSharding(model.mesh, PartitionSpec(axis)))
     return Cache(pages, lengths, max_len, model.placement)
 

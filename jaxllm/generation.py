@@ -15,7 +15,7 @@ from jaxtyping import Array, Bool, Float32, Int32, Key
 from jaxllm.cache import PAGE_SIZE, Pages, copy_pages, local_pages
 from jaxllm.inputs import check_count, check_key, integers, padded_prompts
 from jaxllm.model.assembly import for_inference
-from jaxllm.model.devices import out_of_memory
+from jaxllm.model.devices import check_room
 from jaxllm.model.hooks import Hook, HookFunction, with_state
 from jaxllm.model.parameters import Model
 from jaxllm.model.transformer import on_shards
@@ -40,7 +40,6 @@ class Generation(NamedTuple):
 Loop = tuple[Int32[Array, ""], Pages, Generation, Hook | None]  # The step, and what it changes.
 
 
-@out_of_memory("pass fewer prompts, lower n or max_tokens, or pass kv_dtype='int8'")
 def generate(
     model: Model,
     tokens: ArrayLike,
@@ -147,6 +146,7 @@ def _prefill_and_fork(
     batch, length = prompts.shape
     shared, own = -(-length // PAGE_SIZE), -(-max_tokens // PAGE_SIZE) + 1
     pages = local_pages(model, batch * (shared + n * own), PAGE_SIZE, kv_dtype)
+    check_room(model.mesh, (model, pages), "pass fewer prompts, lower n or max_tokens, or set kv_dtype")
     prompt_table = jnp.arange(batch * shared, dtype=jnp.int32).reshape(batch, shared)
     logits, pages = append_rows(
         model, pages, prompt_table, prompts, jnp.zeros_like(lengths), lengths, lengths + max_tokens, hook=hook

@@ -19,7 +19,7 @@ key, prompts = jax.random.key(0), [[1] * 8000]
 shape = {"model_type": "llama", "hidden_size": 1024, "num_attention_heads": 8, "intermediate_size": 8192}
 shape |= {"num_hidden_layers": 2, "vocab_size": 1024, "max_position_embeddings": 32768}
 model = jaxllm.init(shape, key, quantize="int4")
-llm = jaxllm.LLM(model, cache_tokens=16384, progress=False)
+llm = jaxllm.LLM(model, cache_tokens=16384, max_batch_tokens=8192, progress=False)
 try:
     jax.block_until_ready([{}])
 except (MemoryError, ValueError) as error:

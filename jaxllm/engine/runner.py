@@ -27,7 +27,7 @@ from pallas_kernels.backend import GPU_BACKENDS
 
 
 class Runner:
-    """Owns the engine's device memory. Nothing here waits for the device."""
+    """Owns the engine's device memory. No step waits for the device."""
 
     _hidden: Hidden | None
 
@@ -93,7 +93,7 @@ class Runner:
     def _allocate_pages(self, model: Model) -> Pages:
         limits, axes = self._limits, model.placement.data_axes
         pages = allocate_pages(model, limits.replicas * limits.pages, limits.page_size, limits.kv_dtype, axes)
-        self._pages = tuple(jax.tree.leaves(pages))
+        self._pages = tuple(jax.tree.leaves(jax.block_until_ready(pages)))  # It raises if memory ran out.
         return pages
 
     def _prepare_draws(self, replica: int, requests: Collection[Generation]) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 import numpy as np
@@ -40,3 +41,11 @@ def out_of_memory(advice: str) -> Iterator[None]:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
         raise MemoryError(f"the device ran out of memory: {advice}") from error
+
+
+def check_room(mesh: Mesh, arrays: Any, advice: str) -> None:
+    """Refuses, while a program is traced, one device's `arrays` if they are more than all its memory."""
+    size = sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(arrays))
+    for device in set(mesh.devices.flat).intersection(jax.local_devices()):
+        if size > (total := (device.memory_stats() or {}).get("bytes_limit", size)):
+            raise MemoryError(f"this takes {size / 1e9:.1f} GB of a device's {total / 1e9:.1f}: {advice}")
