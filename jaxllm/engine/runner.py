@@ -38,8 +38,6 @@ class Runner:
         pages = self._allocate_pages(model)
         self.compiler = Compiler(model, pages, limits, vocab)
         self.borrow(model)
-        nothing_drawn = np.zeros((limits.replicas * limits.max_batch, 2), np.int32)
-        self._previous = jax.device_put(nothing_drawn, self.compiler.by_replica)
 
     @property
     def ready(self) -> bool:
@@ -52,6 +50,9 @@ class Runner:
             self._allocate_pages(model)
         if self._hidden is None:
             self._hidden = self.compiler.hidden(self._zeros)
+            # Anew, since the result of a failed step would fail every step that takes it.
+            nothing_drawn = np.zeros((self._limits.replicas * self._limits.max_batch, 2), np.int32)
+            self._previous = jax.device_put(nothing_drawn, self.compiler.by_replica)
 
     def release(self) -> None:
         self._weights = self._head = ()

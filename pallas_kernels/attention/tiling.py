@@ -67,7 +67,7 @@ def _short_tiling(rows: int, longest: int, pages: KVPages, batch: RaggedBatch, b
     ways = 4 if rows <= 16 else 2 if rows <= 32 else 1
     # Small copies waste less of a last page, but only other blocks can hide the time they take to issue.
     crowding = (blocks > MULTIPROCESSORS) + (blocks > 8 * MULTIPROCESSORS)
-    piece = (128 if quantized else 64) >> crowding
+    piece = max(64 >> crowding, 32 if quantized else 16)
     stages = _stages(blocks, dim, backend) + (quantized and not crowding)
     if clustered and ways == 4 and dim <= 128 and 2 * blocks * splits <= MULTIPROCESSORS and longest > 8192:
         stages = 6  # Half of the multiprocessors have to keep memory busy, and shared memory has the room.
