@@ -89,4 +89,5 @@ def test_a_jax_too_old_for_a_gpus_kernels_is_named_and_xla_runs(monkeypatch):
 
 def test_random_weights_that_cannot_fit_are_refused_too(hub_requests):
     with pytest.raises(ValueError, match=r"takes 16\.1 GB on each device"):
-        jaxllm.init("llama-3.1-8b", jax.random.key(0), dtype="bfloat16")
+        jaxllm.init("llama-3.1-8b", key := jax.random.key(0), dtype="bfloat16")
+    assert len(jax.eval_shape(lambda: jaxllm.init("llama-3.1-8b", key)).layers) == 32

@@ -47,7 +47,7 @@ def init(
     config = read_config(config)
     placement = place(config, mesh, dtype, kernels, param_dtype)
     rounding = choose_rounding(quantize, group_size)
-    if not isinstance(key, jax.core.Tracer):
+    if not isinstance(jax.random.key_data(key) + 0, jax.core.Tracer):  # A trace takes no memory.
         check_fits(config, placement, None, rounding, device_memory(placement.mesh))
     return retyped(random_model(config, placement.automatic, key, rounding), placement)
 

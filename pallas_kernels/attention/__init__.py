@@ -94,7 +94,8 @@ def causal_attention(
 ) -> Float[Array, "batch length heads dim"]:
     """Over whole sequences, with no cache. A gradient takes plain XLA on every back end."""
     plain, (rows, length, kv_heads, dim) = functools.partial(causal.attention, scoring=scoring), keys.shape
-    if backend not in GPU_BACKENDS or length <= causal.BLOCK or dim not in GPU_HEAD_SIZES:
+    suits_kernel = backend in GPU_BACKENDS and q.dtype == jnp.bfloat16 and dim in GPU_HEAD_SIZES
+    if not (suits_kernel and rows and length > causal.BLOCK):
         return plain(q, keys, values)
 
     @jax.custom_vjp

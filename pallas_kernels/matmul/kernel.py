@@ -22,7 +22,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float32
 
 from pallas_kernels.backend import Backend
-from pallas_kernels.matmul.norm import MOST_TOKENS
+from pallas_kernels.matmul.norm import MOST_TOKENS, SCRATCH
 from pallas_kernels.matmul.records import DEPTH, ROWS, stored_group
 from pallas_kernels.matmul.reference import Activation
 from pallas_kernels.matmul.registers import (
@@ -119,7 +119,7 @@ class Kernel:
             else plgpu.Barrier(num_barriers=w_slots),
             "x_ready": plgpu.Barrier(num_barriers=x_slots),
             "x_free": plgpu.Barrier(num_arrivals=t.tiles, num_barriers=x_slots) if t.tiles > 1 else None,
-            "row_sums": plgpu.SMEM((t.warpgroups, 256 if t.tokens <= MOST_TOKENS else 4), jnp.float32),
+            "row_sums": plgpu.SMEM((t.warpgroups, SCRATCH if t.tokens <= MOST_TOKENS else 4), jnp.float32),
         }
 
     def __call__(self, operands: Operands, outputs: list[Ref], **shared: Ref) -> None:

@@ -20,6 +20,7 @@ from pallas_kernels.matmul.weight import STATIC
 from pallas_kernels.padding import pad_to, round_up
 
 MOST_TOKENS = 64  # Above this, its sums cost more than the launch.
+SCRATCH = 256  # A warpgroup's floats in shared memory: a pair for each thread, and then one for each token.
 
 
 class Halfway(NamedTuple):

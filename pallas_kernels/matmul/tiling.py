@@ -12,7 +12,7 @@ from jax.experimental.pallas import cdiv
 from jaxtyping import Array
 
 from pallas_kernels.backend import Backend
-from pallas_kernels.matmul.norm import MOST_TOKENS, Normed
+from pallas_kernels.matmul.norm import MOST_TOKENS, SCRATCH, Normed
 from pallas_kernels.matmul.records import DEPTH, ROWS, first_tiles, stored_group
 from pallas_kernels.matmul.weight import PackedWeight, Weight
 from pallas_kernels.mosaic import MULTIPROCESSORS, SHARED_MEMORY
@@ -141,7 +141,7 @@ def _candidates(p: Problem) -> Iterator[Tiling]:
     for width, tiles, split, teams in itertools.product(widths, *choices):
         overlap = bool(p.group) and width >= 64
         t = Tiling(width, tiles, split, 0, 0, teams, overlap, _scales_sums(p, width), 1 + p.gated)
-        if not t.sides <= t.senders <= 8:
+        if t.sides > t.sides_together * split or t.senders > 8:
             continue
         if t.warpgroups > 4 or t.warpgroups * width > MOST_ACCUMULATORS or t.parts > p.depth:
             continue
@@ -172,7 +172,7 @@ def _mailbox_bytes(t: Tiling) -> int:
 
 def _sums_bytes(t: Tiling) -> int:
     """A mailbox that is not borrowed, and the scratch of a fused norm."""
-    return (not t.borrows) * _mailbox_bytes(t) + 1024 * t.warpgroups * (t.tokens <= MOST_TOKENS)
+    return (not t.borrows) * _mailbox_bytes(t) + 4 * SCRATCH * t.warpgroups * (t.tokens <= MOST_TOKENS)
 
 
 def _block_bytes(p: Problem, t: Tiling) -> int:

@@ -39,6 +39,8 @@ def launcher(
     out_type: Any,
 ) -> Callable[..., Any]:
     """A kernel that places its own barriers. With `clustered`, the grid's last axis is a cluster."""
+    if not clustered:  # CUDA allows more than 65,535 blocks only along the last axis.
+        grid = dict(sorted(grid.items(), key=lambda axis: axis[1] > 65535))
     names, sizes, split = tuple(grid), tuple(grid.values()), len(grid) - clustered
     return plgpu.kernel(
         kernel,

@@ -8,8 +8,6 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
 from jaxlib.mlir.dialects import arith, gpu, llvm
 
-from pallas_kernels.backend import Backend
-
 SCALAR = plgpu.Layout.WG_SPLAT(())  # How inline code takes a Pallas scalar.
 
 
@@ -21,14 +19,6 @@ def warpgroup_barrier(_: Any) -> None:
 @plgpu.inline_mgpu()
 def block_barrier(_: Any) -> None:
     gpu.barrier()
-
-
-def publish(backend: Backend) -> None:
-    """Lets the warpgroup's tensor cores read what its threads stored in shared memory."""
-    if backend == "hopper":
-        plgpu.commit_smem()
-    else:
-        warpgroup_barrier()
 
 
 def index(value: int) -> ir.Value:

@@ -7,6 +7,7 @@ import pytest
 from kernel_cases import APPENDS, BACKENDS, SEQUENCES
 
 from pallas_kernels.attention import (
+    KVPages,
     Preparation,
     RaggedBatch,
     Scoring,
@@ -181,3 +182,13 @@ def test_the_last_page_of_a_pool_of_more_than_two_to_the_31_elements(backend):
     assert pages.entries.size > 2**31
     np.testing.assert_array_equal(pages.entries[-1, :, 0, 5], keys[69])
     np.testing.assert_allclose(np.float64(out), attention_in_float64(q, keys, values, scoring), atol=2e-2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["hopper", "mma"])
+def test_more_tiles_than_most_axes_of_a_grid_can_hold(backend):
+    rows, entries = np.arange(66000), np.random.default_rng(0).normal(size=(7, 2, 2, 16, 64))
+    pages = KVPages(jnp.asarray(entries, jnp.bfloat16))
+    batch = RaggedBatch(*map(jnp.array, (rows[:, None] % 7, rows, 0 * rows, 0 * rows + 1)), max_new=1)
+    out = paged_attention(jnp.ones((66000, 2, 64), jnp.bfloat16), pages, batch, Scoring(0.1), backend=backend)
+    np.testing.assert_allclose(np.float32(out), entries[rows % 7, :, 1, 0], rtol=2**-6)  # The only value.

@@ -2,6 +2,8 @@
 
 import itertools
 import math
+import operator
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -41,3 +43,21 @@ def test_every_tiling_fits_shared_memory(bits, group, backend):
             [0, tiles], packed, gate, None, backend, choose_tiling(problem, backend)
         ).shared_memory()
         assert sum(map(allocated, jax.tree.leaves(buffers))) <= SHARED_MEMORY[backend], problem
+
+
+def test_each_candidate_gives_every_part_of_both_sides_to_one_warpgroup_and_every_run_too(monkeypatch):
+    from pallas_kernels.matmul import kernel
+    from pallas_kernels.matmul.tiling import Problem, _candidates
+
+    def role(t, **place):
+        plain = SimpleNamespace(axis_index=place.get, div=operator.floordiv, rem=operator.mod)
+        monkeypatch.setattr(kernel, "lax", plain)
+        return kernel.Role.of(t)
+
+    for tokens, gated in itertools.product((8, 16, 48, 64, 128), (False, True)):
+        for t in _candidates(Problem(tokens, 384, 32, 4352, 128, gated)):
+            roles = [role(t, warpgroup=w, split=s) for w in range(t.warpgroups) for s in range(t.split)]
+            work = itertools.product(range(t.out_tiles), range(t.sides), range(t.parts))
+            assert sorted((r.group, r.side, r.part) for r in roles) == list(work), t
+            runs = itertools.product(range(t.out_tiles), range(t.runs))
+            assert sorted((r.group, r.run) for r in roles if r.run < t.runs) == list(runs), t
