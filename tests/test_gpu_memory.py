@@ -43,6 +43,7 @@ CASES = {
 def test_the_error_says_what_to_lower_and_the_process_goes_on(advice):
     script = START.replace("[{}]", f"[{CASES[advice]}]")
     limit = {"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.015", "XLA_PYTHON_CLIENT_PREALLOCATE": "true"}
+    limit["XLA_FLAGS"] = ""  # With autotuning, the default, XLA finds out about `score` before it returns.
     ran = subprocess.run(
         [sys.executable, "-c", script], env=os.environ | limit, capture_output=True, text=True, timeout=120
     )
