@@ -47,16 +47,20 @@ def limit_seconds(workload):
     )
     weight_bytes = weights * (0.5 + 2.5 / (workload.group_size or 128))  # A 16-bit scale and a zero point.
     head = config.vocab_size * config.hidden_size
-    key_bytes = sum(4 * layer.kv_heads * layer.head_dim for layer in config.layers)
+    head_bytes = (lambda dim: dim + 4) if workload.kv_dtype == "int8" else (lambda dim: 2 * dim)
+    key_bytes = sum(2 * layer.kv_heads * head_bytes(layer.head_dim) for layer in config.layers)
     pair_operations = sum(4 * layer.heads * layer.head_dim for layer in config.layers)
 
-    batch, prompt, new = workload.prompts, workload.prompt_tokens, workload.new_tokens
-    keys = batch * (prompt + np.arange(1, new)).sum()
+    prompts, prompt, new = workload.prompts, workload.prompt_tokens, workload.new_tokens
+    batch = prompts * workload.n
+    prompt_keys, own_keys = prompts * prompt * (new - 1), batch * new * (new - 1) / 2
     return (
-        at_best(weight_bytes, 2 * weights * batch * prompt)
-        + at_best(key_bytes * batch * prompt, pair_operations * batch * prompt**2 / 2)
+        at_best(weight_bytes, 2 * weights * prompts * prompt)
+        + at_best(key_bytes * prompts * prompt, pair_operations * prompts * prompt**2 / 2)
         + at_best(weight_bytes, 2 * weights * batch) * (new - 1)
-        + at_best(key_bytes * keys, pair_operations * keys)
+        + at_best(
+            key_bytes * (prompt_keys + own_keys), pair_operations * (workload.n * prompt_keys + own_keys)
+        )
         + at_best(2 * head, 2 * head * batch) * new
     )
 

@@ -2,6 +2,8 @@
 
 python benchmarks/speculation.py acceptance [--model ID] [--draft ID] [--temperature T] [--batch N]
 python benchmarks/speculation.py check [--model SHAPE] [--batch N] [--context N]
+
+`--draft ""` leaves the draft model out.
 """
 
 import argparse
