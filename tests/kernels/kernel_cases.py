@@ -93,7 +93,7 @@ NORMED = {
     "float": (Product(16, 512, (256,), bits=16, residual=True), Product(16, 256, (640,), bits=16)),
     "a whole block's tokens": (Product(56, 256, (512,), residual=True), Product(56, 512, (1024,))),
     "shared out": (Product(64, 2048, (4096,), residual=True), Product(64, 4096, (8512, 8512), gate="silu")),
-    "too many tokens to fuse": (Product(72, 256, (128,), residual=True), Product(72, 128, (1024,))),
+    "too many tokens to fuse": (Product(72, 256, (2048,), residual=True), Product(72, 2048, (1024,))),
 }
 
 
