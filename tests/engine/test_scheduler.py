@@ -45,15 +45,11 @@ class Device:
         for source, target in plan.copies:
             self.pages[target] = list(self.pages[source])
         contexts, written, scores = [], set(), []
-        unread = {request for request, start, _, _ in plan.chunks if start >= len(request.tokens)}
-        chunks = [
-            c._replace(start=c.start + self.right[c.request]) if c.request in unread else c
-            for c in plan.chunks
-        ]
+        moved = {c.request: self.right[c.request] for c in plan.chunks if c.start >= len(c.request.tokens)}
+        chunks = [chunk._replace(start=chunk.start + moved.get(chunk.request, 0)) for chunk in plan.chunks]
         for request, start, size, row in chunks:
-            tokens = (self.drawn[request] if request in unread else request.tokens) + plan.drafts.get(
-                request, []
-            )
+            known = self.drawn[request] if request in moved else request.tokens
+            tokens = known + plan.drafts.get(request, [])
             assert start + size < request.max_length
             assert row == len(contexts)
             for position in range(start, start + size):
@@ -69,8 +65,12 @@ class Device:
             for position in range(start + size):
                 page, slot = self.place(request, position)
                 assert self.pages[page][slot] == contexts[row + size - 1][: position + 1]
-        tokens, self.drawn = [], {}
+        tokens, before, self.drawn = [], self.drawn, {}
         for request, row in plan.draws.items():
+            ahead = moved.get(request, 0)
+            if isinstance(request, Shadow) and request in moved:  # It has drawn these guesses already.
+                ahead = len(before[request]) - len(request.tokens)
+            assert request.length - 1 + ahead == len(contexts[row])
             guesses, right = plan.drafts.get(request, []), 0
             run = [self.draw(context, request.key) for context in contexts[row : row + 1 + len(guesses)]]
             while right < len(guesses) and guesses[right] == run[right]:

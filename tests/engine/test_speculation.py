@@ -112,7 +112,7 @@ def test_penalties_count_right_guesses_and_no_wrong_ones(monkeypatch, ngram):
     def nearly_right(_, request, count):
         known = len(request.tokens) - len(request.prompt)
         guesses = expected[request.index].tokens[known : known + count]
-        return [ord("a") if place % 19 == 18 else guess for place, guess in enumerate(guesses, known)]
+        return [ord("a") if place == known % 9 else guess for place, guess in enumerate(guesses)]
 
     monkeypatch.setattr(Ngrams, "chances", lambda *_: [1.0] * 7)
     monkeypatch.setattr(Ngrams, "_following", nearly_right)
