@@ -179,17 +179,23 @@ class Kernel:
             complete(*(functools.reduce(jnp.add, parts[side :: t.sides]) for side in range(t.sides)))
 
         if self.exchanges:
+            if not self.clustered and (all_steps := self._all_steps(operands)) % t.parts:
+                # racecheck sees a race across a block's barrier if the reader passed fewer of its own.
+                pl.loop(steps, pl.cdiv(all_steps, t.parts))(lambda _: warpgroup_barrier())
             mailbox.send(role.group, role.part * t.sides + role.side, y)
             pl.when(role.run < t.runs)(complete_own_run)
         else:
             complete(y)
+
+    def _all_steps(self, operands: Operands) -> int:
+        return pl.cdiv(operands.x.shape[1], DEPTH) // self.tiling.records
 
     def _rings(
         self, operands: Operands, tile: Index, part: Index, tokens: pl.Slice, shared: Ref
     ) -> tuple[list[Ring], Index]:
         """The weights' ring and the tokens', or one for both; and the steps of this part."""
         t, wg = self.tiling, lax.axis_index("warpgroup")
-        all_steps = pl.cdiv(operands.x.shape[1], DEPTH) // t.records
+        all_steps = self._all_steps(operands)
         part_steps = pl.cdiv(all_steps, t.parts)
         steps = jnp.clip(all_steps - part * part_steps, 0, part_steps)
 
