@@ -10,10 +10,10 @@ from jaxtyping import Array, Float, Float32, Int32
 
 from jaxllm.model.parameters import Linear, Norm
 from jaxllm.model.placement import Axis, Placement
-from pallas_kernels.attention.preparation import rms_norm
 from pallas_kernels.matmul import Normed, Weight, add_and_normalize, matmul
 from pallas_kernels.matmul.norm import computed
 from pallas_kernels.matmul.reference import Activation, apply_gate
+from pallas_kernels.rms import rms_norm
 
 
 class Entrance(NamedTuple):

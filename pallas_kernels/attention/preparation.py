@@ -4,8 +4,9 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Float, Float32
+
+from pallas_kernels.rms import rms_norm
 
 
 @jax.tree_util.register_dataclass
@@ -29,13 +30,6 @@ class Preparation:
         if self.query_factors is not None:
             q *= self.query_factors[:, None, None]
         return q.astype(dtype), k.astype(dtype)
-
-
-def rms_norm(
-    x: Float[Array, "... size"], scale: Float32[Array, " size"], eps: float
-) -> Float32[Array, "... size"]:
-    x = x.astype(jnp.float32)
-    return x * lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + eps) * scale
 
 
 def rotate(x: Float[Array, "... dim"], turns: Float32[Array, "... 2*pairs"]) -> Float32[Array, "... dim"]:

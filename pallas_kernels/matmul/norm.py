@@ -13,11 +13,11 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, BFloat16, Float, Float32
 
-from pallas_kernels.attention.preparation import rms_norm
 from pallas_kernels.backend import Backend
 from pallas_kernels.matmul.records import ROWS
 from pallas_kernels.matmul.weight import STATIC
 from pallas_kernels.padding import pad_to, round_up
+from pallas_kernels.rms import rms_norm
 
 MOST_TOKENS = 64  # Above this, its sums cost more than the launch.
 SCRATCH = 256  # A warpgroup's floats in shared memory: a pair for each thread, and then one for each token.
