@@ -119,3 +119,16 @@ def test_adapters_and_a_hook_sample_and_train_as_in_float32():
     assert np.abs(out.logprobs - scores).mean() < 1.5 * np.abs(narrow_scores - scores).mean()
     exact, ours = (np.concatenate([np.ravel(x) for x in jax.tree.leaves(each)]) for each in (exact, ours))
     assert np.linalg.norm(ours - exact) < 0.05 * np.linalg.norm(exact)
+
+
+@pytest.mark.gpu
+def test_each_long_examples_gradient_is_as_in_float32():
+    tokens = np.random.default_rng(0).integers(100, size=(2, 1, 700))
+    gradient = jax.grad(lambda model, tokens, length: jaxllm.score(model, tokens, length).mean())
+    each = jax.jit(jax.vmap(gradient, (None, 0, 0)))
+    exact, ours = (
+        jax.tree.leaves(each(jaxllm.init(SHAPE, KEY, dtype=dtype), tokens, np.array([[700], [333]])).layers)
+        for dtype in ("float32", "bfloat16")
+    )
+    for actual, desired in zip(ours, exact, strict=True):
+        assert np.linalg.norm(np.float32(actual) - desired) < 0.05 * np.linalg.norm(desired)

@@ -56,6 +56,7 @@ PRODUCTS = {
     "one token, three weights": Product(1, 4096, (512, 128, 128)),
     "inputs and outputs that fill no tile": Product(3, 200, (72, 8, 100), group=32),
     "a short last group": Product(9, 576, (576, 192), scale_dtype="float16"),
+    "four teams with unequal steps": Product(32, 3200, (4608,)),
     "an odd number of records": Product(16, 29568, (128,), group=64, scale_dtype="float16", residual=True),
     "one record": Product(8, 64, (64,), group=64),
     "per channel": Product(24, 1000, (320,), group=1000, scale_dtype="float32"),
@@ -155,6 +156,15 @@ SEQUENCES = {
     "int8, decode": Sequences([(0, 1), (64, 1), (1500, 1)], kv_dtype="int8"),
     "int8, mixed": Sequences(MIXED, dim=64, page_size=32, kv_dtype="int8"),
     "int8, head size 256": Sequences(MIXED, heads=4, dim=256, page_size=128, kv_dtype="int8"),
+}
+WHOLE_SEQUENCES = {
+    "seven heads a group": Sequences([(0, 600)], heads=14),
+    "an odd length, no groups": Sequences([(0, 513)], heads=3, kv_heads=3, dim=64),
+    "a wide window": Sequences([(0, 600)], window=257),
+    "a narrow window": Sequences([(0, 640)], heads=2, kv_heads=1, dim=64, window=5),
+    "head size 256": Sequences([(0, 601)], heads=2, kv_heads=1, dim=256),
+    "a window beyond the end": Sequences([(0, 520)], heads=2, kv_heads=1, dim=64, window=4096),
+    "a soft cap": Sequences([(0, 520)], heads=2, soft_cap=3.0),
 }
 
 _COMMON = (0, 3, 3, 1, 3, 3, 0, 0, 2, 3, *[2] * 20, 0, 1, 1)

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from kernel_cases import APPENDS, BACKENDS, SEQUENCES
+from kernel_cases import APPENDS, BACKENDS, SEQUENCES, WHOLE_SEQUENCES
 
 from pallas_kernels.attention import (
     KVPages,
@@ -122,19 +122,30 @@ def test_appending_prepares_stores_and_attends(name, backend):
 
 
 @pytest.mark.parametrize("backend", [each for each in BACKENDS if "tpu" not in str(each)])
-@pytest.mark.parametrize("name", ["seven heads a group", "a wide window"])
-def test_whole_sequences_match_float64_and_have_xlas_gradient(name, backend):
-    case, rng = SEQUENCES[name], np.random.default_rng(1)
-    heads = case.heads, case.kv_heads, case.kv_heads
-    arrays = [rng.normal(size=(2, 600, count, case.dim)).astype(jnp.bfloat16) for count in heads]
+@pytest.mark.parametrize("name", WHOLE_SEQUENCES)
+def test_whole_sequences_match_float64_and_have_float32s_gradient(name, backend):
+    case, rng = WHOLE_SEQUENCES[name], np.random.default_rng(1)
+    ((_, length),) = case.lengths
+    heads = case.heads, case.kv_heads, case.kv_heads, case.heads
+    *arrays, cotangent = (
+        rng.normal(size=(2, length, count, case.dim)).astype(jnp.bfloat16) for count in heads
+    )
 
     def run(q, k, v, backend=backend):
         return causal_attention(q, k, v, case.scoring, backend=backend)
 
+    @functools.partial(jax.jit, static_argnums=0)
+    def gradients(backend, arrays, cotangent):
+        return jax.vjp(functools.partial(run, backend=backend), *arrays)[1](cotangent)
+
     for out, *own in zip(jax.jit(run)(*arrays), *arrays, strict=True):
         assert_close(out, attention_in_float64(*own, case.scoring), case)
-    gradient = jax.jit(jax.grad(lambda *a: run(*a).astype(jnp.float32).sum(), 1), static_argnums=3)
-    np.testing.assert_array_equal(gradient(*arrays, backend), gradient(*arrays, "xla"))
+    with jax.default_matmul_precision("highest"):
+        expected = gradients("xla", *jax.tree.map(np.float32, (arrays, cotangent)))
+    found, repeated = (gradients(backend, arrays, cotangent) for _ in range(2))
+    for ours, again, exact in zip(found, repeated, expected, strict=True):
+        np.testing.assert_array_equal(ours, again)
+        assert np.linalg.norm(np.float32(ours) - exact) < 8e-3 * np.linalg.norm(exact)
 
 
 def test_neighbours_are_grouped_by_their_longest_common_prefixes():

@@ -9,11 +9,10 @@ import jax
 import jax.numpy as jnp
 import pytest
 from described_gpus import compile_for
-from kernel_cases import APPENDS, NORMED, PRODUCTS, SEQUENCES
+from kernel_cases import APPENDS, NORMED, PRODUCTS, SEQUENCES, WHOLE_SEQUENCES
 
 from pallas_kernels.attention import (
     Preparation,
-    Scoring,
     append_and_attend,
     causal_attention,
     paged_attention,
@@ -87,13 +86,20 @@ def test_attention_compiles(name, backend):
     assert kernels == (not left_to_xla)
 
 
-def test_whole_sequences_take_the_kernel_but_not_under_a_gradient(backend):
-    def run(q, k):
-        return causal_attention(q, k, k, Scoring(0.1), backend=backend).astype(jnp.float32).sum()
+@pytest.mark.parametrize("name", WHOLE_SEQUENCES)
+def test_whole_sequences_and_their_gradient_compile(name, backend):
+    case = WHOLE_SEQUENCES[name]
+    ((_, length),) = case.lengths
 
-    arrays = [jax.ShapeDtypeStruct((2, 600, heads, 64), jnp.bfloat16) for heads in (4, 2)]
-    assert kernels_in(run, *arrays) == 1
-    assert "mpmd_map" not in str(jax.make_jaxpr(jax.grad(run))(*arrays))
+    def run(q, k):
+        return causal_attention(q, k, k, case.scoring, backend=backend).astype(jnp.float32).sum()
+
+    arrays = [jnp.zeros((2, length, heads, case.dim), jnp.bfloat16) for heads in (case.heads, case.kv_heads)]
+    if case.dim <= 128:
+        assert kernels_in(jax.grad(run, (0, 1)), *arrays) == 3
+    else:
+        assert kernels_in(run, *arrays) == 1
+        assert "mpmd_map" not in str(jax.make_jaxpr(jax.grad(run))(*arrays))
 
 
 @pytest.mark.parametrize("name", APPENDS)
