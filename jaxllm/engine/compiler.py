@@ -13,7 +13,7 @@ from jaxllm.engine import programs
 from jaxllm.engine.layout import DRAW, Body
 from jaxllm.engine.limits import Limits
 from jaxllm.engine.options import Features
-from jaxllm.engine.penalties import empty_history
+from jaxllm.engine.penalties import clear, empty_history, write
 from jaxllm.engine.shapes import Head, Program, Score
 from jaxllm.model.layers import residual_dtype
 from jaxllm.model.parameters import Model
@@ -73,9 +73,6 @@ class Compiler:
             whole = (self._placement.replicas * shape[0], *shape[1:])
             return jax.ShapeDtypeStruct(whole, dtype, sharding=self.by_replica)
 
-        def shared(shape: tuple[int, ...], dtype: Any) -> jax.ShapeDtypeStruct:
-            return jax.ShapeDtypeStruct(shape, dtype, sharding=self._placement.sharding())
-
         hidden = self.hidden(array)
         history = empty_history(self._max_batch, self._vocab, zeros=array)
         match program:
@@ -90,7 +87,9 @@ class Compiler:
                 return programs.score.lower(*self._head, hidden, array((rows, 2)))
             case "copy":
                 return programs.copy.lower(self._placement, self._pages, array((programs.COPIES_AT_ONCE, 2)))
+            case "clear_history":
+                slots = array((programs.SLOTS_AT_ONCE,))
+                return programs.change_history.lower(clear, self._placement, history, slots)
             case "write_history":
-                return programs.write_history.lower(
-                    self._placement, history, array((1,)), empty_history(self._vocab, zeros=shared)
-                )
+                entries = array((programs.ENTRIES_AT_ONCE, 4), np.float32)
+                return programs.change_history.lower(write, self._placement, history, entries)

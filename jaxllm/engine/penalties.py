@@ -1,5 +1,8 @@
 """Logit bias, `min_tokens` and the three penalties, from tables that stay on the device."""
 
+import itertools
+from collections import Counter
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -23,15 +26,30 @@ def empty_history(*shape: int, zeros: Any = np.zeros) -> History:
     return History(*(zeros(shape, dtype) for dtype in (np.float32, np.bool_, np.bool_, np.int32)))
 
 
-def history_of(request: Generation, vocab: int) -> History:
-    """The request's row, on the host. Ids that can never be drawn are left out."""
-    row: Any = empty_history(vocab)
-    for token, bias in (request.sampling.logit_bias or {}).items():
-        row.bias[token] = bias
-    row.stops[[token for token in request.stop_ids if token < vocab]] = True
-    row.in_prompt[[token for token in request.prompt if token < vocab]] = True
-    np.add.at(row.counts, request.tokens[len(request.prompt) :], 1)
-    return row
+def entries_of(request: Generation, slot: int) -> list[tuple[int, int, int, float]]:
+    """The slot, table, token and value of what is not zero. Whole rows take too long to send."""
+    columns: tuple[Mapping[int, float], ...] = (
+        request.sampling.logit_bias or {},
+        dict.fromkeys(request.stop_ids, 1),
+        dict.fromkeys(request.prompt, 1),
+        Counter(request.tokens[len(request.prompt) :]),
+    )
+    return [(slot, table, *entry) for table, column in enumerate(columns) for entry in column.items()]
+
+
+def clear(history: History, slots: Int32[Array, " slots"]) -> History:
+    return History(*(table.at[slots].set(jnp.zeros((), table.dtype), mode="drop") for table in history))
+
+
+def write(history: History, entries: Float32[Array, "entries 4"]) -> History:
+    """Slots out of range, and ids that can never be drawn, are left out."""
+    slots, tables, tokens = entries[:, :3].T.astype(jnp.int32)
+
+    def written(number: int, table: Array) -> Array:
+        rows = jnp.where(tables == number, slots, len(table))
+        return table.at[rows, tokens].set(entries[:, 3].astype(table.dtype), mode="drop")
+
+    return History(*itertools.starmap(written, enumerate(history)))
 
 
 def adjust(

@@ -8,6 +8,7 @@ Every other array has the replicas' parts one after another on its first axis; t
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -34,7 +35,8 @@ Leaves = tuple[Array, ...]
 Previous = Int32[Array, "max_batch 2"]  # Of each sequence in a draw: its newest token, and its right guesses.
 
 SCORED_AT_ONCE = 256  # Rows of logits.
-COPIES_AT_ONCE = 16
+COPIES_AT_ONCE = SLOTS_AT_ONCE = 16
+ENTRIES_AT_ONCE = 1024
 
 
 class Hidden(NamedTuple):
@@ -175,15 +177,12 @@ def copy(placement: Placement, pages: Pages, pairs: Int32[Array, "copies 2"]) ->
     return placement.on_devices(run, (pool, own), pool)(pages, pairs)
 
 
-@functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
-def write_history(placement: Placement, history: History, slot: Int32[Array, " 1"], row: History) -> History:
-    """A replica whose slot is out of range writes nothing."""
-
-    def run(history: History, slot: Array, row: History) -> History:
-        return jax.tree.map(lambda table, new: table.at[slot[0]].set(new, mode="drop"), history, row)
-
+@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
+def change_history(
+    change: Callable[[History, Array], History], placement: Placement, history: History, rows: Array
+) -> History:
     _, own = _specs(placement)
-    return placement.on_devices(run, (own, own, PartitionSpec()), own)(history, slot, row)
+    return placement.on_devices(change, (own, own), own)(history, rows)
 
 
 def _specs(placement: Placement) -> tuple[PartitionSpec, PartitionSpec]:

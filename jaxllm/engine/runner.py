@@ -1,6 +1,6 @@
 """Launches the scheduler's plans on the device."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any, cast
 
 import jax
@@ -15,8 +15,15 @@ from jaxllm.engine.launched import Launched
 from jaxllm.engine.layout import Draw, pack_draws
 from jaxllm.engine.limits import Limits
 from jaxllm.engine.options import Features
-from jaxllm.engine.penalties import History, empty_history, history_of
-from jaxllm.engine.programs import COPIES_AT_ONCE, Hidden, Leaves, without_layers
+from jaxllm.engine.penalties import History, empty_history, entries_of
+from jaxllm.engine.programs import (
+    COPIES_AT_ONCE,
+    ENTRIES_AT_ONCE,
+    SLOTS_AT_ONCE,
+    Hidden,
+    Leaves,
+    without_layers,
+)
 from jaxllm.engine.replicas import Step
 from jaxllm.engine.request import Generation, Scoring
 from jaxllm.engine.scheduler import Chunk
@@ -73,12 +80,8 @@ class Runner:
             self.compiler.compile([*self.shapes.needed(step), *self.shapes.needed_next(step)])
         packed = body.pack(step, self._draws)
         self._gaps.keep(packed[0].nbytes)
-        for first in range(0, max([len(plan.copies) for plan in step]), COPIES_AT_ONCE):
-            pairs = []
-            for plan in step:
-                own = plan.copies[first : first + COPIES_AT_ONCE]
-                pairs += own + [(0, self._limits.pages)] * (COPIES_AT_ONCE - len(own))
-            self._pages = self.compiler["copy"](self._pages, np.array(pairs, np.int32))
+        for pairs in _in_rounds([plan.copies for plan in step], COPIES_AT_ONCE, (0, self._limits.pages)):
+            self._pages = self.compiler["copy"](self._pages, pairs)
         state = self._pages, self._hidden, self._previous
         self._pages, self._hidden = self.compiler[body](self._weights, *state, packed)
         return Launched(step, self._draw(step, head) if head else None, *self._score(step))
@@ -97,27 +100,28 @@ class Runner:
         self._pages = tuple(jax.tree.leaves(jax.block_until_ready(pages)))  # It raises if memory ran out.
         return pages
 
-    def _prepare_draws(self, replica: int, requests: Collection[Generation]) -> None:
-        """A request keeps its row of the history for as long as it is in every draw."""
-        before = self._draws[replica]
-        kept = {request: before[request] for request in requests if request in before}
+    def _prepare_draws(self, replica: int, requests: Collection[Generation]) -> dict[Generation, int]:
+        """A request keeps its slot of the history while it is in every draw. Returns those newly given."""
+        before, nowhere = self._draws[replica], self._limits.max_batch
+        kept, given = {request: before[request] for request in requests if request in before}, {}
         if len(kept) < len(requests):
-            free = set(range(self._limits.max_batch)).difference(draw.slot for draw in kept.values())
-            kept = {request: kept.get(request) or self._start_drawing(request, free) for request in requests}
+            free = set(range(nowhere)).difference(draw.slot for draw in kept.values())
+            given = {r: free.pop() for r in requests if r not in kept and r.sampling.adjusts_logits}
+            kept = {r: kept.get(r) or Draw.of(r, given.get(r, nowhere)) for r in requests}
         self._draws[replica] = kept
+        return given
 
-    def _start_drawing(self, request: Generation, free_slots: set[int]) -> Draw:
-        if not request.sampling.adjusts_logits:
-            return Draw.of(request, self._limits.max_batch)
-        slot, row = free_slots.pop(), history_of(request, self._vocab)
-        slots = np.full(self._limits.replicas, self._limits.max_batch, np.int32)
-        slots[request.replica] = slot
-        self._history = self.compiler["write_history"](self.allocate_history(), slots, row)
-        return Draw.of(request, slot)
+    def _start_histories(self, given: list[dict[Generation, int]]) -> None:
+        nowhere = self._limits.max_batch
+        for slots in _in_rounds([list(own.values()) for own in given], SLOTS_AT_ONCE, nowhere):
+            self._history = self.compiler["clear_history"](self.allocate_history(), slots)
+        entries = [[entry for pair in own.items() for entry in entries_of(*pair)] for own in given]
+        for some in _in_rounds(entries, ENTRIES_AT_ONCE, (nowhere, 0, 0, 0), np.float32):
+            self._history = self.compiler["write_history"](self._history, some)
 
     def _draw(self, step: Step, head: Head) -> Int32[Array, "rows columns"]:
-        for replica, plan in enumerate(step):
-            self._prepare_draws(replica, plan.draws)
+        if any(given := [self._prepare_draws(replica, plan.draws) for replica, plan in enumerate(step)]):
+            self._start_histories(given)
         packed = pack_draws(step, self._draws, head.rows, self._limits.max_batch)
         self._gaps.keep(packed.nbytes // len(step))
         history = self.allocate_history() if head.features == Features.ALL else None
@@ -143,3 +147,13 @@ class Runner:
         scores = self.compiler[shape](self._head, self._hidden, packed)
         scores.copy_to_host_async()
         return scored, scores
+
+
+def _in_rounds(parts: list[list[Any]], size: int, filler: Any, dtype: Any = np.int32) -> Iterator[np.ndarray]:
+    """Arrays that have `size` rows of each replica's part."""
+    for first in range(0, max(map(len, parts)), size):
+        rows = np.full((len(parts), size, *np.shape(filler)), filler, dtype)
+        for own, part in zip(rows, parts, strict=True):
+            if some := part[first : first + size]:
+                own[: len(some)] = some
+        yield np.concatenate(rows)

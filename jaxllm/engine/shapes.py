@@ -3,7 +3,7 @@
 import bisect
 import sys
 from collections.abc import Iterable
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 from jaxllm.engine.layout import Body
 from jaxllm.engine.limits import BUCKETS, MAX_DRAFTS, Limits, check_sizes
@@ -31,7 +31,8 @@ class Score(NamedTuple):
     rows: int
 
 
-Program = Body | Head | Score | Literal["copy", "write_history"]
+Chore = Literal["copy", "clear_history", "write_history"]
+Program = Body | Head | Score | Chore
 
 
 class Shapes:
@@ -115,7 +116,7 @@ class Shapes:
         heads = [
             self._head(body.tokens, kind, checks=body.short) for kind in kinds for body in decode + checks
         ]
-        return [*decode, *leading(self._mixed, tokens), *checks, *sharing, *heads, "copy", "write_history"]
+        return [*decode, *leading(self._mixed, tokens), *checks, *sharing, *heads, *get_args(Chore)]
 
     def _head(self, rows: int, features: Features, top: int = 0, checks: bool = False) -> Head:
         top = min(max(top, MAX_TOP_LOGPROBS), self._vocab) if features == Features.ALL else 0

@@ -14,6 +14,8 @@ from engine import tiny
 from engine.tiny import BOS, EOS, TOKENIZER_IDS, VOCAB, spelling
 from jaxllm.engine.detokenizer import Detokenizer
 
+PENALTIES = {"repetition_penalty": 1.2, "presence_penalty": -1.5, "frequency_penalty": 0.4}
+
 
 @pytest.fixture(scope="module")
 def llm():
@@ -53,28 +55,38 @@ def test_each_request_gets_its_own_filter(llm):
         np.testing.assert_allclose(best.sampling_logprobs, 0, atol=1e-4)
 
 
+def assert_adjusted(completion, options):
+    prompt, tokens, penalty = completion.prompt_tokens, completion.tokens, options.repetition_penalty
+    rows = tiny.logits(prompt + tokens)[len(prompt) - 1 : -1, :TOKENIZER_IDS]
+    for step, row in enumerate(rows):
+        row[list(options.logit_bias)] += list(options.logit_bias.values())
+        seen = list({*prompt, *tokens[:step]})
+        row[seen] = np.where(row[seen] > 0, row[seen] / penalty, row[seen] * penalty)
+        counts = np.bincount(tokens[:step], minlength=TOKENIZER_IDS)
+        row -= options.presence_penalty * (counts > 0) + options.frequency_penalty * counts
+    expected = special.log_softmax(rows / options.temperature, -1)[np.arange(len(tokens)), tokens]
+    np.testing.assert_allclose(completion.sampling_logprobs, expected, atol=1e-4)
+    tiny.assert_right([completion], greedy=False)
+
+
 def test_penalties_and_bias_follow_their_definitions(llm):
     bias = {50: 6.0, 60: 5.0, 70: -np.inf}
-    options = {
-        "repetition_penalty": 1.2,
-        "presence_penalty": -1.5,
-        "frequency_penalty": 0.4,
-        "logit_bias": bias,
-    }
-    for completion in llm.generate(
-        tiny.prompts(30, 4), max_tokens=40, temperature=0.7, n=3, seed=0, **options
-    ):
-        prompt, tokens = completion.prompt_tokens, completion.tokens
-        rows = tiny.logits(prompt + tokens)[len(prompt) - 1 : -1, :TOKENIZER_IDS]
-        for step, row in enumerate(rows):
-            row[list(bias)] += list(bias.values())
-            seen = list({*prompt, *tokens[:step]})
-            row[seen] = np.where(row[seen] > 0, row[seen] / 1.2, row[seen] * 1.2)
-            counts = np.bincount(tokens[:step], minlength=TOKENIZER_IDS)
-            row += 1.5 * (counts > 0) - 0.4 * counts
-        expected = special.log_softmax(rows / 0.7, -1)[np.arange(len(tokens)), tokens]
-        np.testing.assert_allclose(completion.sampling_logprobs, expected, atol=1e-4)
-        tiny.assert_right([completion], greedy=False)
+    options = jaxllm.Sampling(max_tokens=40, temperature=0.7, n=3, seed=0, logit_bias=bias, **PENALTIES)
+    for completion in llm.generate(tiny.prompts(30, 4), sampling=options):
+        assert_adjusted(completion, options)
+
+
+def test_penalties_hold_for_many_requests_that_start_together_or_take_over_a_slot():
+    llm = tiny.engine(tokenizer=tiny.tokenizer(), max_batch=24, max_batch_tokens=256)
+    rng = np.random.default_rng(0)
+    prompts = tiny.prompts(*rng.integers(2, 9, 30).tolist())
+    biases = [{token: rng.normal(0, 2) for token in rng.choice(TOKENIZER_IDS, 150).tolist()} for _ in prompts]
+    sampling = [
+        jaxllm.Sampling(max_tokens=3 + seed % 4, seed=seed, logit_bias=bias, **PENALTIES)
+        for seed, bias in enumerate(biases)
+    ]
+    for completion, options in zip(llm.generate(prompts, sampling=sampling), sampling, strict=True):
+        assert_adjusted(completion, options)
 
 
 def test_top_logprobs_are_the_models_own(llm):
