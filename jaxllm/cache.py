@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Int32
 
 from jaxllm.inputs import check_count, integers
-from jaxllm.model.devices import out_of_memory
+from jaxllm.model.devices import out_of_memory, total_bytes
 from jaxllm.model.parameters import Model
 from jaxllm.model.placement import Placement, with_auto_axes
 from jaxllm.model.transformer import local_kv_heads, on_shards
@@ -59,8 +59,7 @@ def allocate_pages(
 
 def page_bytes(model: Model, page_size: int, kv_dtype: str | None = None) -> int:
     """What one page of all layers takes on each device."""
-    page = jax.eval_shape(lambda: local_pages(model, 1, page_size, kv_dtype))
-    return sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(page))
+    return total_bytes(jax.eval_shape(lambda: local_pages(model, 1, page_size, kv_dtype)))
 
 
 def copy_pages(pages: Pages, sources: Int32[Array, " copies"], targets: Int32[Array, " copies"]) -> Pages:

@@ -12,6 +12,7 @@ from jaxllm.checkpoint.files import MANIFEST, read_json
 from jaxllm.checkpoint.formats import read_format
 from jaxllm.model.assembly import shard_group_size, specs_by_path
 from jaxllm.model.config import Config
+from jaxllm.model.devices import total_bytes
 from jaxllm.model.parameters import LinearSpec, NormSpec, Spec
 from jaxllm.model.placement import Placement
 from jaxllm.quantization.rounding import BITS, Rounding, choose_rounding, round_to_nearest
@@ -51,7 +52,7 @@ def _part_bytes(spec: Spec, placement: Placement, rounding: Rounding | None) -> 
     packed = jax.eval_shape(
         lambda: pack(round_to_nearest(jnp.zeros(shard), rounding.bits, group), placement.kernels)
     )
-    return sum(array.size * array.dtype.itemsize for array in packed.arrays) + bias
+    return total_bytes(packed.arrays) + bias
 
 
 def check_fits(

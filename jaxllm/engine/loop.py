@@ -19,15 +19,17 @@ def advance(
 ) -> Launched | None:
     """Reads the `unread` step, and returns the next."""
     guessing = bool(unread and any(plan.drafts for plan in unread.step))
-    if unread and guessing and speculator and speculator.waits:
+    waits = bool(speculator and speculator.waits)
+    if unread and guessing and waits:
         _settle(replicas, _read(replicas, unread))
         unread = None
     step, delivered = replicas.schedule(), []
     if step and speculator and (guessing or not unread or speculator.looks_at(step)):
-        if unread and speculator.waits and speculator.would_guess(step):
+        if not (unread and waits):
+            speculator.extend(step)
+        elif speculator.would_guess(step):
             # Those that finish are in `step` already, and keep their pages until it is launched.
             delivered, unread = _read(replicas, unread), None
-        if not (unread and speculator.waits):
             speculator.extend(step)
     launched = launch(step) if step else None
     _settle(replicas, _read(replicas, unread) if unread else delivered)

@@ -37,6 +37,11 @@ class Request:
         self.outbox = _UNHEARD  # The engine gives all the requests of a call the same one.
         self._digests: list[bytes] = []
 
+    @property
+    def occupied(self) -> int:
+        """The slots of `pages` that may hold a token."""
+        return self.cached + len(self.unconfirmed)
+
     def digest(self, page: int, page_size: int) -> bytes:
         """A name for everything that decides the keys and values in a full page."""
         while (known := len(self._digests)) <= page:

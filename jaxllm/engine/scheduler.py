@@ -182,15 +182,13 @@ class Scheduler:
             return 0
         size = self.limits.page_size
         plenty = self.pool.available >= len(self.running) * -(-MAX_DRAFTS // size)
-        end = request.cached + len(request.unconfirmed)
-        slots = MAX_DRAFTS if plenty else len(request.pages) * size - end
-        return min(slots, MAX_DRAFTS, request.max_length - 1 - end)
+        slots = MAX_DRAFTS if plenty else len(request.pages) * size - request.occupied
+        return min(slots, MAX_DRAFTS, request.max_length - 1 - request.occupied)
 
     def reserve(self, counts: dict[Generation, int]) -> None:
         """Pages for guesses. Those of wrong ones stay with the request, which will soon need them."""
         for request, count in counts.items():
-            end = request.cached + len(request.unconfirmed) + count
-            while len(request.pages) * self.limits.page_size < end:
+            while len(request.pages) * self.limits.page_size < request.occupied + count:
                 request.pages.append(self.pool.allocate())
             self.counters.tokens_drafted += count
 
@@ -223,7 +221,7 @@ class Scheduler:
     def _grow(self, request: Request, plan: Plan) -> bool:
         """See that the request's next token falls in a page of its own. False if it was preempted instead."""
         pages, pool = request.pages, self.pool
-        place = (request.cached + len(request.unconfirmed)) // self.limits.page_size
+        place = request.occupied // self.limits.page_size
         while place == len(pages) or pool.references[pages[place]] > 1:
             if not pool.available:
                 if self._reclaim() is request:

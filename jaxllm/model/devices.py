@@ -43,9 +43,13 @@ def out_of_memory(advice: str) -> Iterator[None]:
         raise MemoryError(f"the device ran out of memory: {advice}") from error
 
 
+def total_bytes(arrays: Any) -> int:
+    return sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(arrays))
+
+
 def check_room(mesh: Mesh, arrays: Any, advice: str) -> None:
     """Refuses, while a program is traced, one device's `arrays` if they are more than all its memory."""
-    size = sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(arrays))
+    size = total_bytes(arrays)
     for device in set(mesh.devices.flat).intersection(jax.local_devices()):
         if size > (total := (device.memory_stats() or {}).get("bytes_limit", size)):
             raise MemoryError(f"this takes {size / 1e9:.1f} GB of a device's {total / 1e9:.1f}: {advice}")
