@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from jaxllm.checkpoint.files import QWEN_VOCABULARY, VOCABULARY_FILES
-from jaxllm.checkpoint.hub import HUB_ID
+from jaxllm.checkpoint.hub import locate
 from jaxllm.checkpoint.qwen_tokenizer import load_qwen_tokenizer
 from jaxllm.model.config import Config
 
@@ -26,10 +26,8 @@ def own_tokenizer(config: Config) -> Any | None:
 def load_tokenizer(tokenizer: Any) -> Any:
     """The transformers tokenizer of a hub id or a folder, or that tokenizer itself."""
     if isinstance(tokenizer, str | os.PathLike):
-        path = Path(tokenizer).expanduser()
-        if not path.exists() and not (isinstance(tokenizer, str) and HUB_ID.fullmatch(tokenizer)):
-            raise FileNotFoundError(f"there is no folder {tokenizer}")
-        if path.exists() and not _has_tokenizer(path):
+        path = locate(tokenizer)
+        if not _has_tokenizer(path):
             raise ValueError(f"{tokenizer} has no tokenizer: none of {', '.join(VOCABULARY_FILES)}")
         logging.getLogger("transformers").addFilter(_is_news)
         from transformers import AutoTokenizer  # Seconds to import, and not needed for token ids.
