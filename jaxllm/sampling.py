@@ -76,6 +76,7 @@ def sample(
     the best token. The filters apply after it in the order `min_p`, `top_k`, `top_p`, and keep every token
     that ties with the last one kept. A `top_k` of 0 or -1 is off, and a filter left at None costs nothing.
     """
+    logits = jnp.asarray(logits)
     if logits.ndim != 2:
         raise ValueError(f"logits must have shape [batch, vocabulary], got {logits.shape}")
     check_key(key)

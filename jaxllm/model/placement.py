@@ -13,6 +13,7 @@ import numpy as np
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
+from jaxllm.inputs import check_count
 from jaxllm.model.config import Config
 from pallas_kernels.backend import Backend, choose_backend
 from pallas_kernels.matmul.records import SMALLEST_GROUP
@@ -29,7 +30,9 @@ Axis = Literal["vocab", "heads", "kv_heads", "mlp"]
 def make_mesh(data: int = 1, model: int = 1) -> Mesh:
     """A mesh of the first `data * model` devices. Sequences go over `data`, weights over `model`."""
     devices = jax.devices()
-    if min(data, model) < 1 or data * model > len(devices):
+    check_count("data", data)
+    check_count("model", model)
+    if data * model > len(devices):
         raise ValueError(f"a mesh of data={data} by model={model} does not fit {len(devices)} device(s)")
     auto = (jax.sharding.AxisType.Auto,) * 2
     return jax.make_mesh((data, model), (DATA, MODEL), auto, devices=devices[: data * model])
@@ -145,7 +148,7 @@ def place(
 
 
 def _one_of(option: str, dtype: DTypeLike, allowed: Sequence[str]) -> np.dtype:
-    name = dtype if isinstance(dtype, str) else jnp.dtype(dtype).name
+    name = jnp.dtype(dtype).name if isinstance(dtype, type | np.dtype) else dtype
     if name not in allowed:
         raise ValueError(f"{option} must be one of {', '.join(allowed)}, not {name!r}")
     return jnp.dtype(name)
