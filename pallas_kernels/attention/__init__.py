@@ -1,11 +1,8 @@
 """Ragged paged attention: decode, prefill and any mix of the two in one call."""
 
 import functools
-from collections.abc import Callable
 
-import jax
 import jax.numpy as jnp
-from jax.tree_util import Partial
 from jaxtyping import Array, Float
 
 from pallas_kernels.attention import causal, reference
@@ -99,9 +96,8 @@ def causal_attention(
     suits_kernel = backend in GPU_BACKENDS and q.dtype == jnp.bfloat16 and dim in GPU_HEAD_SIZES
     if not (suits_kernel and rows and length > causal.BLOCK):
         return plain(q, keys, values)
-    from pallas_kernels.attention import backward  # Mosaic GPU is not importable everywhere.
+    from pallas_kernels.attention import derivatives  # Mosaic GPU is not importable everywhere.
 
-    @jax.custom_vjp
     def through_pages(q: Array, keys: Array, values: Array) -> Array:
         size, each = 64, jnp.ones(rows, jnp.int32)
         entries = jnp.pad(jnp.stack([keys, values], 3), [(0, 0), (0, -length % size), *[(0, 0)] * 3])
@@ -111,13 +107,4 @@ def causal_attention(
         out = paged_attention(q.reshape(rows * length, -1, dim), pages, batch, scoring, backend=backend)
         return out.reshape(q.shape)
 
-    def with_backward(q: Array, keys: Array, values: Array) -> tuple[Array, Callable]:
-        if dim > backward.LARGEST_HEAD:
-            return jax.vjp(plain, q, keys, values)
-        out = through_pages(q, keys, values)
-        return out, Partial(
-            functools.partial(backward.gradients, scoring=scoring, backend=backend), q, keys, values, out
-        )
-
-    through_pages.defvjp(with_backward, lambda gradients, d_out: gradients(d_out))
-    return through_pages(q, keys, values)
+    return derivatives.differentiable(through_pages, plain, scoring, backend)(q, keys, values)

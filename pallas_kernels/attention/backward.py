@@ -64,7 +64,7 @@ def gradients(
         grid, shapes = {"tile": kernels.tiles, "head": batch * heads}, jax.eval_shape(lambda: list(results))
         return launcher(kernel, "attention_gradient", grid, False, 1, shared, shapes)
 
-    d_mean = flat((d_out.astype(jnp.float32) * out).sum(-1, keepdims=True))
+    d_mean = flat((d_out.astype(jnp.float32) * out.astype(jnp.float32)).sum(-1, keepdims=True))
     operands = Operands(flat(q), flat(d_out), flat(keys), flat(values), d_mean[:, 0])
     d_q, log_weights = launch(kernels.of_queries, heads, operands.q, d_mean)(operands)
     others = launch(kernels.of_keys, kv_heads, operands.keys, operands.values)(operands, log_weights[:, 0])

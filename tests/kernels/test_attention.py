@@ -148,6 +148,23 @@ def test_whole_sequences_match_float64_and_have_float32s_gradient(name, backend)
         assert np.linalg.norm(np.float32(ours) - exact) < 8e-3 * np.linalg.norm(exact)
 
 
+@pytest.mark.gpu
+def test_whole_sequences_have_float32s_second_derivative():
+    rng = np.random.default_rng(1)
+    q, k, v = (rng.normal(size=(1, 600, heads, 64)).astype(jnp.bfloat16) for heads in (4, 2, 2))
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def second(backend, q, k, v):
+        def loss(k):
+            return jnp.square(causal_attention(q, k, v, Scoring(0.1), backend=backend)).sum()
+
+        return jax.grad(lambda k: jnp.square(jax.grad(loss)(k)).sum())(k)
+
+    with jax.default_matmul_precision("highest"):
+        exact = second("xla", *map(np.float32, (q, k, v)))
+    assert np.linalg.norm(np.float32(second("hopper", q, k, v)) - exact) < 0.02 * np.linalg.norm(exact)
+
+
 def test_neighbours_are_grouped_by_their_longest_common_prefixes():
     table = [
         [1, 2, 3, 4],
