@@ -26,15 +26,21 @@ def empty_history(*shape: int, zeros: Any = np.zeros) -> History:
     return History(*(zeros(shape, dtype) for dtype in (np.float32, np.bool_, np.bool_, np.int32)))
 
 
-def entries_of(request: Generation, slot: int) -> list[tuple[int, int, int, float]]:
-    """The slot, table, token and value of what is not zero. Whole rows take too long to send."""
-    columns: tuple[Mapping[int, float], ...] = (
-        request.sampling.logit_bias or {},
-        dict.fromkeys(request.stop_ids, 1),
-        dict.fromkeys(request.prompt, 1),
+def entries_of(request: Generation, slot: int) -> Float32[np.ndarray, "entries 4"]:
+    """The slot, table, token and value of what matters. A whole row takes too long to send."""
+    sampling = request.sampling
+    tables: tuple[Mapping[int, float], ...] = (
+        sampling.logit_bias or {},
+        dict.fromkeys(request.stop_ids if sampling.min_tokens else (), 1),
+        dict.fromkeys(request.prompt if sampling.repetition_penalty != 1 else (), 1),
         Counter(request.tokens[len(request.prompt) :]),
     )
-    return [(slot, table, *entry) for table, column in enumerate(columns) for entry in column.items()]
+    sizes = list(map(len, tables))
+    entries = np.full((sum(sizes), 4), slot, np.float32)
+    entries[:, 1] = np.arange(len(tables)).repeat(sizes)
+    entries[:, 2] = np.fromiter(itertools.chain(*tables), np.float32)
+    entries[:, 3] = np.fromiter(itertools.chain(*(table.values() for table in tables)), np.float32)
+    return entries
 
 
 def clear(history: History, slots: Int32[Array, " slots"]) -> History:

@@ -36,7 +36,7 @@ Previous = Int32[Array, "max_batch 2"]  # Of each sequence in a draw: its newest
 
 SCORED_AT_ONCE = 256  # Rows of logits.
 COPIES_AT_ONCE = SLOTS_AT_ONCE = 16
-ENTRIES_AT_ONCE = 1024
+ENTRIES_AT_ONCE = 4096
 
 
 class Hidden(NamedTuple):

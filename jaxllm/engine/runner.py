@@ -115,7 +115,9 @@ class Runner:
         nowhere = self._limits.max_batch
         for slots in _in_rounds([list(own.values()) for own in given], SLOTS_AT_ONCE, nowhere):
             self._history = self.compiler["clear_history"](self.allocate_history(), slots)
-        entries = [[entry for pair in own.items() for entry in entries_of(*pair)] for own in given]
+        entries = [
+            np.vstack([np.empty((0, 4), np.float32), *map(entries_of, own, own.values())]) for own in given
+        ]
         for some in _in_rounds(entries, ENTRIES_AT_ONCE, (nowhere, 0, 0, 0), np.float32):
             self._history = self.compiler["write_history"](self._history, some)
 
@@ -149,11 +151,11 @@ class Runner:
         return scored, scores
 
 
-def _in_rounds(parts: list[list[Any]], size: int, filler: Any, dtype: Any = np.int32) -> Iterator[np.ndarray]:
+def _in_rounds(parts: list[Any], size: int, filler: Any, dtype: Any = np.int32) -> Iterator[np.ndarray]:
     """Arrays that have `size` rows of each replica's part."""
     for first in range(0, max(map(len, parts)), size):
         rows = np.full((len(parts), size, *np.shape(filler)), filler, dtype)
         for own, part in zip(rows, parts, strict=True):
-            if some := part[first : first + size]:
+            if len(some := part[first : first + size]):
                 own[: len(some)] = some
         yield np.concatenate(rows)

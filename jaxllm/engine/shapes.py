@@ -93,6 +93,8 @@ class Shapes:
             needed.append(head)
         if any(plan.copies for plan in step):
             needed.append("copy")
+        if any(request.sampling.adjusts_logits for plan in step for request in plan.draws):
+            needed += ["clear_history", "write_history"]
         return needed
 
     def needed_next(self, step: Step) -> list[Program]:

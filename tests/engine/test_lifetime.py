@@ -259,8 +259,9 @@ def test_nothing_compiles_after_warmup():
         llm.beam_search(tiny.prompts(7), width=3, max_tokens=3)
 
 
-def test_warmup_for_one_call_compiles_just_its_programs():
-    prompts, options = tiny.prompts(40, 3, 9), {"n": 2, "max_tokens": 6, "top_p": 0.9, "ignore_eos": True}
+@pytest.mark.parametrize("option", ["top_p", "repetition_penalty"])
+def test_warmup_for_one_call_compiles_just_its_programs(option):
+    prompts, options = tiny.prompts(40, 3, 9), {"n": 2, "max_tokens": 6, option: 0.9, "ignore_eos": True}
     warm, cold = tiny.engine(), tiny.engine()
     warm.warmup(prompts, **options)
     compiled = warm.stats.programs_compiled

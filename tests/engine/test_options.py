@@ -80,7 +80,7 @@ def test_penalties_hold_for_many_requests_that_start_together_or_take_over_a_slo
     llm = tiny.engine(tokenizer=tiny.tokenizer(), max_batch=24, max_batch_tokens=256)
     rng = np.random.default_rng(0)
     prompts = tiny.prompts(*rng.integers(2, 9, 30).tolist())
-    biases = [{token: rng.normal(0, 2) for token in rng.choice(TOKENIZER_IDS, 150).tolist()} for _ in prompts]
+    biases = [{token: rng.normal(0, 2) for token in rng.choice(TOKENIZER_IDS, 400).tolist()} for _ in prompts]
     sampling = [
         jaxllm.Sampling(max_tokens=3 + seed % 4, seed=seed, logit_bias=bias, **PENALTIES)
         for seed, bias in enumerate(biases)
