@@ -48,7 +48,7 @@ def _find(source: str | os.PathLike, revision: str | None, files: Iterable[str])
             raise ValueError(f"revision={revision!r} applies to a hub id, but {source} is a local folder")
         return path
     if path.exists():
-        raise ValueError(f"{source} is a file; name the folder that holds config.json and the weights")
+        raise ValueError(f"{source} is a file; name the folder that holds it")
     if not isinstance(source, str) or not HUB_ID.fullmatch(source):
         raise FileNotFoundError(f"there is no folder {source}")
     return _download(source, revision, files)

@@ -13,10 +13,12 @@ import pytest
 import safetensors.numpy
 from checkpoints import (
     CHECKPOINTS,
+    DATA,
     assert_close,
     assert_is_checkpoint,
     expected,
     logprobs,
+    references,
     settings_of,
     tensors_of,
     write_variant,
@@ -26,6 +28,7 @@ from conftest import HUB_MODEL
 import jaxllm
 from jaxllm.checkpoint import files
 from jaxllm.checkpoint.hub import fetch_weights, locate
+from jaxllm.tokenizer import load_tokenizer
 
 EMBEDDING, HEAD, UP = "model.embed_tokens.weight", "lm_head.weight", "model.layers.1.mlp.up_proj.weight"
 
@@ -231,6 +234,15 @@ def test_only_a_download_that_lasts_has_a_bar_and_only_on_a_terminal(monkeypatch
     monkeypatch.setattr("jaxllm.progress._AFTER_SECONDS", delay)
     locate(HUB_MODEL)
     assert bool(stderr.getvalue()) == shown
+
+
+def test_qwen_1s_tokenizer_loads_from_a_hub_id(hub):
+    remote, _ = hub
+    (remote / "tokenizer.json").unlink()
+    shutil.copy(DATA / "qwen-tokenizer" / files.QWEN_VOCABULARY, remote)
+    tokenizer = load_tokenizer("someone/model")
+    for text, ids in references()["tiktoken"].items():
+        assert tokenizer(text)["input_ids"] == ids
 
 
 def test_a_repository_with_no_checkpoint(hub):
