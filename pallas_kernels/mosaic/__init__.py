@@ -5,6 +5,9 @@ multiplies with wgmma. "mma" uses cp.async and mma.sync, which every GPU since A
 a matrix in registers in the same layout.
 """
 
+import contextlib
+import functools
+import importlib
 from collections.abc import Callable
 from typing import Any
 
@@ -27,6 +30,11 @@ PER_ROW = WGMMA.reduce(1)
 _ONLY_READS: dict[str, Any] = {"write": False} if hasattr(plgpu.RefType, "write") else {}
 READ_ONLY = plgpu.RefType(**_ONLY_READS)
 RefUnion = getattr(pl, "RefUnion", None) or plgpu.RefUnion  # It moves in jax 0.12.
+
+# Mosaic starts ptxas at every branch of a kernel, only to ask its version. That is half of all lowering.
+with contextlib.suppress(ImportError, AttributeError):
+    _plugin = importlib.import_module("jax._src.lib.mosaic_gpu")._mosaic_gpu_ext
+    _plugin._get_ptxas_isa_version = functools.cache(_plugin._get_ptxas_isa_version)
 
 
 def launcher(
