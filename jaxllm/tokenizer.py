@@ -3,6 +3,7 @@
 import inspect
 import logging
 import os
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,9 @@ from jaxllm.model.config import Config
 Prompt = str | Sequence[int] | np.ndarray
 Conversation = Sequence[Mapping[str, Any]]
 
+# transformers takes these to be missing, for good. So only a process that runs nothing else may add one.
+hidden_packages: set[str] = set()
+
 
 def own_tokenizer(config: Config) -> Any | None:
     """That of the checkpoint which a model came from."""
@@ -29,13 +33,11 @@ def load_tokenizer(tokenizer: Any) -> Any:
         path = locate(tokenizer)
         if not _has_tokenizer(path):
             raise ValueError(f"{tokenizer} has no tokenizer: none of {', '.join(VOCABULARY_FILES)}")
-        logging.getLogger("transformers").addFilter(_is_news)
-        from transformers import AutoTokenizer  # Seconds to import, and not needed for token ids.
-
+        auto_tokenizer = _import_auto_tokenizer()  # It takes seconds, and token ids do not need it.
         try:
             if (path / QWEN_VOCABULARY).exists() and not (path / "tokenizer.json").exists():
                 return load_qwen_tokenizer(path)
-            tokenizer = AutoTokenizer.from_pretrained(str(path), trust_remote_code=False)
+            tokenizer = auto_tokenizer.from_pretrained(str(path), trust_remote_code=False)
         except Exception as error:  # The tokenizers library raises plain Exceptions.
             raise ValueError(f"cannot load the tokenizer of {path}: {error}") from error
     if not hasattr(tokenizer, "backend_tokenizer"):
@@ -47,6 +49,18 @@ def load_tokenizer(tokenizer: Any) -> Any:
 
 def _has_tokenizer(folder: Path) -> bool:
     return any((folder / name).exists() for name in VOCABULARY_FILES)
+
+
+def _import_auto_tokenizer() -> Any:
+    logging.getLogger("transformers").addFilter(_is_news)
+    hidden: dict[str, Any] = dict.fromkeys(hidden_packages - sys.modules.keys())
+    sys.modules.update(hidden)
+    try:
+        from transformers import AutoTokenizer
+    finally:
+        for name in hidden:  # SciPy fails on a None there.
+            del sys.modules[name]
+    return AutoTokenizer
 
 
 def _is_news(record: logging.LogRecord) -> bool:

@@ -53,6 +53,21 @@ def test_a_process_generates_the_tokens_of_transformers_and_caches_its_programs(
     assert any((tmp_path / "jaxllm").iterdir())
 
 
+def test_the_command_reads_a_tokenizer_without_importing_pytorch(folder, tmp_path):
+    pytest.importorskip("torch")
+    command = ["generate", "hi", "--model", folder, "--max-tokens=2", "--logit-bias=65=100", *tiny.FLAGS]
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "jaxllm", *command],
+        env=os.environ | {"XDG_CACHE_HOME": str(tmp_path)},
+        cwd=Path(__file__).parents[1],
+        capture_output=True,
+        text=True,
+    )
+    imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
+    assert done.stdout == "AA\n"
+    assert "transformers" in imported and "torch" not in imported
+
+
 def test_generate_streams_text_and_flags_override_the_config(run, folder, tmp_path):
     config = tmp_path / "options.toml"
     config.write_text(
