@@ -7,7 +7,6 @@ every run gives the same bits.
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -78,19 +77,10 @@ class Kernels:
     scoring: Scoring
     backend: Backend
 
-    @property
-    def reach(self) -> int:
-        """How many tiles before its own a tile of queries sees."""
-        return self.tiles if self.scoring.window is None else pl.cdiv(self.scoring.window - 1, TILE)
-
-    @property
-    def to_logit(self) -> float:
-        return self.scoring.scale * math.log2(math.e)
-
     def of_queries(self, operands: Operands, d_q: Ref, log_weights: Ref, **shared: Ref) -> None:
         """The gradient is a softmax's mean too: of the keys, each times a factor."""
         head, tile = lax.axis_index("head"), self.tiles - 1 - lax.axis_index("tile")  # The longest first.
-        first, rows = lax.max(tile - self.reach, 0), self._rows(head, tile)
+        first, rows = lax.max(tile - self.scoring.reach(TILE, self.tiles), 0), self._rows(head, tile)
         steps, streamed = tile + 1 - first, (operands.keys, operands.values)
         ring = self._ring(
             streamed, lambda step: self._rows(lax.div(head, self.group), first + step), steps, shared
@@ -107,7 +97,7 @@ class Kernels:
                 d_products = uncap(weights.astype(jnp.float32) * (self._times(d_out, slot.at[1]) - d_mean))
                 return add_product(total, d_products, slot.at[0], self.backend)
 
-            softmax = softmax.add(products, self.to_logit, add_keys)
+            softmax = softmax.add(products, self.scoring.to_binary_logit, add_keys)
             warpgroup_barrier()
             ring.release(step)
             return softmax
@@ -121,7 +111,8 @@ class Kernels:
     ) -> None:
         """Its squares are transposed: a row for each key."""
         head, tile = lax.axis_index("head"), lax.axis_index("tile")
-        steps, rows = lax.min(self.reach + 1, self.tiles - tile) * self.group, self._rows(head, tile)
+        reach = self.scoring.reach(TILE, self.tiles)
+        steps, rows = lax.min(reach + 1, self.tiles - tile) * self.group, self._rows(head, tile)
 
         def queries(step: Index) -> pl.Slice:
             return self._rows(head * self.group + lax.rem(step, self.group), tile + lax.div(step, self.group))
@@ -138,7 +129,7 @@ class Kernels:
             slot = shared["slots"].at[ring.wait(step)]
             q, d_out, query_tile = slot.at[0], slot.at[1], tile + lax.div(step, self.group)
             products, uncap = self._products(keys, q, query_tile, tile, query_axis=1)
-            weights = jnp.exp2(products * self.to_logit - across(log_weight, products, 1))
+            weights = jnp.exp2(products * self.scoring.to_binary_logit - across(log_weight, products, 1))
             d_products = uncap(weights * (self._times(values, d_out) - across(d_mean, products, 1)))
             for_values = add_product(sums[1], weights.astype(jnp.bfloat16), d_out, self.backend)
             for_keys = add_product(sums[0], d_products, q, self.backend)
@@ -187,7 +178,7 @@ class Kernels:
                 sees(query + places[query_axis], key + places[1 - query_axis]), products, -jnp.inf
             )
 
-        all_visible = sees(query, key + TILE - 1) & sees(query + TILE - 1, key)
+        all_visible = self.scoring.sees_all((query, query + TILE - 1), (key, key + TILE - 1))
         products = lax.cond(all_visible, lambda: products, masked)
         return products, lambda gradient: uncap(gradient)[0].astype(jnp.bfloat16)
 

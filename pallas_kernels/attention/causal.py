@@ -60,7 +60,7 @@ def _weighted(weights: Float32[Array, "... size size"], values: Keys) -> Float32
 
 def _visible_pairs(keys: Keys, scoring: Scoring) -> Int32[Array, "pairs 2"]:
     blocks, size = keys.shape[0], keys.shape[-2]
-    reach = blocks if scoring.window is None else -(-(scoring.window - 1) // size)
+    reach = scoring.reach(size, blocks)
     return jnp.array([(i, j) for i in range(blocks) for j in range(max(i - reach, 0), i + 1)], jnp.int32)
 
 

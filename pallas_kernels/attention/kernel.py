@@ -9,7 +9,6 @@ keys out, and the block merges what they found.
 """
 
 import functools
-import math
 from collections.abc import Callable
 
 import jax.numpy as jnp
@@ -83,11 +82,11 @@ def _attend(block: Block, first_planes: list[list[Index]]) -> None:
         products, add_values = _multiply(k, queries, keys, values)
         products = scoring.cap(products * unit)
         newest_query = work.position + work.queries - 1
-        all_visible = scoring.sees(work.position, start + t.keys - 1) & scoring.sees(newest_query, start)
+        all_visible = scoring.sees_all((work.position, newest_query), (start, start + t.keys - 1))
         products = lax.cond(
             all_visible, lambda: products, lambda: _mask(products, positions - start, scoring)
         )
-        softmax = softmax.add(products, scoring.scale * math.log2(math.e), add_values)
+        softmax = softmax.add(products, scoring.to_binary_logit, add_values)
         warpgroup_barrier()
         if not widens:
             ring.release(step)

@@ -1,9 +1,12 @@
 """How queries score keys, and which keys they see: shared by every implementation."""
 
 import dataclasses
+import math
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float32, Int32
+
+Run = tuple[Int32[Array, ""], Int32[Array, ""]]  # Its first position and its last.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -13,6 +16,11 @@ class Scoring:
     scale: float
     window: int | None = None
     soft_cap: float | None = None
+
+    @property
+    def to_binary_logit(self) -> float:
+        """The scale, for a softmax that takes powers of two."""
+        return self.scale * math.log2(math.e)
 
     def cap(self, products: Float32[Array, "*shape"]) -> Float32[Array, "*shape"]:
         """Applies the soft cap to products that are yet to be scaled."""
@@ -26,6 +34,13 @@ class Scoring:
 
     def sees(self, query: Int32[Array, "*shape"], key: Int32[Array, "*shape"]) -> Bool[Array, "*shape"]:
         return key <= query if self.window is None else (key <= query) & (key > query - self.window)
+
+    def sees_all(self, queries: Run, keys: Run) -> Bool[Array, ""]:
+        return self.sees(queries[0], keys[1]) & self.sees(queries[1], keys[0])
+
+    def reach(self, size: int, blocks: int) -> int:
+        """How many blocks of `size` tokens before its own a block of queries sees."""
+        return blocks if self.window is None else -(-(self.window - 1) // size)
 
     def first_key(self, query: Int32[Array, ""]) -> Int32[Array, ""] | int:
         return 0 if self.window is None else jnp.maximum(query - self.window + 1, 0)
