@@ -54,11 +54,13 @@ def test_a_process_generates_the_tokens_of_transformers_and_caches_its_programs(
 
 
 def test_the_command_reads_a_tokenizer_without_importing_pytorch(folder, tmp_path):
-    pytest.importorskip("torch")
+    (tmp_path / "torch.py").write_text("__version__ = '2.11.0'")  # A stand-in, so that PyTorch is not needed.
+    (tmp_path / "torch-2.11.0.dist-info").mkdir()
+    (tmp_path / "torch-2.11.0.dist-info" / "METADATA").write_text("Name: torch\nVersion: 2.11.0")
     command = ["generate", "hi", "--model", folder, "--max-tokens=2", "--logit-bias=65=100", *tiny.FLAGS]
     done = subprocess.run(
         [sys.executable, "-X", "importtime", "-m", "jaxllm", *command],
-        env=os.environ | {"XDG_CACHE_HOME": str(tmp_path)},
+        env=os.environ | {"XDG_CACHE_HOME": str(tmp_path), "PYTHONPATH": str(tmp_path)},
         cwd=Path(__file__).parents[1],
         capture_output=True,
         text=True,
