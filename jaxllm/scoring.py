@@ -16,7 +16,7 @@ from jaxllm.model.contexts import WholeSequences
 from jaxllm.model.devices import out_of_memory
 from jaxllm.model.hooks import Hook, HookFunction, with_state
 from jaxllm.model.parameters import Model
-from jaxllm.model.transformer import on_shards, transform, unembed
+from jaxllm.model.transformer import enter, on_shards, transform, unembed
 
 LOGITS_AT_ONCE = 2**26  # Each slice reads the head, and adds to its gradient, once more.
 
@@ -83,7 +83,8 @@ def _run(
         tokens = jnp.where(real, tokens, 0)
         after_block = hook.at(jnp.where(real, jnp.arange(length), -1)) if hook else None
         context, states = WholeSequences(lengths, length, model.kernels), [None] * len(model.layers)
-        hidden, _ = transform(model, tokens.reshape(-1), context, states, after_block, remat)
+        x = enter(model, tokens.reshape(-1), context.positions)
+        hidden, _ = transform(model, x, context, states, after_block, remat)
         if not scores:
             return unembed(model, hidden).reshape(batch, length, -1), hook
         logprobs = _logprobs(model, hidden, jnp.roll(tokens, -1, 1).reshape(-1)).reshape(batch, length)

@@ -1,6 +1,7 @@
 """The ragged step, and `prefill` and `decode` on top of it."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -16,7 +17,7 @@ from jaxllm.model.contexts import Paged
 from jaxllm.model.devices import out_of_memory
 from jaxllm.model.hooks import AfterBlock, Hook, HookFunction, with_state
 from jaxllm.model.parameters import Model
-from jaxllm.model.transformer import on_shards, transform, unembed
+from jaxllm.model.transformer import enter, on_shards, transform, unembed
 from pallas_kernels.attention import RaggedBatch, locate_rows
 from pallas_kernels.backend import TOKEN_MULTIPLE
 from pallas_kernels.padding import pad_to, round_up
@@ -29,6 +30,7 @@ def ragged_step(
     batch: RaggedBatch,
     horizons: Int32[Array, " sequences"],
     after_block: AfterBlock | None = None,
+    before_blocks: Callable[[Array], Array] = lambda embedded: embedded,
 ) -> tuple[Float[Array, "tokens hidden"], Pages]:
     """Runs a flat run of tokens and appends them to their sequences' pages, inside `shard_map`.
 
@@ -38,7 +40,8 @@ def ragged_step(
     padded = pad_to(tokens, round_up(len(tokens), TOKEN_MULTIPLE[model.kernels]))
     rows = locate_rows(batch, len(padded))
     context = Paged(rows.position, batch, model.kernels, horizons[rows.sequence])
-    hidden, pages = transform(model, padded, context, pages, after_block)
+    x = before_blocks(enter(model, padded, rows.position))
+    hidden, pages = transform(model, x, context, pages, after_block)
     return hidden[: len(tokens)], pages
 
 

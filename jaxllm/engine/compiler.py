@@ -14,6 +14,7 @@ from jaxllm.engine.layout import DRAW, Body
 from jaxllm.engine.limits import Limits
 from jaxllm.engine.options import Features
 from jaxllm.engine.penalties import clear, empty_history, write
+from jaxllm.engine.sections import Sections, count_sections, section_of
 from jaxllm.engine.shapes import Head, Program, Score
 from jaxllm.model.layers import residual_dtype
 from jaxllm.model.parameters import Model
@@ -24,22 +25,26 @@ _IN_GRAPHS = "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,COND
 
 
 def describe_arrays(tree: Any) -> tuple[jax.ShapeDtypeStruct, ...]:
-    return tuple(jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding) for x in jax.tree.leaves(tree))
+    return tuple(map(_describe, jax.tree.leaves(tree)))
+
+
+def _describe(array: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=array.sharding)
 
 
 class Compiler:
     """Holds executables and the shapes of their arguments, but no arrays."""
 
     def __init__(self, model: Model, pages: Pages, limits: Limits, vocab: int) -> None:
-        self.compiled: dict[Program, jax.stages.Compiled] = {}
+        self.compiled: dict[Program, Callable[..., Any]] = {}
         self._placement = model.placement
         on_gpu = model.mesh.devices.flat[0].platform == "gpu"
         self._options = (
             {"xla_gpu_enable_command_buffer": _IN_GRAPHS} if on_gpu and model.kernels == "xla" else {}
         )
         self.by_replica = NamedSharding(model.mesh, PartitionSpec(model.placement.data_axes))
-        self._trees = jax.tree.structure(model), jax.tree.structure(pages)
-        self._weights, self._pages = describe_arrays(model), describe_arrays(pages)
+        self._model, self._pages = jax.tree.map(_describe, (model, pages))
+        self._sections = count_sections(model)
         head = programs.without_layers(model)
         self._head = jax.tree.structure(head), describe_arrays(head)
         self._states = (limits.max_batch_tokens, model.config.hidden_size), residual_dtype(model.placement)
@@ -49,7 +54,7 @@ class Compiler:
         """Of arrays that `make` gives for one replica's shape and a dtype."""
         return programs.Hidden(make(*self._states), make(self._states[0][:1], np.int32))
 
-    def __getitem__(self, program: Program) -> jax.stages.Compiled:
+    def __getitem__(self, program: Program) -> Callable[..., Any]:
         if program not in self.compiled:
             self.compile([program])
         return self.compiled[program]
@@ -60,13 +65,21 @@ class Compiler:
         missing = [program for program in dict.fromkeys(wanted) if program not in self.compiled]
         threads = ThreadPoolExecutor()
         try:
-            jobs = {
-                program: threads.submit(self._lower(program).compile, self._options) for program in missing
-            }
+            jobs = {each: threads.submit(self._finish, each, self._lower(each)) for each in missing}
             for program, job in jobs.items():
                 self.compiled[program] = job.result()
         finally:
             threads.shutdown(cancel_futures=True)
+
+    def _in_sections(self, program: Program) -> bool:
+        """Only steps with prompts, since each launch costs the host more, and decoding can wait for that."""
+        return self._sections > 1 and isinstance(program, Body) and not (program.decode or program.short)
+
+    def _finish(self, program: Program, lowered: jax.stages.Lowered) -> Callable[..., Any]:
+        compiled = lowered.compile(self._options)
+        if self._in_sections(program):
+            return Sections(compiled, self._model, self._pages, self._sections)
+        return compiled
 
     def _lower(self, program: Program) -> jax.stages.Lowered:
         def array(shape: tuple[int, ...], dtype: Any = np.int32) -> jax.ShapeDtypeStruct:
@@ -78,7 +91,12 @@ class Compiler:
         match program:
             case Body():
                 inputs = hidden, array((self._max_batch, 2)), array((1, program.size))
-                return programs.body.lower(program, self._trees, self._weights, self._pages, *inputs)
+                run, count = (
+                    (programs.section, self._sections) if self._in_sections(program) else (programs.body, 1)
+                )
+                own = section_of(self._model, self._pages, 0, count)
+                trees = tuple(map(jax.tree.structure, own))
+                return run.lower(program, trees, *map(describe_arrays, own), *inputs)
             case Head():
                 tables = history if program.features == Features.ALL else None
                 draws = array((program.rows, DRAW.itemsize // 4))
@@ -86,7 +104,8 @@ class Compiler:
             case Score(rows):
                 return programs.score.lower(*self._head, hidden, array((rows, 2)))
             case "copy":
-                return programs.copy.lower(self._placement, self._pages, array((programs.COPIES_AT_ONCE, 2)))
+                pairs = array((programs.COPIES_AT_ONCE, 2))
+                return programs.copy.lower(self._placement, describe_arrays(self._pages), pairs)
             case "clear_history":
                 slots = array((programs.SLOTS_AT_ONCE,))
                 return programs.change_history.lower(clear, self._placement, history, slots)

@@ -37,7 +37,7 @@ class Body(NamedTuple):
 
     @property
     def size(self) -> int:
-        return self.tokens + self.sequences * (4 + self.table_width)
+        return self.tokens + self.sequences * (4 + self.table_width) + 1  # The last word is spare.
 
     def holds(self, sequences: int, tokens: int) -> bool:
         return sequences <= self.sequences and tokens <= self.tokens
@@ -45,7 +45,7 @@ class Body(NamedTuple):
     def unpack(self, packed: Any) -> tuple[Any, ...]:
         """Tokens, each sequence's (start, cached, new, horizon), and the page table."""
         end = self.tokens + 4 * self.sequences
-        table = packed[end:].reshape(self.sequences, self.table_width)
+        table = packed[end:-1].reshape(self.sequences, self.table_width)
         return packed[: self.tokens], packed[self.tokens : end].reshape(4, -1), table
 
     def pack(

@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.sharding import PartitionSpec
-from jaxtyping import Array, Float, Float32, Int32
+from jaxtyping import Array, Bool, Float, Float32, Int32
 
 from jaxllm.cache import Pages, copy_pages, pages_spec
 from jaxllm.engine.guesses import outcomes, standing
@@ -30,6 +30,7 @@ from jaxllm.sampling import best_tokens, draw, token_logprobs
 from jaxllm.scoring import in_slices
 from jaxllm.steps import ragged_step
 from pallas_kernels.attention import RaggedBatch, locate_rows
+from pallas_kernels.padding import pad_to
 
 Leaves = tuple[Array, ...]
 Previous = Int32[Array, "max_batch 2"]  # Of each sequence in a draw: its newest token, and its right guesses.
@@ -60,29 +61,52 @@ def body(
     hidden: Hidden,
     previous: Previous,
     packed: Int32[Array, "1 size"],
+    resumes: Bool[Array, ""] | None = None,
 ) -> tuple[Leaves, Hidden]:
-    """Writes the pages, and every token over the first rows of `hidden`.
+    """Writes the pages, and every token over the first rows of `hidden`, where it starts if it `resumes`.
 
     It returns nothing new. XLA keeps the layers' intermediates in a new array too, and has to update its
     CUDA graph whenever that array's address changes.
     """
 
     def run(
-        model: Model, pages: Leaves, hidden: Hidden, previous: Array, packed: Array
+        model: Model, pages: Leaves, hidden: Hidden, previous: Array, packed: Array, resumes: Array | None
     ) -> tuple[Leaves, Hidden]:
+        def entrance(embedded: Array) -> Array:
+            if resumes is None:
+                return embedded
+            return jnp.where(resumes, pad_to(hidden.states[: shape.tokens], *embedded.shape), embedded)
+
         tokens, (starts, cached, new, horizons), table = shape.unpack(packed[0])
         newest, right = previous[jnp.maximum(-1 - tokens, 0)].T
         cached += jnp.where(tokens < 0, right, 0)[starts]
         tokens = jnp.where(tokens < 0, newest, tokens)
         batch = RaggedBatch(table, starts, cached, new, shape.max_new, shape.shares_pages)
-        states, pool = ragged_step(model, trees[1].unflatten(pages), tokens, batch, horizons)
+        states, pool = ragged_step(model, trees[1].unflatten(pages), tokens, batch, horizons, None, entrance)
         rows = Hidden(states, locate_rows(batch, len(tokens)).position)
         write = functools.partial(lax.dynamic_update_slice_in_dim, start_index=0, axis=0)
         return tuple(jax.tree.leaves(pool)), jax.tree.map(write, hidden, rows)
 
     model = trees[0].unflatten(weights)
     pool, own = _specs(model.placement)
-    return on_shards(run, model, (pool, own, own, own), (pool, own))(pages, hidden, previous, packed)
+    run = on_shards(run, model, (pool, own, own, own, PartitionSpec()), (pool, own))
+    return run(pages, hidden, previous, packed, resumes)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=(3, 4, 6))
+def section(
+    shape: Body,
+    trees: tuple[Any, Any],
+    weights: Leaves,
+    pages: Leaves,
+    hidden: Hidden,
+    previous: Previous,
+    packed: Int32[Array, "1 size"],
+) -> tuple[Leaves, Hidden, Int32[Array, "1 size"]]:
+    """A body with only some of the layers. It hands `packed` on to the next, marked in its spare word."""
+    return *body(shape, trees, weights, pages, hidden, previous, packed, packed[0, -1] > 0), packed.at[
+        0, -1
+    ].set(1)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=3)

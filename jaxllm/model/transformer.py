@@ -60,7 +60,7 @@ def on_shards(function: Callable, model: Model, in_specs: tuple, out_specs: Any)
 
 def transform(
     model: Model,
-    tokens: Int32[Array, " tokens"],
+    x: Float[Array, "tokens hidden"],
     context: Context,
     states: Sequence[Any],
     after_block: AfterBlock | None = None,
@@ -68,9 +68,7 @@ def transform(
 ) -> tuple[Float[Array, "tokens hidden"], tuple[Any, ...]]:
     """The residual stream after the last block, and each layer's new state."""
     layers, config, placement = model.layers, model.config, model.placement
-    stream = before(
-        enter(model, tokens, context.positions), layers[0].attention_norm, config.norm_eps, placement
-    )
+    stream = before(x, layers[0].attention_norm, config.norm_eps, placement)
     block, new_states = _rematerialized_block if remat else _block, []
     for index, (layer, spec, state) in enumerate(zip(layers, config.layers, states, strict=True)):
         # The first layer follows the last, so that all are traced alike.

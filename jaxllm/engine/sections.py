@@ -1,0 +1,65 @@
+"""Running a prompt through the layers in a few launches, so that the GPU starts sooner.
+
+The host takes about 60 µs a layer to launch a program, and the GPU can start only when that is over. Steps
+that follow one another hide this, but a first token waits for it. Sections are alike, so one is compiled.
+"""
+
+import dataclasses
+import operator
+
+import jax
+from jax.experimental.serialize_executable import deserialize_and_load, serialize
+from jaxtyping import ArrayLike
+
+from jaxllm.cache import Pages
+from jaxllm.engine.programs import Hidden, Leaves, Previous
+from jaxllm.model.parameters import Model
+from pallas_kernels.backend import GPU_BACKENDS
+
+_MOST_SECTIONS = 4
+_FEWEST_BYTES = 512e6  # Of a section's weights. The GPU would be done with less before the next launch.
+
+
+def count_sections(model: Model) -> int:
+    if model.kernels not in GPU_BACKENDS or model.mesh.size > 1:
+        return 1
+    size = sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(model.layers))
+    return most_alike(model, min(_MOST_SECTIONS, int(size // _FEWEST_BYTES)))
+
+
+def most_alike(model: Model, most: int) -> int:
+    """The most sections that one program can serve."""
+    shapes = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), model.layers)
+    layers = list(zip(model.config.layers, shapes, strict=True))
+    return max((n for n in range(2, most + 1) if layers[: len(layers) // n] * n == layers), default=1)
+
+
+def section_of(model: Model, pages: Pages, index: int, count: int) -> tuple[Model, Pages]:
+    own = slice(index * len(pages) // count, (index + 1) * len(pages) // count)
+    config = dataclasses.replace(model.config, layers=model.config.layers[own])
+    return model.replace(layers=model.layers[own], config=config), pages[own]
+
+
+class Sections:
+    """Called like the program for all layers."""
+
+    def __init__(self, program: jax.stages.Compiled, model: Model, pages: Pages, count: int) -> None:
+        # An executable has one CUDA graph, and pointing that at other weights costs more than the launch.
+        saved, devices = serialize(program), list(model.mesh.devices.flat)
+        copies = (deserialize_and_load(*saved, devices[0].client, devices) for _ in range(count - 1))
+        self._programs = [program, *copies]
+        leaves, tree = jax.tree.flatten(model)
+        places = tree.unflatten(range(len(leaves)))
+        self._weights_of = [
+            operator.itemgetter(*jax.tree.leaves(section_of(places, pages, index, count)[0]))
+            for index in range(count)
+        ]
+
+    def __call__(
+        self, weights: Leaves, pages: Leaves, hidden: Hidden, previous: Previous, packed: ArrayLike
+    ) -> tuple[Leaves, Hidden]:
+        size = len(pages) // len(self._programs)
+        for program, weights_of in zip(self._programs, self._weights_of, strict=True):
+            written, hidden, packed = program(weights_of(weights), pages[:size], hidden, previous, packed)
+            pages = pages[size:] + written
+        return pages, hidden

@@ -1,0 +1,72 @@
+"""Launching the layers a section at a time changes no result."""
+
+import dataclasses
+
+import jax
+import numpy as np
+import pytest
+
+import jaxllm
+from engine import tiny
+from jaxllm.engine import compiler, sections
+
+SHAPE = {
+    "model_type": "llama",
+    "hidden_size": 64,
+    "num_attention_heads": 4,
+    "intermediate_size": 128,
+    "vocab_size": tiny.VOCAB,
+}
+KEY = jax.random.key(0)
+
+
+def in_sections(llm):
+    programs = llm._engine._started()[1].compiler.compiled.values()
+    return any(isinstance(program, sections.Sections) for program in programs)
+
+
+def test_chunked_prompts_among_decoding_sequences_give_the_forward_pass_also_after_an_update(monkeypatch):
+    monkeypatch.setattr(compiler, "count_sections", lambda model: 3)
+    first, second = (
+        jaxllm.init({**SHAPE, "num_hidden_layers": 6}, key, dtype="float32") for key in jax.random.split(KEY)
+    )
+    llm = tiny.engine(first)
+    for model in first, second:
+        llm.update(model)
+        completions = llm.generate(
+            tiny.prompts(5, 70, 1, 40, 33), max_tokens=9, temperature=0, ignore_eos=True
+        )
+        tiny.assert_right(completions, source=model)
+    assert in_sections(llm)
+
+
+@pytest.mark.parametrize("layers, expected", [(8, 4), (6, 3), (10, 2), (7, 1), (1, 1)])
+def test_sections_have_equal_numbers_of_layers(layers, expected):
+    model = jax.eval_shape(lambda: jaxllm.init({**SHAPE, "num_hidden_layers": layers}, KEY))
+    assert sections.most_alike(model, 4) == expected
+
+
+def test_sections_are_alike_in_their_settings_and_their_weights():
+    model = jax.eval_shape(lambda: jaxllm.init({**SHAPE, "num_hidden_layers": 4}, KEY))
+    plain = model.config.layers[0]
+    windowed = dataclasses.replace(plain, scoring=dataclasses.replace(plain.scoring, window=8))
+    alternating = dataclasses.replace(model.config, layers=(plain, windowed) * 2)
+    assert sections.most_alike(model.replace(config=alternating), 4) == 2
+    for other in jaxllm.quantize, lambda model: jaxllm.add_lora(model, KEY):
+        last = jax.eval_shape(other, model).layers[-1]
+        assert sections.most_alike(model.replace(layers=(*model.layers[:-1], last)), 4) == 1
+
+
+@pytest.mark.gpu
+def test_a_whole_8b_model_gives_the_same_bits_in_sections(monkeypatch):
+    model = jaxllm.init("qwen3-8b", KEY, quantize="int4")
+
+    def logprobs(divided):
+        llm = jaxllm.LLM(model, cache_tokens=4096, progress=False)
+        completions = llm.generate(tiny.prompts(100, 28), max_tokens=4, ignore_eos=True, seed=0)
+        assert in_sections(llm) == divided
+        return [each.logprobs for each in completions]
+
+    in_four = logprobs(divided=True)
+    monkeypatch.setattr(compiler, "count_sections", lambda model: 1)
+    np.testing.assert_array_equal(in_four, logprobs(divided=False))
