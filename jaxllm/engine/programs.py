@@ -104,9 +104,8 @@ def section(
     packed: Int32[Array, "1 size"],
 ) -> tuple[Leaves, Hidden, Int32[Array, "1 size"]]:
     """A body with only some of the layers. It hands `packed` on to the next, marked in its spare word."""
-    return *body(shape, trees, weights, pages, hidden, previous, packed, packed[0, -1] > 0), packed.at[
-        0, -1
-    ].set(1)
+    pages, hidden = body(shape, trees, weights, pages, hidden, previous, packed, packed[0, -1] > 0)
+    return pages, hidden, packed.at[0, -1].set(1)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=3)

@@ -5,10 +5,10 @@ that follow one another hide this, but a first token waits for it. Sections are 
 """
 
 import dataclasses
+import itertools
 import operator
 
 import jax
-from jax.experimental.serialize_executable import deserialize_and_load, serialize
 from jaxtyping import ArrayLike
 
 from jaxllm.cache import Pages
@@ -44,12 +44,9 @@ class Sections:
     """Called like the program for all layers."""
 
     def __init__(self, program: jax.stages.Compiled, model: Model, pages: Pages, count: int) -> None:
-        # An executable has one CUDA graph, and pointing that at other weights costs more than the launch.
-        saved, devices = serialize(program), list(model.mesh.devices.flat)
-        copies = (deserialize_and_load(*saved, devices[0].client, devices) for _ in range(count - 1))
-        self._programs = [program, *copies]
-        leaves, tree = jax.tree.flatten(model)
-        places = tree.unflatten(range(len(leaves)))
+        self._program = program
+        numbers = itertools.count()
+        places = jax.tree.map(lambda _: next(numbers), model)
         self._weights_of = [
             operator.itemgetter(*jax.tree.leaves(section_of(places, pages, index, count)[0]))
             for index in range(count)
@@ -58,8 +55,10 @@ class Sections:
     def __call__(
         self, weights: Leaves, pages: Leaves, hidden: Hidden, previous: Previous, packed: ArrayLike
     ) -> tuple[Leaves, Hidden]:
-        size = len(pages) // len(self._programs)
-        for program, weights_of in zip(self._programs, self._weights_of, strict=True):
-            written, hidden, packed = program(weights_of(weights), pages[:size], hidden, previous, packed)
+        size = len(pages) // len(self._weights_of)
+        for weights_of in self._weights_of:
+            written, hidden, packed = self._program(
+                weights_of(weights), pages[:size], hidden, previous, packed
+            )
             pages = pages[size:] + written
         return pages, hidden

@@ -21,6 +21,7 @@ class Entrance(NamedTuple):
 
     norm: Norm
     linears: tuple[Linear, ...]
+    then: Linear  # The branch's way out.
 
 
 def normalize(x: Float[Array, "... size"], norm: Norm, eps: float) -> Float32[Array, "... size"]:
@@ -67,18 +68,18 @@ def project(
     options: dict[str, Any] = {
         "backend": placement.kernels,
         "out_dtype": out_dtype,
-        "upcoming": _weights(upcoming),
+        "upcoming": weights_of(upcoming),
     }
     if any(linear.order is not None for linear in linears):
         products = tuple(
             matmul(_reorder(computed(x), linear), [linear.weight], **options)[0] for linear in linears
         )
     elif all(linear.bias is None and linear.lora is None for linear in linears):
-        return matmul(x, _weights(linears), gate=gate, **options)
+        return matmul(x, weights_of(linears), gate=gate, **options)
     else:
-        products = matmul(x, _weights(linears), **options)
+        products = matmul(x, weights_of(linears), **options)
     adapted = (_add_adapter(y, x, linear) for y, linear in zip(products, linears, strict=True))
-    return apply_gate(tuple(map(_add_bias, adapted, linears)), gate)
+    return apply_gate(tuple(map(add_bias, adapted, linears)), gate)
 
 
 def project_and_reduce(
@@ -98,13 +99,13 @@ def project_and_reduce(
         backend=placement.kernels,
         residual=None if split else residual,
         out_dtype=residual_dtype(placement),
-        upcoming=_weights(upcoming),
+        upcoming=weights_of(upcoming),
     )
     y = _add_adapter(y, x, linear)
     if split:
         y = lax.psum(y, placement.model_axis)
         y = y if residual is None else residual + y
-    return _add_bias(y, linear)
+    return add_bias(y, linear)
 
 
 def project_into(
@@ -116,7 +117,7 @@ def project_into(
     following: Entrance,
 ) -> Normed:
     """Adds the projection to the stream."""
-    norm, upcoming = following
+    norm, upcoming, _ = following
     if axis in placement.split_axes or linear.bias is not None or linear.lora is not None:
         return before(
             project_and_reduce(x, linear, axis, placement, stream.x, upcoming), norm, stream.eps, placement
@@ -129,7 +130,7 @@ def project_into(
         norm.scale,
         stream.eps,
         backend=placement.kernels,
-        upcoming=_weights(upcoming),
+        upcoming=weights_of(upcoming),
     )
 
 
@@ -138,8 +139,8 @@ def residual_dtype(placement: Placement) -> DTypeLike:
     return jnp.float32 if placement.dtype == jnp.float16 else placement.dtype
 
 
-def _weights(linears: Sequence[Linear]) -> list[Weight]:
-    return [linear.weight for linear in linears]
+def weights_of(linears: Sequence[Linear]) -> tuple[Weight, ...]:
+    return tuple(linear.weight for linear in linears)
 
 
 def _reorder(x: Array, linear: Linear) -> Array:
@@ -157,5 +158,5 @@ def _add_adapter(y: Array, x: Array | Normed, linear: Linear) -> Array:
     return (y + change * linear.lora.scale).astype(y.dtype)
 
 
-def _add_bias(y: Array, linear: Linear) -> Array:
+def add_bias(y: Array, linear: Linear) -> Array:
     return y if linear.bias is None else (y + linear.bias).astype(y.dtype)

@@ -12,6 +12,7 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Float32, Int32
 
 from jaxllm.model.config import Config, LayerConfig
+from jaxllm.model.fusion import Ahead, after_attention
 from jaxllm.model.hooks import AfterBlock
 from jaxllm.model.layers import (
     Entrance,
@@ -69,13 +70,19 @@ def transform(
     """The residual stream after the last block, and each layer's new state."""
     layers, config, placement = model.layers, model.config, model.placement
     stream = before(x, layers[0].attention_norm, config.norm_eps, placement)
-    block, new_states = _rematerialized_block if remat else _block, []
+    block, ahead, new_states = _rematerialized_block if remat else _block, None, []
+    fuses = after_block is None and config.branch_scale == 1
     for index, (layer, spec, state) in enumerate(zip(layers, config.layers, states, strict=True)):
         # The first layer follows the last, so that all are traced alike.
         following = attention_entrance(layers[(index + 1) % len(layers)])
-        stream, state = block(stream, layer, following, state, context, spec, config, placement)
+        stream, ahead, state = block(
+            stream, ahead, layer, following, state, context, spec, config, placement, fuses
+        )
         if after_block:
-            stream = before(after_block(index, stream.x), following.norm, config.norm_eps, placement)
+            stream, ahead = (
+                before(after_block(index, stream.x), following.norm, config.norm_eps, placement),
+                None,
+            )
         new_states.append(state)
     return stream.x, tuple(new_states)
 
@@ -113,7 +120,7 @@ def _whole_heads(q: Float[Array, "tokens _"], spec: LayerConfig, placement: Plac
     return groups[:, lax.axis_index(placement.model_axis) * spec.kv_heads // shards]
 
 
-def own_columns(attended: Float[Array, "tokens _ dim"], spec: LayerConfig, placement: Placement) -> Array:
+def _own_columns(attended: Float[Array, "tokens _ dim"], spec: LayerConfig, placement: Placement) -> Array:
     """The part of attention's output that this device's shard of the projection takes."""
     if spec.heads % (shards := placement.shards("heads")) == 0:
         return attended.reshape(len(attended), -1)
@@ -122,9 +129,10 @@ def own_columns(attended: Float[Array, "tokens _ dim"], spec: LayerConfig, place
 
 
 # Jitted so that equal layers are traced, and their kernels lowered, only once.
-@functools.partial(jax.jit, static_argnums=(5, 6, 7))
+@functools.partial(jax.jit, static_argnums=(6, 7, 8, 9))
 def _block(
     stream: Normed,
+    ahead: Ahead,
     layer: Layer,
     following: Entrance,
     state: Any,
@@ -132,35 +140,55 @@ def _block(
     spec: LayerConfig,
     config: Config,
     placement: Placement,
-) -> tuple[Normed, Any]:
-    stream, state = add_attention(stream, layer, state, context, spec, config, placement)
-    return add_mlp(stream, layer, following, spec, config, placement), state
+    fuses: bool,
+) -> tuple[Normed, Ahead, Any]:
+    attended, state = attend(stream, ahead, layer, state, context, spec, config, placement)
+    if fuses and (
+        fused := after_attention(stream, attended, layer, ACTIVATIONS[spec.activation], following, placement)
+    ):
+        return *fused, state
+    stream = add_attention(stream, attended, layer, config, placement)
+    return add_mlp(stream, layer, following, spec, config, placement), None, state
 
 
-_rematerialized_block = jax.jit(jax.checkpoint(_block, static_argnums=(5, 6, 7)), static_argnums=(5, 6, 7))
+_rematerialized_block = jax.jit(
+    jax.checkpoint(_block, static_argnums=(6, 7, 8, 9)), static_argnums=(6, 7, 8, 9)
+)
 
 
 def attention_entrance(layer: Layer) -> Entrance:
-    return Entrance(layer.attention_norm, (layer.q, layer.k, layer.v))
+    return Entrance(layer.attention_norm, (layer.q, layer.k, layer.v), layer.o)
 
 
 def _mlp_entrance(layer: Layer) -> Entrance:
-    return Entrance(layer.mlp_norm, (layer.up,) if layer.gate is None else (layer.gate, layer.up))
+    return Entrance(layer.mlp_norm, (layer.up,) if layer.gate is None else (layer.gate, layer.up), layer.down)
 
 
-def add_attention(
+def attend(
     stream: Normed,
+    ahead: Ahead,
     layer: Layer,
     state: Any,
     context: Context,
     spec: LayerConfig,
     config: Config,
     placement: Placement,
-) -> tuple[Normed, Any]:
-    q, k, v = _queries_keys_values(stream, layer, spec, placement)
+) -> tuple[Float[Array, "tokens inputs"], Any]:
+    """The input of the projection that follows attention, and the layer's new state."""
+    q, k, v = _queries_keys_values(stream, ahead, layer, spec, placement)
     attended, state = context.attend(q, k, v, _preparation(layer, context, spec, config), state, spec.scoring)
-    branch = own_columns(attended, spec, placement), layer.o, layer.attention_out_norm
-    return _add_branch(stream, *branch, "heads", _mlp_entrance(layer), config, placement), state
+    return _own_columns(attended, spec, placement), state
+
+
+def add_attention(
+    stream: Normed,
+    attended: Float[Array, "tokens inputs"],
+    layer: Layer,
+    config: Config,
+    placement: Placement,
+) -> Normed:
+    branch = attended, layer.o, layer.attention_out_norm
+    return _add_branch(stream, *branch, "heads", _mlp_entrance(layer), config, placement)
 
 
 def add_mlp(
@@ -173,8 +201,8 @@ def add_mlp(
 def mlp_activations(
     stream: Normed, layer: Layer, spec: LayerConfig, placement: Placement
 ) -> Float[Array, "tokens mlp"]:
-    activation, (norm, linears) = ACTIVATIONS[spec.activation], _mlp_entrance(layer)
-    run = functools.partial(project, normalized(stream, norm), linears, placement, upcoming=[layer.down])
+    activation, (norm, linears, then) = ACTIVATIONS[spec.activation], _mlp_entrance(layer)
+    run = functools.partial(project, normalized(stream, norm), linears, placement, upcoming=[then])
     return activation(run(out_dtype=jnp.float32)[0]) if layer.gate is None else run(gate=activation)[0]
 
 
@@ -197,10 +225,10 @@ def _add_branch(
 
 
 def _queries_keys_values(
-    stream: Normed, layer: Layer, spec: LayerConfig, placement: Placement
+    stream: Normed, ahead: Ahead, layer: Layer, spec: LayerConfig, placement: Placement
 ) -> tuple[Float[Array, "tokens _ dim"], ...]:
-    norm, linears = attention_entrance(layer)
-    q, k, v = project(normalized(stream, norm), linears, placement, upcoming=[layer.o])
+    norm, linears, then = attention_entrance(layer)
+    q, k, v = ahead or project(normalized(stream, norm), linears, placement, upcoming=[then])
     q, k, v = (y.reshape(len(y), -1, spec.head_dim) for y in (_whole_heads(q, spec, placement), k, v))
     if k.shape[1] > local_kv_heads(spec, placement):
         head = lax.axis_index(placement.model_axis) * spec.kv_heads // placement.shards("heads")

@@ -18,16 +18,15 @@ from jaxllm.model.placement import Placement
 from jaxllm.model.transformer import (
     add_attention,
     add_mlp,
+    attend,
     attention_entrance,
     enter,
     mlp_activations,
     on_shards,
-    own_columns,
 )
 from jaxllm.progress import progress
 from jaxllm.quantization.awq import Gram, clip_and_round, search_scales
 from jaxllm.quantization.rounding import Rounding
-from pallas_kernels.attention import Preparation, Scoring
 
 # What feeds each set of projections. Dividing that by the scales leaves the layer's function unchanged.
 READERS = {"attention_norm": ("q", "k", "v"), "v": ("o",), "mlp_norm": ("gate", "up"), "up": ("down",)}
@@ -69,16 +68,6 @@ def _embed(model: Model, tokens: Int32[Array, " length"]) -> Stream:
     return on_shards(enter, model, (replicated, replicated), replicated)(tokens, jnp.arange(len(tokens)))
 
 
-class _Recorded(WholeSequences):
-    """Its state is what attention returned."""
-
-    def attend(
-        self, q: Array, k: Array, v: Array, preparation: Preparation, state: Any, scoring: Scoring
-    ) -> tuple[Array, Any]:
-        attended, _ = super().attend(q, k, v, preparation, None, scoring)
-        return attended, attended
-
-
 @functools.partial(jax.jit, static_argnums=(2, 3, 4, 5))
 def _observe(
     x: Stream,
@@ -93,9 +82,9 @@ def _observe(
     def run(x: Array, layer: Layer) -> tuple[Array, dict[str, Array]]:
         inputs = {"attention_norm": normalize(x, layer.attention_norm, config.norm_eps)}
         stream = before(x, layer.attention_norm, config.norm_eps, placement)
-        context = _Recorded(jnp.array([len(x)]), len(x), placement.kernels)
-        stream, attended = add_attention(stream, layer, None, context, spec, config, placement)
-        inputs["v"] = own_columns(attended, spec, placement)
+        context = WholeSequences(jnp.array([len(x)]), len(x), placement.kernels)
+        inputs["v"], _ = attend(stream, None, layer, None, context, spec, config, placement)
+        stream = add_attention(stream, inputs["v"], layer, config, placement)
         inputs["mlp_norm"] = normalize(stream.x, layer.mlp_norm, config.norm_eps)
         inputs["up"] = mlp_activations(stream, layer, spec, placement)
         return add_mlp(stream, layer, attention_entrance(layer), spec, config, placement).x, inputs

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Float32
 from pallas_kernels.backend import GPU_BACKENDS, Backend
 from pallas_kernels.matmul import records, reference, tpu_layout, words
 from pallas_kernels.matmul.norm import Halfway, Normed, computed, goes_halfway
-from pallas_kernels.matmul.reference import Activation, unpack
+from pallas_kernels.matmul.reference import Activation, check_shapes, unpack
 from pallas_kernels.matmul.weight import Codes, PackedWeight, Weight
 
 __all__ = ["Codes", "Normed", "PackedWeight", "Weight", "add_and_normalize", "matmul", "pack", "unpack"]
@@ -74,13 +74,7 @@ def _matmul(
     out_dtype: DTypeLike,
     backend: Backend,
 ) -> tuple[tuple[Array, ...], Halfway | None]:
-    for weight in weights:
-        if weight.shape[1] != x.shape[1]:
-            raise ValueError(f"x has {x.shape[1]} inputs, but a weight has {weight.shape[1]}")
-    if gate and (len(weights) != 2 or weights[0].shape != weights[1].shape):
-        raise ValueError("a gate needs two weights of one shape")
-    if residual is not None and [residual.shape] != [(x.shape[0], weight.shape[0]) for weight in weights]:
-        raise ValueError("a residual needs one weight, and the shape of the product")
+    check_shapes(x.shape, weights, residual, gate)
 
     def by_reference(
         x: Array | Normed, weights: tuple[Weight, ...], residual: Array | None

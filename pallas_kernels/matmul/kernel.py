@@ -12,7 +12,7 @@ parts for its own in a fixed order, and finishes them. Other chips leave that to
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -23,7 +23,7 @@ from jaxtyping import Array, Float32
 
 from pallas_kernels.backend import Backend
 from pallas_kernels.matmul.norm import MOST_TOKENS, SCRATCH
-from pallas_kernels.matmul.records import DEPTH, ROWS, stored_group
+from pallas_kernels.matmul.records import DEPTH, ROWS, first_tiles, stored_group
 from pallas_kernels.matmul.reference import Activation
 from pallas_kernels.matmul.registers import (
     dequantize,
@@ -34,7 +34,7 @@ from pallas_kernels.matmul.registers import (
     sum_rows,
 )
 from pallas_kernels.matmul.tiling import Tiling
-from pallas_kernels.matmul.weight import PackedWeight
+from pallas_kernels.matmul.weight import PackedWeight, Weight
 from pallas_kernels.mosaic import WGMMA, Index, Ref, RefUnion, barriers, tiled
 from pallas_kernels.mosaic.mailbox import Mailbox
 from pallas_kernels.mosaic.prefetch import prefetch
@@ -56,6 +56,16 @@ class Operands(NamedTuple):
     upcoming: Sequence[Ref] = ()
 
 
+class Block(NamedTuple):
+    """Its place along each axis of a matmul's blocks, and among all that have the same tokens."""
+
+    tokens: Index
+    tiles: Index
+    split: Index
+    rank: Index
+    peers: int
+
+
 class Role(NamedTuple):
     """Of one warpgroup."""
 
@@ -66,8 +76,8 @@ class Role(NamedTuple):
     run: Index  # Of tokens, which it finishes if there are so many.
 
     @staticmethod
-    def of(t: Tiling) -> "Role":
-        wg, split = lax.axis_index("warpgroup"), lax.axis_index("split")
+    def of(t: Tiling, split: Index) -> "Role":
+        wg = lax.axis_index("warpgroup")
         team, member, apart = lax.div(wg, t.tiles), lax.rem(wg, t.tiles), t.sides // t.sides_together
         group, side = lax.div(member, t.sides_together), lax.rem(member, t.sides_together)
         part, box = lax.div(split, apart) * t.teams + team, team * t.sides_together + side
@@ -82,6 +92,17 @@ class Kernel:
     eps: float | None  # Of the norm before.
     backend: Backend
     tiling: Tiling
+
+    @staticmethod
+    def of(
+        weights: tuple[Weight, ...],
+        gate: Activation | None,
+        eps: float | None,
+        backend: Backend,
+        tiling: Tiling,
+    ) -> "Kernel":
+        packed = weights[0] if isinstance(weights[0], PackedWeight) else None
+        return Kernel(first_tiles(weights), packed, gate, eps, backend, tiling)
 
     @property
     def record(self) -> int:
@@ -123,14 +144,31 @@ class Kernel:
         }
 
     def __call__(self, operands: Operands, outputs: list[Ref], **shared: Ref) -> None:
-        t, role, paired = self.tiling, Role.of(self.tiling), self.packed is not None
+        peers = "tiles", "split"
+        tokens, tiles, split, rank = map(lax.axis_index, ("tokens", *peers, peers))
+        self.run(
+            Block(tokens, tiles, split, rank, lax.axis_size(peers)), operands, outputs, shared, lambda: None
+        )
+
+    def run(
+        self,
+        block: Block,
+        operands: Operands,
+        outputs: list[Ref],
+        shared: Ref,
+        await_inputs: Callable[[], None],
+    ) -> None:
+        """It reads nothing but its weights before `await_inputs`."""
+        t, role, paired = self.tiling, Role.of(self.tiling, block.split), self.packed is not None
         side_tiles = self.first_tiles[-1] // t.sides
         # Spare warpgroups of the last block repeat the last tile.
-        tile = lax.min(lax.axis_index("tiles") * t.out_tiles + role.group, side_tiles - 1)
-        tokens, rows = pl.ds(lax.axis_index("tokens") * t.tokens, t.tokens), pl.ds(tile * ROWS, ROWS)
+        tile = lax.min(block.tiles * t.out_tiles + role.group, side_tiles - 1)
+        tokens, rows = pl.ds(block.tokens * t.tokens, t.tokens), pl.ds(tile * ROWS, ROWS)
 
         rings, steps = self._rings(operands, tile + role.side * side_tiles, role.part, tokens, shared)
-        for ring in rings:
+        rings[0].fill()
+        await_inputs()
+        for ring in rings[1:]:
             ring.fill()
         if self.exchanges:
             (boxes,) = shared["boxes"] or shared["tokens_then_boxes"][1]
@@ -157,8 +195,8 @@ class Kernel:
         y = sum_products(
             steps, multiply, release, t.tokens, self.backend, overlap=t.overlap, scaled=t.scales_sums
         )
-        workers = "warpgroup", "tiles", "split"
-        prefetch(operands.upcoming, lax.axis_index(workers), lax.axis_size(workers))
+        worker = lax.axis_index("warpgroup") * block.peers + block.rank
+        prefetch(operands.upcoming, worker, t.warpgroups * block.peers)
 
         def complete(*sides: Sums) -> None:
             if operands.squares is not None:

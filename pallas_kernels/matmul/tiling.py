@@ -21,6 +21,7 @@ from pallas_kernels.padding import round_up
 MOST_FLOAT_TOKENS = 64  # Above this, cuBLAS multiplies a float weight faster.
 MOST_MMA_TOKENS = 256  # Above this, writing the weight out for cuBLAS costs less than mma.sync loses.
 MOST_TOKENS_TO_PREFETCH = 32  # Above this, memory is not what a matmul waits for.
+CHAINED_CLUSTER = 2  # The blocks of a cluster, for all matmuls of a launch.
 MOST_ACCUMULATORS = 512  # Tokens times warpgroups: half of a multiprocessor's registers.
 
 
@@ -101,6 +102,7 @@ class Problem(NamedTuple):
     record: int  # Its bytes.
     group: int | None  # None for a float weight.
     gated: bool
+    chained: bool = False  # It shares a launch with others, and has one block to a multiprocessor.
 
     @staticmethod
     def of(tokens: int, weights: tuple[Weight, ...], gated: bool) -> "Problem":
@@ -141,7 +143,7 @@ def _candidates(p: Problem) -> Iterator[Tiling]:
     for width, tiles, split, teams in itertools.product(widths, *choices):
         overlap = bool(p.group) and width >= 64
         t = Tiling(width, tiles, split, 0, 0, teams, overlap, _scales_sums(p, width), 1 + p.gated)
-        if t.sides > t.sides_together * split or t.senders > 8:
+        if t.sides > t.sides_together * split or t.senders > 8 or (p.chained and split > CHAINED_CLUSTER):
             continue
         if t.warpgroups > 4 or t.warpgroups * width > MOST_ACCUMULATORS or t.parts > p.depth:
             continue
@@ -152,7 +154,9 @@ def _candidates(p: Problem) -> Iterator[Tiling]:
             rings = resident * t.warpgroups  # Of a multiprocessor. Many can each be short.
             roomy = slots >= (4 if rings >= 4 and width <= 16 else 6)
             records = 2 if p.group and p.depth % 2 == 0 and roomy else 1
-            stages = min(slots // records, 3 if rings * records > 4 else 4, cdiv(p.depth, t.parts * records))
+            # In a chain, the last results of one matmul queue behind the first weights of the next.
+            deepest = 4 - (rings * records > 4) * (1 + p.chained)
+            stages = min(slots // records, deepest, cdiv(p.depth, t.parts * records))
             yield dataclasses.replace(t, stages=max(stages, 2), records=records)
 
 
@@ -186,7 +190,8 @@ def _block_bytes(p: Problem, t: Tiling) -> int:
 def _residence(p: Problem, t: Tiling) -> tuple[int, int]:
     """The blocks that registers and shared memory let a multiprocessor hold, and the records of a ring."""
     others = _sums_bytes(t) + 2048
-    for resident in range(min(_turns(p, t), max(1, (4 if t.tokens <= 128 else 2) // t.warpgroups)), 0, -1):
+    most = 1 if p.chained else max(1, (4 if t.tokens <= 128 else 2) // t.warpgroups)
+    for resident in range(min(_turns(p, t), most), 0, -1):
         if (slots := (SHARED_MEMORY["hopper"] // resident - others) // _slot_bytes(p, t)) >= 3:
             break
     return resident, slots

@@ -9,6 +9,7 @@ import pytest
 
 from pallas_kernels.attention import RaggedBatch, Scoring, empty_pages
 from pallas_kernels.matmul import Codes
+from pallas_kernels.matmul.links import Link
 
 BACKENDS = [
     "xla",
@@ -95,6 +96,52 @@ NORMED = {
     "a whole block's tokens": (Product(56, 256, (512,), residual=True), Product(56, 512, (1024,))),
     "shared out": (Product(64, 2048, (4096,), residual=True), Product(64, 4096, (8512, 8512), gate="silu")),
     "too many tokens to fuse": (Product(72, 256, (2048,), residual=True), Product(72, 2048, (1024,))),
+}
+
+
+@dataclasses.dataclass
+class Chain:
+    """A block's projections after attention; or with no `attended`, only those of its MLP."""
+
+    tokens: int
+    attended: int | None
+    hidden: int
+    mlp: int
+    heads: tuple[int, ...] = ()
+    bits: tuple[int, ...] = (4, 4, 4, 4)  # Of each link.
+    group: int = 128
+    scale_dtype: str = "bfloat16"
+
+    def arguments(self):
+        """The input, the residual, and the links with their weights as codes."""
+        rng = np.random.default_rng(0)
+
+        def weights(link, inputs, *outputs):
+            product = Product(self.tokens, inputs, outputs, self.bits[link], self.group, self.scale_dtype)
+            return tuple(product.weight(rng, each) for each in outputs)
+
+        def normed(link, inputs, eps):
+            scale = rng.normal(1, 0.3, self.hidden).astype(np.float32)
+            return Link(weights(link, inputs, self.hidden), scale=scale, eps=eps)
+
+        x, residual = (
+            rng.normal(size=(self.tokens, size)).astype(jnp.bfloat16)
+            for size in (self.attended or self.hidden, self.hidden)
+        )
+        gated = Link(weights(1, self.hidden, self.mlp, self.mlp), jax.nn.silu)
+        if self.attended is None:
+            return x, None, [gated, Link(weights(2, self.mlp, self.hidden))]
+        last = Link(weights(3, self.hidden, *self.heads))
+        return x, residual, [normed(0, self.attended, 0.5), gated, normed(2, self.mlp, 3.0), last]
+
+
+CHAINS = {
+    "qwen2.5-0.5b": Chain(8, 896, 896, 4864, (896, 128, 128), scale_dtype="float16"),
+    "a spare warpgroup": Chain(16, 512, 4096, 12224, (256, 72, 72)),
+    "more blocks than fit at once": Chain(8, 256, 512, 40000, (128,)),
+    "sizes that fill no tile": Chain(16, 200, 576, 1000, (100, 8), group=32),
+    "int8 among int4": Chain(8, 1024, 1024, 2048, (1024, 64), bits=(4, 4, 8, 8), group=64),
+    "between two all-reduces": Chain(8, None, 2048, 3696),
 }
 
 

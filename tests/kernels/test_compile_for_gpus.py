@@ -3,13 +3,14 @@
 Mosaic compiles for one architecture a process, so COMPUTE_CAPABILITY chooses it: 80, 89, 90, 100 or 120.
 """
 
+import dataclasses
 import os
 
 import jax
 import jax.numpy as jnp
 import pytest
 from described_gpus import compile_for
-from kernel_cases import APPENDS, NORMED, PRODUCTS, SEQUENCES, WHOLE_SEQUENCES
+from kernel_cases import APPENDS, CHAINS, NORMED, PRODUCTS, SEQUENCES, WHOLE_SEQUENCES
 
 from pallas_kernels.attention import (
     Preparation,
@@ -18,6 +19,7 @@ from pallas_kernels.attention import (
     paged_attention,
 )
 from pallas_kernels.matmul import Codes, add_and_normalize, matmul, pack
+from pallas_kernels.matmul.chain import chain
 
 CAPABILITY = int(os.environ.get("COMPUTE_CAPABILITY", 90))
 BACKENDS = ["hopper", "mma"] if CAPABILITY == 90 else ["mma"]
@@ -74,6 +76,14 @@ def test_a_norm_is_applied_once_whatever_its_dtype_and_its_reader(backend):
     arguments = x, residual, jnp.ones(residual.shape[1], jnp.bfloat16), *shapes_of(down + ups, backend)
     norm_in_xla = " rsqrt(" in compile_for(CAPABILITY, run, *arguments).as_text()
     assert norm_in_xla == (backend == "mma")
+
+
+@pytest.mark.parametrize("name", CHAINS)
+def test_hopper_needs_one_launch_for_a_chain(name, backend):
+    x, residual, links = CHAINS[name].arguments()
+    links = [dataclasses.replace(link, weights=tuple(shapes_of(link.weights, backend))) for link in links]
+    kernels = kernels_in(lambda x, links, r: chain(x, links, backend=backend, residual=r), x, links, residual)
+    assert kernels == (1 if backend == "hopper" else len(links))
 
 
 @pytest.mark.parametrize("name", SEQUENCES)

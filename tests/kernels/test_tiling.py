@@ -36,8 +36,9 @@ def test_every_tiling_fits_shared_memory(bits, group, backend):
     codes = Codes(Shape((64, 128), "uint8"), Shape(groups, "float16"), Shape(groups, "uint8"), bits, group)
     packed = None if bits == 16 else jax.eval_shape(lambda codes: pack(codes, backend), codes)
     one_record = Problem.of(1, (packed or Shape((64, 128), "bfloat16"),), False)
-    for tokens, (tiles, depth), gated in itertools.product(TOKENS, TILES_AND_DEPTHS, (False, True)):
-        problem = one_record._replace(tokens=tokens, tiles=tiles, depth=depth, gated=gated)
+    ways = [(tokens, False) for tokens in TOKENS] + [(8, True), (16, True)]
+    for (tokens, chained), (tiles, depth), gated in itertools.product(ways, TILES_AND_DEPTHS, (False, True)):
+        problem = one_record._replace(tokens=tokens, tiles=tiles, depth=depth, gated=gated, chained=chained)
         gate = jax.nn.silu if gated and backend == "hopper" else None
         buffers = Kernel(
             [0, tiles], packed, gate, None, backend, choose_tiling(problem, backend)
@@ -49,10 +50,10 @@ def test_each_candidate_gives_every_part_of_both_sides_to_one_warpgroup_and_ever
     from pallas_kernels.matmul import kernel
     from pallas_kernels.matmul.tiling import Problem, _candidates
 
-    def role(t, **place):
+    def role(t, split, **place):
         plain = SimpleNamespace(axis_index=place.get, div=operator.floordiv, rem=operator.mod)
         monkeypatch.setattr(kernel, "lax", plain)
-        return kernel.Role.of(t)
+        return kernel.Role.of(t, split)
 
     for tokens, gated in itertools.product((8, 16, 48, 64, 128), (False, True)):
         for t in _candidates(Problem(tokens, 384, 32, 4352, 128, gated)):

@@ -90,8 +90,22 @@ def test_llama_70b_compiles_for_eight_h100s():
     print(f"weights {weights / 1e9:.2f} GB, temporaries {memory.temp_size_in_bytes / 1e9:.3f} GB")
     assert weights == weight_bytes(model.config, model.placement, Rounding(4, 128)) < 6.5e9
     assert memory.argument_size_in_bytes + memory.temp_size_in_bytes - bytes_per_device(pages) < 6.5e9
-    assert model.kernels == "hopper" and "mosaic_gpu" in step.as_text()
+    assert model.kernels == "hopper" and step.as_text().count('custom_call_target="mosaic_gpu') == 4 * 80
     assert collectives(step) == [("all-reduce", 8 * model.config.hidden_size)] * (2 * 80 + 1)
+
+
+@pytest.mark.cuda_compiler
+@pytest.mark.parametrize("config", ["llama-3.2-1b", "qwen3-8b", "qwen2.5-32b"])
+def test_a_decoding_layer_is_two_kernels_on_an_h100(config):
+    (device,) = described_gpus.devices(90)
+    model = described_model(config, [device])
+    limits = Limits(max_len=4096, max_batch=8, max_batch_tokens=64, pages=64, page_size=64)
+    compiler, _ = compiler_for(model, limits)
+    with jax.default_device(device):
+        text = compiler[Body(1, True, 8, 64)].as_text()
+    assert text.count('custom_call_target="mosaic_gpu') == 1 + 2 * len(model.layers)
+    if not model.config.layers[0].qkv_bias:
+        assert len(re.findall(r" (?:fusion|copy)\(", text.split("ENTRY")[1])) < 12
 
 
 @pytest.mark.cuda_compiler

@@ -1,0 +1,75 @@
+"""Matmuls that each read the one before. For a few tokens, Hopper runs them in one launch."""
+
+import functools
+from collections.abc import Sequence
+
+import jax
+from jax.custom_batching import sequential_vmap
+from jaxtyping import Array, Float
+
+from pallas_kernels.backend import Backend
+from pallas_kernels.matmul import Normed, PackedWeight, Weight, add_and_normalize, matmul
+from pallas_kernels.matmul.links import Chained, Link, check_links
+from pallas_kernels.matmul.norm import computed, goes_halfway
+
+MOST_TOKENS = 16  # Above this, separate launches are as fast.
+
+
+def chain(
+    x: Float[Array, "tokens inputs"] | Normed,
+    links: Sequence[Link],
+    *,
+    backend: Backend,
+    residual: Float[Array, "tokens hidden"] | None = None,
+    upcoming: Sequence[Weight] = (),
+) -> Chained:
+    """The links that normalise add to `residual` in turn. Only the last link may have several results."""
+    check_links(x.shape, links, residual)
+    one_by_one = functools.partial(_one_by_one, backend=backend)
+    operands = x, tuple(links), residual, tuple(upcoming)
+    if not takes_one_launch(x, links, residual, backend):
+        return one_by_one(*operands)
+    from pallas_kernels.matmul import chain_kernel  # Mosaic GPU is not importable everywhere.
+
+    # The examples of a `vmap` would otherwise count their finished blocks together.
+    run = jax.custom_jvp(lambda *operands: sequential_vmap(chain_kernel.multiply)(*operands))
+    run.defjvp(functools.partial(jax.jvp, one_by_one))
+    return run(*operands)
+
+
+def takes_one_launch(
+    x: Array | Normed, links: Sequence[Link], residual: Array | None, backend: Backend
+) -> bool:
+    if backend != "hopper" or x.shape[0] > MOST_TOKENS or x.shape[0] % 8 or x.dtype != "bfloat16":
+        return False
+    from pallas_kernels.matmul.tiling import kind_of
+
+    if (isinstance(x, Normed) and not x.halfway) or not (residual is None or goes_halfway(residual, backend)):
+        return False
+    return all(
+        isinstance(weight, PackedWeight)
+        and weight.layout == "hopper"
+        and kind_of(weight) == kind_of(link.weights[0])
+        for link in links
+        for weight in link.weights
+    )
+
+
+def _one_by_one(
+    x: Array | Normed,
+    links: tuple[Link, ...],
+    residual: Array | None,
+    upcoming: tuple[Weight, ...],
+    backend: Backend,
+) -> Chained:
+    stream, products = Chained(None, ())
+    for link, hint in zip(links, [*(link.weights for link in links[1:]), upcoming], strict=True):
+        if link.scale is None:
+            products = matmul(x, link.weights, backend=backend, gate=link.gate, upcoming=hint)
+            x = products[0]
+        else:
+            assert residual is not None
+            operands = computed(x), link.weights[0], residual, link.scale, link.eps
+            x = stream = add_and_normalize(*operands, backend=backend, upcoming=hint)
+            residual = stream.x
+    return Chained(stream, products)

@@ -1,0 +1,40 @@
+"""What a chain of matmuls is made of, and what it gives."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+from jaxtyping import Array, Float, Float32
+
+from pallas_kernels.matmul.norm import Normed
+from pallas_kernels.matmul.reference import Activation, check_shapes
+from pallas_kernels.matmul.weight import STATIC, Weight
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Link:
+    """A `matmul` of the result before it; with the `scale` of a norm, an `add_and_normalize`."""
+
+    weights: tuple[Weight, ...]
+    gate: Activation | None = dataclasses.field(default=None, metadata=STATIC)
+    scale: Float32[Array, " outputs"] | None = None
+    eps: float = dataclasses.field(default=0.0, metadata=STATIC)
+
+
+class Chained(NamedTuple):
+    stream: Normed | None  # After the last link that adds to it.
+    products: tuple[Float[Array, "tokens _"], ...]  # Of the last link that does not.
+
+
+def check_links(x: tuple[int, ...], links: Sequence[Link], residual: Array | None) -> None:
+    if not links:
+        raise ValueError("a chain needs at least one link")
+    if any(len(link.weights) > 1 and not link.gate for link in links[:-1]):
+        raise ValueError("only the last link may have several results")
+    for link in links:
+        if link.scale is not None and residual is None:
+            raise ValueError("a link with a norm needs a residual")
+        check_shapes(x, link.weights, None if link.scale is None else residual, link.gate)
+        x = x[0], link.weights[0].shape[0]
