@@ -1,11 +1,9 @@
 """The projections from one attention to the next as a chain, where the back end has one launch for it."""
 
-from collections.abc import Sequence
-
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxllm.model.layers import Entrance, add_bias, before, project_into, weights_of
+from jaxllm.model.layers import Entrance, before, project_into, weights_of
 from jaxllm.model.parameters import Layer
 from jaxllm.model.placement import Placement
 from pallas_kernels.matmul import Normed
@@ -25,43 +23,44 @@ def after_attention(
     placement: Placement,
 ) -> tuple[Normed, Ahead] | None:
     """The stream after the block, or None if the block must take its projections one by one."""
-    if layer.gate is None or not _is_plain(layer, following):
+    if layer.gate is None or _has_extras(layer, following):
         return None
     mlp, backend = Entrance(layer.mlp_norm, (layer.gate, layer.up), layer.down), placement.kernels
-    gated, down = Link(weights_of(mlp.linears), activation), weights_of([layer.down])
+    gated, down, entered = (
+        Link(weights_of(mlp.linears), activation),
+        (layer.down.weight,),
+        weights_of(following.linears),
+    )
+
     if "mlp" in placement.split_axes:  # Only the MLP lies between two all-reduces.
         if not takes_one_launch(stream, links := [gated, Link(down)], None, backend):
             return None
         stream = project_into(stream, attended, layer.o, "heads", placement, mlp)
-        (y,) = chain(stream, links, backend=backend, upcoming=weights_of(following.linears)).products
-        return before(
-            stream.x + lax.psum(y, placement.model_axis), following.norm, stream.eps, placement
-        ), None
+        (y,) = chain(stream, links, backend=backend, upcoming=entered).products
+        total = stream.x + lax.psum(y, placement.model_axis)
+        return before(total, following.norm, stream.eps, placement), None
+
     links = [
-        Link(weights_of([layer.o]), scale=mlp.norm.scale, eps=stream.eps),
+        Link((layer.o.weight,), scale=mlp.norm.scale, eps=stream.eps),
         gated,
         Link(down, scale=following.norm.scale, eps=stream.eps),
-        Link(weights_of(following.linears)),
+        Link(entered, biases=tuple(linear.bias for linear in following.linears if linear.bias is not None)),
     ]
     if "heads" in placement.split_axes or not takes_one_launch(attended, links, stream.x, backend):
         return None
-    after, products = chain(
-        attended, links, backend=backend, residual=stream.x, upcoming=weights_of([following.then])
+    after, ahead = chain(
+        attended, links, backend=backend, residual=stream.x, upcoming=[following.then.weight]
     )
     assert after
-    return after, tuple(map(add_bias, products, following.linears))
+    return after, ahead
 
 
-def _is_plain(layer: Layer, following: Entrance) -> bool:
-    inner = layer.o, layer.gate, layer.up, layer.down
-    extras: Sequence[object] = [
-        *(linear.bias for linear in inner if linear),
-        *(
-            extra
-            for linear in (*inner, *following.linears)
-            if linear
-            for extra in (linear.lora, linear.order)
-        ),
+def _has_extras(layer: Layer, following: Entrance) -> bool:
+    """That a link has no place for."""
+    inner = [linear for linear in (layer.o, layer.gate, layer.up, layer.down) if linear]
+    extras = [
+        *(linear.bias for linear in inner),
+        *(extra for linear in (*inner, *following.linears) for extra in (linear.lora, linear.order)),
         *(layer.mlp_norm.bias, following.norm.bias, layer.attention_out_norm, layer.mlp_out_norm),
     ]
-    return all(extra is None for extra in extras)
+    return any(extra is not None for extra in extras)

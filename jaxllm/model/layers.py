@@ -79,7 +79,7 @@ def project(
     else:
         products = matmul(x, weights_of(linears), **options)
     adapted = (_add_adapter(y, x, linear) for y, linear in zip(products, linears, strict=True))
-    return apply_gate(tuple(map(add_bias, adapted, linears)), gate)
+    return apply_gate(tuple(map(_add_bias, adapted, linears)), gate)
 
 
 def project_and_reduce(
@@ -105,7 +105,7 @@ def project_and_reduce(
     if split:
         y = lax.psum(y, placement.model_axis)
         y = y if residual is None else residual + y
-    return add_bias(y, linear)
+    return _add_bias(y, linear)
 
 
 def project_into(
@@ -158,5 +158,5 @@ def _add_adapter(y: Array, x: Array | Normed, linear: Linear) -> Array:
     return (y + change * linear.lora.scale).astype(y.dtype)
 
 
-def add_bias(y: Array, linear: Linear) -> Array:
+def _add_bias(y: Array, linear: Linear) -> Array:
     return y if linear.bias is None else (y + linear.bias).astype(y.dtype)

@@ -66,6 +66,8 @@ def _one_by_one(
     for link, hint in zip(links, [*(link.weights for link in links[1:]), upcoming], strict=True):
         if link.scale is None:
             products = matmul(x, link.weights, backend=backend, gate=link.gate, upcoming=hint)
+            if link.biases:
+                products = tuple((y + b).astype(y.dtype) for y, b in zip(products, link.biases, strict=True))
             x = products[0]
         else:
             assert residual is not None

@@ -17,15 +17,16 @@ from jax.experimental import pallas as pl
 from jaxtyping import Array, BFloat16
 
 from pallas_kernels.matmul.gpu import blocks_of, first_operands, output_shapes, streamed
-from pallas_kernels.matmul.kernel import Block, Kernel, Operands
+from pallas_kernels.matmul.kernel import Kernel, Operands
 from pallas_kernels.matmul.links import Chained, Link
 from pallas_kernels.matmul.norm import Halfway, Normed
-from pallas_kernels.matmul.records import split_outputs
+from pallas_kernels.matmul.records import ROWS, split_outputs
+from pallas_kernels.matmul.roles import Block
 from pallas_kernels.matmul.tiling import CHAINED_CLUSTER, Problem, choose_tiling
 from pallas_kernels.matmul.weight import Weight
 from pallas_kernels.mosaic import Ref, launcher
 from pallas_kernels.mosaic.tally import Tally
-from pallas_kernels.padding import round_up
+from pallas_kernels.padding import pad_to, round_up
 
 
 @jax.jit
@@ -42,10 +43,9 @@ def multiply(
         output_shapes(each, x.shape[0], jnp.bfloat16, link.scale is not None)
         for each, link in zip(kernel.links, links, strict=True)
     ]
-    weights = [*(streamed(link.weights) for link in links), streamed(upcoming)]
-    scales = [None if link.scale is None else link.scale.astype(jnp.float32) for link in links]
+    hints = [*(link.weights for link in links[1:]), upcoming]
     run = launcher(kernel, "matmul_chain", grid, True, warpgroups, {}, [shapes])
-    (outputs,) = run(*first_operands(x), residual, weights, scales)
+    (outputs,) = run(*first_operands(x), residual, list(map(_own_operands, links, hints)))
 
     stream, products = Chained(None, ())
     for link, (out, *halfway) in zip(links, outputs, strict=True):
@@ -64,6 +64,17 @@ def _kernels(x: Array | Normed, links: Sequence[Link]) -> Iterator[Kernel]:
         eps = link.eps
 
 
+def _own_operands(link: Link, upcoming: tuple[Weight, ...]) -> Operands:
+    """All but what the link takes from those before it."""
+    return Operands(
+        None,
+        streamed(link.weights),
+        scale=None if link.scale is None else link.scale.astype(jnp.float32),
+        upcoming=streamed(upcoming),
+        biases=[pad_to(bias.astype(jnp.float32), round_up(len(bias), ROWS)) for bias in link.biases],
+    )
+
+
 @dataclasses.dataclass(frozen=True)
 class ChainKernel:
     links: list[Kernel]
@@ -75,20 +86,11 @@ class ChainKernel:
         return [0, *itertools.accumulate(sizes)]
 
     def __call__(
-        self,
-        x: Ref,
-        squares: Ref,
-        residual: Ref,
-        weights: list[list[Ref]],
-        scales: list[Ref],
-        outputs: list[list[Ref]],
+        self, x: Ref, squares: Ref, residual: Ref, own: list[Operands], outputs: list[list[Ref]]
     ) -> None:
-        """After the links' `weights` come the upcoming ones."""
         finished = Tally.new()
-        for link, (scale, (out, *halfway)) in enumerate(zip(scales, outputs, strict=True)):
-            operands = Operands(
-                x, weights[link], squares, residual if halfway else None, scale, weights[link + 1]
-            )
+        for link, (out, *halfway) in enumerate(outputs):
+            operands = own[link]._replace(x=x, squares=squares, residual=residual if halfway else None)
             self._run_if_own(link, operands, outputs[link], finished)
             x, squares = halfway or (out.at[0], None)
             residual = out.at[0] if halfway else residual

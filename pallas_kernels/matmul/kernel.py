@@ -33,6 +33,7 @@ from pallas_kernels.matmul.registers import (
     store_transposed,
     sum_rows,
 )
+from pallas_kernels.matmul.roles import Block, Role
 from pallas_kernels.matmul.tiling import Tiling
 from pallas_kernels.matmul.weight import PackedWeight, Weight
 from pallas_kernels.mosaic import WGMMA, Index, Ref, RefUnion, barriers, tiled
@@ -54,34 +55,7 @@ class Operands(NamedTuple):
     residual: Ref = None
     scale: Ref = None  # Of a norm that follows. Its `Halfway` comes after the first output.
     upcoming: Sequence[Ref] = ()
-
-
-class Block(NamedTuple):
-    """Its place along each axis of a matmul's blocks, and among all that have the same tokens."""
-
-    tokens: Index
-    tiles: Index
-    split: Index
-    rank: Index
-    peers: int
-
-
-class Role(NamedTuple):
-    """Of one warpgroup."""
-
-    group: Index  # Which of the block's tiles of the result it works on.
-    side: Index  # 0 for a gate, and 1 for what the gate multiplies.
-    part: Index  # Of the inputs.
-    box: Index  # Of the block's mailbox.
-    run: Index  # Of tokens, which it finishes if there are so many.
-
-    @staticmethod
-    def of(t: Tiling, split: Index) -> "Role":
-        wg = lax.axis_index("warpgroup")
-        team, member, apart = lax.div(wg, t.tiles), lax.rem(wg, t.tiles), t.sides // t.sides_together
-        group, side = lax.div(member, t.sides_together), lax.rem(member, t.sides_together)
-        part, box = lax.div(split, apart) * t.teams + team, team * t.sides_together + side
-        return Role(group, side + lax.rem(split, apart), part, box, box * t.split + split)
+    biases: Sequence[Ref] = ()  # Of whole tiles, for each of several weights that are not a gate.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -182,6 +156,7 @@ class Kernel:
 
         early = load_residual() if operands.residual is not None and tokens.size <= 32 else None
         scale = None if operands.scale is None else load_rows(operands.scale.at[rows], paired)
+        bias = self._load_bias(operands.biases, tile) if operands.biases else None
         scratch: Ref = shared["row_sums"].at[lax.axis_index("warpgroup")] if "row_sums" in shared else None
         if operands.squares is not None:
             self._leave_norm_factors(operands, tokens, scratch)
@@ -203,6 +178,8 @@ class Kernel:
                 factors = plgpu.load(scratch.at[: tokens.size], layout=WGMMA.reduce(0), optimized=False)
                 sides = tuple(y * across(factors, y, 1) for y in sides)
             y = self.gate(sides[0]) * sides[1] if self.gate else sides[0]
+            if bias is not None:
+                y += across(bias, y, 0)
             if operands.residual is not None:
                 y += load_residual() if early is None else early
             store_transposed(y, outputs[0].at[0 if self.exchanges else role.part, tokens, rows], paired)
@@ -290,6 +267,15 @@ class Kernel:
             if start == 0 and len(rings) > 1:
                 x_slot = rings[1].wait(step)
             yield Factors(w, x_smem.at[x_slot, :, pl.ds(start, size)].transpose((1, 0)), scales)
+
+    def _load_bias(self, biases: Sequence[Ref], tile: Index) -> Float32[Array, " ROWS"]:
+        chosen = None
+        for bias, (first, end) in zip(biases, itertools.pairwise(self.first_tiles), strict=True):
+            rows = pl.ds((jnp.clip(tile, first, end - 1) - first) * ROWS, ROWS)
+            values = load_rows(bias.at[rows], self.packed is not None)
+            chosen = values if chosen is None else jnp.where(tile >= first, values, chosen)
+        assert chosen is not None
+        return chosen
 
     def _leave_norm_factors(self, operands: Operands, tokens: pl.Slice, scratch: Ref) -> None:
         """In `scratch`, since the products need the registers."""

@@ -21,6 +21,7 @@ class Link:
     gate: Activation | None = dataclasses.field(default=None, metadata=STATIC)
     scale: Float32[Array, " outputs"] | None = None
     eps: float = dataclasses.field(default=0.0, metadata=STATIC)
+    biases: tuple[Float32[Array, " _"], ...] = ()  # For each weight, where there is no gate and no norm.
 
 
 class Chained(NamedTuple):
@@ -36,5 +37,9 @@ def check_links(x: tuple[int, ...], links: Sequence[Link], residual: Array | Non
     for link in links:
         if link.scale is not None and residual is None:
             raise ValueError("a link with a norm needs a residual")
+        if link.biases and (link.gate or link.scale is not None):
+            raise ValueError("a link with a gate or a norm takes no biases")
+        if link.biases and [bias.shape for bias in link.biases] != [w.shape[:1] for w in link.weights]:
+            raise ValueError("each weight needs a bias with the size of its outputs")
         check_shapes(x, link.weights, None if link.scale is None else residual, link.gate)
         x = x[0], link.weights[0].shape[0]

@@ -108,6 +108,7 @@ class Chain:
     hidden: int
     mlp: int
     heads: tuple[int, ...] = ()
+    biased: bool = False
     bits: tuple[int, ...] = (4, 4, 4, 4)  # Of each link.
     group: int = 128
     scale_dtype: str = "bfloat16"
@@ -131,15 +132,16 @@ class Chain:
         gated = Link(weights(1, self.hidden, self.mlp, self.mlp), jax.nn.silu)
         if self.attended is None:
             return x, None, [gated, Link(weights(2, self.mlp, self.hidden))]
-        last = Link(weights(3, self.hidden, *self.heads))
+        biases = tuple(rng.normal(size=size).astype(np.float32) for size in self.heads if self.biased)
+        last = Link(weights(3, self.hidden, *self.heads), biases=biases)
         return x, residual, [normed(0, self.attended, 0.5), gated, normed(2, self.mlp, 3.0), last]
 
 
 CHAINS = {
-    "qwen2.5-0.5b": Chain(8, 896, 896, 4864, (896, 128, 128), scale_dtype="float16"),
+    "qwen2.5-0.5b": Chain(8, 896, 896, 4864, (896, 128, 128), biased=True, scale_dtype="float16"),
     "a spare warpgroup": Chain(16, 512, 4096, 12224, (256, 72, 72)),
     "more blocks than fit at once": Chain(8, 256, 512, 40000, (128,)),
-    "sizes that fill no tile": Chain(16, 200, 576, 1000, (100, 8), group=32),
+    "sizes that fill no tile": Chain(16, 200, 576, 1000, (100, 8), biased=True, group=32),
     "int8 among int4": Chain(8, 1024, 1024, 2048, (1024, 64), bits=(4, 4, 8, 8), group=64),
     "between two all-reduces": Chain(8, None, 2048, 3696),
 }

@@ -31,6 +31,8 @@ def exactly(x, links, residual):
     for link in links:
         products = [x @ in_float64(weight).T for weight in link.weights]
         x = ACTIVATIONS["silu"](products[0]) * products[1] if link.gate else np.hstack(products)
+        if link.biases:
+            x = x + np.hstack(link.biases)
         if link.scale is not None:
             residual = residual + x
             x = rms_norm(residual, link.scale, link.eps)
@@ -107,6 +109,8 @@ def test_links_that_do_not_fit_together_are_refused(backend):
         ([Link((wide, wide)), Link((wide,))], None, "only the last link"),
         ([Link((wide,), jax.nn.silu)], None, "a gate needs two weights"),
         ([Link((wide,), scale=scale)], None, "needs a residual"),
+        ([Link((wide, wide), jax.nn.silu, biases=(scale, scale))], None, "takes no biases"),
+        ([Link((wide, wide), biases=(scale,))], None, "each weight needs a bias"),
         ([Link((wide,), scale=scale)], x, "the shape of the product"),
     ]:
         with pytest.raises(ValueError, match=message):

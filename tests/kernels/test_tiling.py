@@ -47,13 +47,13 @@ def test_every_tiling_fits_shared_memory(bits, group, backend):
 
 
 def test_each_candidate_gives_every_part_of_both_sides_to_one_warpgroup_and_every_run_too(monkeypatch):
-    from pallas_kernels.matmul import kernel
+    from pallas_kernels.matmul.roles import Role
     from pallas_kernels.matmul.tiling import Problem, _candidates
 
     def role(t, split, **place):
         plain = SimpleNamespace(axis_index=place.get, div=operator.floordiv, rem=operator.mod)
-        monkeypatch.setattr(kernel, "lax", plain)
-        return kernel.Role.of(t, split)
+        monkeypatch.setattr("pallas_kernels.matmul.roles.lax", plain)
+        return Role.of(t, split)
 
     for tokens, gated in itertools.product((8, 16, 48, 64, 128), (False, True)):
         for t in _candidates(Problem(tokens, 384, 32, 4352, 128, gated)):

@@ -104,8 +104,7 @@ def test_a_decoding_layer_is_two_kernels_on_an_h100(config):
     with jax.default_device(device):
         text = compiler[Body(1, True, 8, 64)].as_text()
     assert text.count('custom_call_target="mosaic_gpu') == 1 + 2 * len(model.layers)
-    if not model.config.layers[0].qkv_bias:
-        assert len(re.findall(r" (?:fusion|copy)\(", text.split("ENTRY")[1])) < 12
+    assert len(re.findall(r" (?:fusion|copy)\(", text.split("ENTRY")[1])) < 12
 
 
 @pytest.mark.cuda_compiler

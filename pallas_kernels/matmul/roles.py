@@ -1,0 +1,36 @@
+"""Which share of a matmul a block of the GPU kernel has, and each of its warpgroups."""
+
+from typing import NamedTuple
+
+from jax import lax
+
+from pallas_kernels.matmul.tiling import Tiling
+from pallas_kernels.mosaic import Index
+
+
+class Block(NamedTuple):
+    """Its place along each axis of a matmul's blocks, and among all that have the same tokens."""
+
+    tokens: Index
+    tiles: Index
+    split: Index
+    rank: Index
+    peers: int
+
+
+class Role(NamedTuple):
+    """Of one warpgroup."""
+
+    group: Index  # Which of the block's tiles of the result it works on.
+    side: Index  # 0 for a gate, and 1 for what the gate multiplies.
+    part: Index  # Of the inputs.
+    box: Index  # Of the block's mailbox.
+    run: Index  # Of tokens, which it finishes if there are so many.
+
+    @staticmethod
+    def of(t: Tiling, split: Index) -> "Role":
+        wg = lax.axis_index("warpgroup")
+        team, member, apart = lax.div(wg, t.tiles), lax.rem(wg, t.tiles), t.sides // t.sides_together
+        group, side = lax.div(member, t.sides_together), lax.rem(member, t.sides_together)
+        part, box = lax.div(split, apart) * t.teams + team, team * t.sides_together + side
+        return Role(group, side + lax.rem(split, apart), part, box, box * t.split + split)
