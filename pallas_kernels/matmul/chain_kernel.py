@@ -105,7 +105,6 @@ class ChainKernel:
             if link + 1 < len(self.links):
                 finished.add_block()
 
-        # Spare warpgroups end at once, and barriers do not wait for threads that have ended.
-        @pl.when((rank >= 0) & (rank < end - first) & (lax.axis_index("warpgroup") < t.warpgroups))
+        @pl.when((rank >= 0) & (rank < end - first))
         def _() -> None:
             pl.run_scoped(run, collective_axes="warpgroup", **kernel.shared_memory())

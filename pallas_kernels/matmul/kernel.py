@@ -139,8 +139,8 @@ class Kernel:
         tile = lax.min(block.tiles * t.out_tiles + role.group, side_tiles - 1)
         tokens, rows = pl.ds(block.tokens * t.tokens, t.tokens), pl.ds(tile * ROWS, ROWS)
 
-        rings, steps = self._rings(operands, tile + role.side * side_tiles, role.part, tokens, shared)
-        rings[0].fill()
+        rings, steps = self._rings(operands, tile + role.side * side_tiles, role, tokens, shared)
+        pl.when(role.works)(rings[0].fill)
         await_inputs()
         for ring in rings[1:]:
             ring.fill()
@@ -159,7 +159,7 @@ class Kernel:
         bias = self._load_bias(operands.biases, tile) if operands.biases else None
         scratch: Ref = shared["row_sums"].at[lax.axis_index("warpgroup")] if "row_sums" in shared else None
         if operands.squares is not None:
-            self._leave_norm_factors(operands, tokens, scratch)
+            pl.when(role.works)(lambda: self._leave_norm_factors(operands, tokens, scratch))
 
         def release(step: Index) -> None:
             warpgroup_barrier()
@@ -171,7 +171,7 @@ class Kernel:
             steps, multiply, release, t.tokens, self.backend, overlap=t.overlap, scaled=t.scales_sums
         )
         worker = lax.axis_index("warpgroup") * block.peers + block.rank
-        prefetch(operands.upcoming, worker, t.warpgroups * block.peers)
+        prefetch(operands.upcoming, worker, lax.axis_size("warpgroup") * block.peers, t.prefetched)
 
         def complete(*sides: Sums) -> None:
             if operands.squares is not None:
@@ -197,22 +197,22 @@ class Kernel:
             if not self.clustered and (all_steps := self._all_steps(operands)) % t.parts:
                 # racecheck sees a race across a block's barrier if the reader passed fewer of its own.
                 pl.loop(steps, pl.cdiv(all_steps, t.parts))(lambda _: warpgroup_barrier())
-            mailbox.send(role.group, role.part * t.sides + role.side, y)
+            mailbox.send(role.group, role.part * t.sides + role.side, y, role.works)
             pl.when(role.run < t.runs)(complete_own_run)
         else:
-            complete(y)
+            pl.when(role.works)(lambda: complete(y))
 
     def _all_steps(self, operands: Operands) -> int:
         return pl.cdiv(operands.x.shape[1], DEPTH) // self.tiling.records
 
     def _rings(
-        self, operands: Operands, tile: Index, part: Index, tokens: pl.Slice, shared: Ref
+        self, operands: Operands, tile: Index, role: Role, tokens: pl.Slice, shared: Ref
     ) -> tuple[list[Ring], Index]:
         """The weights' ring and the tokens', or one for both; and the steps of this part."""
-        t, wg = self.tiling, lax.axis_index("warpgroup")
+        t, wg, part = self.tiling, lax.axis_index("warpgroup"), role.part
         all_steps = self._all_steps(operands)
         part_steps = pl.cdiv(all_steps, t.parts)
-        steps = jnp.clip(all_steps - part * part_steps, 0, part_steps)
+        steps = jnp.clip(all_steps - part * part_steps, 0, part_steps * role.works)
 
         def span(step: Index, length: int) -> pl.Slice:
             return pl.ds((part * part_steps + step) * t.records * length, t.records * length)

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from jax import lax
+from jaxtyping import Array, Bool
 
 from pallas_kernels.matmul.tiling import Tiling
 from pallas_kernels.mosaic import Index
@@ -26,6 +27,9 @@ class Role(NamedTuple):
     part: Index  # Of the inputs.
     box: Index  # Of the block's mailbox.
     run: Index  # Of tokens, which it finishes if there are so many.
+    works: (
+        Bool[Array, ""] | bool
+    )  # A launch may have more than the tiling needs. Those only pass the barriers.
 
     @staticmethod
     def of(t: Tiling, split: Index) -> "Role":
@@ -33,4 +37,5 @@ class Role(NamedTuple):
         team, member, apart = lax.div(wg, t.tiles), lax.rem(wg, t.tiles), t.sides // t.sides_together
         group, side = lax.div(member, t.sides_together), lax.rem(member, t.sides_together)
         part, box = lax.div(split, apart) * t.teams + team, team * t.sides_together + side
-        return Role(group, side + lax.rem(split, apart), part, box, box * t.split + split)
+        works = lax.axis_size("warpgroup") == t.warpgroups or wg < t.warpgroups
+        return Role(group, side + lax.rem(split, apart), part, box, box * t.split + split, works)

@@ -36,6 +36,7 @@ class Tiling:
     overlap: bool = False  # Unpacking a slot starts before the last one's products end; it costs a stage.
     scales_sums: bool = False  # Each group's product is scaled, and not each weight.
     sides: int = 1  # Two with a gate: in one block if its tiles are even, or else in neighbouring blocks.
+    prefetched: float = 12e6  # Bytes of the next weights: about what memory delivers between two launches.
 
     @property
     def warpgroups(self) -> int:
@@ -154,10 +155,11 @@ def _candidates(p: Problem) -> Iterator[Tiling]:
             rings = resident * t.warpgroups  # Of a multiprocessor. Many can each be short.
             roomy = slots >= (4 if rings >= 4 and width <= 16 else 6)
             records = 2 if p.group and p.depth % 2 == 0 and roomy else 1
-            # In a chain, the last results of one matmul queue behind the first weights of the next.
+            # A chain asks for less ahead, since one matmul's last results queue behind the next's weights.
             deepest = 4 - (rings * records > 4) * (1 + p.chained)
             stages = min(slots // records, deepest, cdiv(p.depth, t.parts * records))
-            yield dataclasses.replace(t, stages=max(stages, 2), records=records)
+            prefetched = 5e6 if p.chained else t.prefetched
+            yield dataclasses.replace(t, stages=max(stages, 2), records=records, prefetched=prefetched)
 
 
 def _turns(p: Problem, t: Tiling) -> int:

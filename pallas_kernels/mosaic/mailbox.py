@@ -5,11 +5,12 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
 from jaxlib.mlir.dialects import vector
-from jaxtyping import Array, Float32
+from jaxtyping import Array, Bool, Float32
 
 from pallas_kernels.mosaic import WGMMA, WGMMA_ROWS, Index, Ref, barriers
 from pallas_kernels.mosaic.threads import address, block_barrier, index, thread_in_warpgroup, word
@@ -43,19 +44,29 @@ class Mailbox:
             if not self.borrowed:
                 barriers.arrive_in_cluster()
 
-    def send(self, group: Index, sender: Index, matrix: Float32[Array, "64 runs*columns"]) -> None:
+    def send(
+        self,
+        group: Index,
+        sender: Index,
+        matrix: Float32[Array, "64 runs*columns"],
+        only: Bool[Array, ""] | bool,
+    ) -> None:
         local = self.blocks == 1
         if self.borrowed:
             (block_barrier if local else barriers.arrive_in_cluster)()
         if not local:
             barriers.await_cluster()
-        for run, first in enumerate(range(0, matrix.shape[1], self.columns)):
-            slot = self.boxes.at[run // self.blocks, group, sender]
-            columns = matrix[:, first : first + self.columns]
-            if local:
-                _store(slot, columns)
-            else:
-                _store_in_block(run % self.blocks, slot, self.barrier, columns)
+
+        @pl.when(only)
+        def _() -> None:
+            for run, first in enumerate(range(0, matrix.shape[1], self.columns)):
+                slot = self.boxes.at[run // self.blocks, group, sender]
+                columns = matrix[:, first : first + self.columns]
+                if local:
+                    _store(slot, columns)
+                else:
+                    _store_in_block(run % self.blocks, slot, self.barrier, columns)
+
         if local:
             block_barrier()
 

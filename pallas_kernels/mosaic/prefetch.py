@@ -14,16 +14,16 @@ from pallas_kernels.mosaic import READ_ONLY, Index, Ref
 from pallas_kernels.mosaic.threads import SCALAR, address, effect, index, thread_in_warpgroup
 
 _PIECE = 4096
-_MOST_BYTES = 12e6  # About what memory delivers while a kernel ends and the next one starts.
 
 
-def prefetch(refs: Sequence[Ref], worker: Index, workers: int) -> None:
-    """Each of `workers` warpgroups asks Hopper's L2 for its part, and does not wait.
+def prefetch(refs: Sequence[Ref], worker: Index, workers: int, wanted: float) -> None:
+    """Each of `workers` warpgroups asks Hopper's L2 for its part of `wanted` bytes, and does not wait.
 
-    The pieces are spread evenly, so that the reader meets hits and misses in turn, whatever its tiling.
+    The pieces are spread evenly, and at most every other one, so that the reader meets hits and misses in
+    turn, whatever its tiling.
     """
     sizes = [math.prod(ref.shape) * ref.dtype.itemsize for ref in refs]
-    stride = _PIECE * max(2, round(sum(sizes) / _MOST_BYTES))
+    stride = _PIECE * max(2, round(sum(sizes) / wanted))
 
     @plgpu.inline_mgpu(arg_types=(SCALAR, *[READ_ONLY] * len(refs)))
     def run(_: Any, worker: mgpu.FragmentedArray, *refs: ir.Value) -> None:

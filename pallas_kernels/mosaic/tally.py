@@ -1,5 +1,6 @@
 """A count of the blocks that have finished, for those that read their results."""
 
+import functools
 from typing import NamedTuple
 
 from jax import lax
@@ -7,7 +8,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.mosaic import Ref
-from pallas_kernels.mosaic.threads import block_barrier, instruction
+from pallas_kernels.mosaic.threads import block_barrier, instruction, warpgroup_barrier
 
 
 class Tally(NamedTuple):
@@ -31,12 +32,11 @@ class Tally(NamedTuple):
 
     def wait(self, blocks: int) -> None:
         """Afterwards, loads and bulk copies see what those blocks stored."""
-        if not blocks:
-            return
-
-        @pl.when(lax.axis_index("warpgroup") == 0)
-        def _() -> None:
-            plgpu.semaphore_wait(self.semaphore, blocks, decrement=False, memory_scope="gpu")
-
-        block_barrier()
-        instruction("fence.proxy.async.global;")
+        if blocks:
+            poll = functools.partial(
+                plgpu.semaphore_wait, self.semaphore, blocks, decrement=False, memory_scope="gpu"
+            )
+            # Polling ends in a warpgroup's barrier, and racecheck wants all to pass equally many.
+            lax.cond(lax.axis_index("warpgroup") == 0, poll, warpgroup_barrier)
+            block_barrier()
+            instruction("fence.proxy.async.global;")

@@ -51,14 +51,16 @@ def test_each_candidate_gives_every_part_of_both_sides_to_one_warpgroup_and_ever
     from pallas_kernels.matmul.tiling import Problem, _candidates
 
     def role(t, split, **place):
-        plain = SimpleNamespace(axis_index=place.get, div=operator.floordiv, rem=operator.mod)
+        plain = SimpleNamespace(
+            axis_index=place.get, axis_size=lambda _: 4, div=operator.floordiv, rem=operator.mod
+        )
         monkeypatch.setattr("pallas_kernels.matmul.roles.lax", plain)
         return Role.of(t, split)
 
     for tokens, gated in itertools.product((8, 16, 48, 64, 128), (False, True)):
         for t in _candidates(Problem(tokens, 384, 32, 4352, 128, gated)):
-            roles = [role(t, warpgroup=w, split=s) for w in range(t.warpgroups) for s in range(t.split)]
+            roles = [role(t, warpgroup=w, split=s) for w in range(4) for s in range(t.split)]
             work = itertools.product(range(t.out_tiles), range(t.sides), range(t.parts))
-            assert sorted((r.group, r.side, r.part) for r in roles) == list(work), t
+            assert sorted((r.group, r.side, r.part) for r in roles if r.works) == list(work), t
             runs = itertools.product(range(t.out_tiles), range(t.runs))
             assert sorted((r.group, r.run) for r in roles if r.run < t.runs) == list(runs), t
