@@ -6,7 +6,6 @@ Both sides replay a CUDA graph of many launches over different memory, so that n
 """
 
 import argparse
-import functools
 import os
 import statistics
 import time
@@ -24,7 +23,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import jaxllm
 from pallas_kernels.attention import KVPages, RaggedBatch, Scoring, paged_attention
-from pallas_kernels.matmul import matmul
+from pallas_kernels.matmul.chain import chain
+from pallas_kernels.matmul.links import Link
 
 SHAPE, GROUP = "llama-3.1-8b", 128
 TOKENS = (1, 8, 16, 32, 64, 128, 256, 2048)
@@ -89,17 +89,16 @@ def torch_int4(outputs, inputs):
 
 
 def time_matmuls(model):
-    def chain(x, layers):
-        run = functools.partial(matmul, backend=model.kernels)
-        # Every launch reads the one before, which keeps them in order.
-        for (qkv, o, mlp, down), following in zip(layers, layers[1:] + layers[:1], strict=True):
-            (y,) = run(run(x, qkv, upcoming=o)[0], o, upcoming=mlp)
-            (x,) = run(run(y, mlp, gate=jax.nn.silu, upcoming=down)[0], down, upcoming=following[0])
+    def through(x, layers):
+        # Every matmul reads the one before, which keeps them in order.
+        for (_, o, mlp, down), (qkv, next_o, *_) in zip(layers, layers[1:] + layers[:1], strict=True):
+            links = [Link(o), Link(mlp, jax.nn.silu), Link(down), Link(qkv)]
+            x, _, _ = chain(x, links, backend=model.kernels, upcoming=next_o).products
         return x
 
     layers = [
         [
-            [linear.weight for linear in group]
+            tuple(linear.weight for linear in group)
             for group in ((a.q, a.k, a.v), (a.o,), (a.gate, a.up), (a.down,))
         ]
         for a in model.layers
@@ -110,7 +109,7 @@ def time_matmuls(model):
 
     print(f"\nThe {len(shapes)} matmuls of {SHAPE}, ms")
     print(f"{'tokens':>8}{'jaxllm':>12}{'torch int4':>12}{'torch bf16':>12}")
-    for tokens, compiled, arguments in zip(TOKENS, compile_all(chain, inputs), inputs, strict=True):
+    for tokens, compiled, arguments in zip(TOKENS, compile_all(through, inputs), inputs, strict=True):
         x = {depth: torch_normal(tokens, depth) for _, depth in shapes[:4]}
 
         def in_int4(x=x):
@@ -127,7 +126,7 @@ def time_matmuls(model):
 
 
 def time_attention(model):
-    def chain(q, pools, batch):
+    def through(q, pools, batch):
         for pages in pools:
             q = paged_attention(q, pages, batch, Scoring(DIM**-0.5), backend=model.kernels)
         return q
@@ -144,7 +143,7 @@ def time_attention(model):
     inputs = [arguments(*case) for case in ATTENTION]
     print(f"\nAttention, us a layer\n{'sequences x keys':>20}{'new':>6}{'jaxllm':>10}{'cuDNN':>10}")
     for (sequences, keys, new), compiled, ours in zip(
-        ATTENTION, compile_all(chain, inputs), inputs, strict=True
+        ATTENTION, compile_all(through, inputs), inputs, strict=True
     ):
         q = torch_normal(sequences, HEADS, new, DIM)
         caches = [torch_normal(2, sequences, KV_HEADS, keys, DIM) for _ in ours[1]]

@@ -82,6 +82,19 @@ def test_a_whole_8b_model_is_as_exact_as_bfloat16_allows_and_repeats_its_bits(ba
 
 
 @pytest.mark.gpu
+def test_64_bit_types_in_the_callers_program_change_no_logit():
+    model = jaxllm.init(SHAPE, KEY, quantize="int4", dtype="bfloat16")
+
+    def logits():
+        first, cache = jaxllm.prefill(model, jaxllm.init_cache(model, 2, 512), PROMPTS)
+        return np.stack([first, jaxllm.decode(model, cache, PROMPTS[:, 0])[0]])
+
+    usual = logits()
+    with jax.enable_x64():
+        np.testing.assert_array_equal(logits(), usual, strict=True)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("kv_dtype", [None, "int8"])
 def test_checked_guesses_have_the_logprobs_that_scoring_gives(kv_dtype):
     model = jaxllm.init(SHAPE, KEY, quantize="int4", dtype="bfloat16")

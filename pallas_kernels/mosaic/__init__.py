@@ -11,6 +11,7 @@ import importlib
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import numpy as np
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -50,7 +51,7 @@ def launcher(
     if not clustered:  # CUDA allows more than 65,535 blocks only along the last axis.
         grid = dict(sorted(grid.items(), key=lambda axis: axis[1] > 65535))
     names, sizes, split = tuple(grid), tuple(grid.values()), len(grid) - clustered
-    return plgpu.kernel(
+    launch = plgpu.kernel(
         kernel,
         out_type=out_type,
         scratch_types=shared_memory,
@@ -68,6 +69,14 @@ def launcher(
             approx_math=True,
         ),
     )
+
+    def in_32_bits(*operands: Any) -> Any:
+        """Also in a program that has turned on `jax_enable_x64`."""
+        operands = jax.tree.map(lambda x: x.astype(np.int32) if x.dtype == np.int64 else x, operands)
+        with jax.enable_x64(False):
+            return launch(*operands)
+
+    return in_32_bits
 
 
 def tiles_of(dtype: DTypeLike, width: int) -> tuple[Any, ...]:

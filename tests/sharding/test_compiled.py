@@ -1,5 +1,6 @@
 """What the compiled programs communicate, and what they take on GPUs that are only described."""
 
+import functools
 import math
 import re
 
@@ -105,6 +106,16 @@ def test_a_decoding_layer_is_two_kernels_on_an_h100(config):
         text = compiler[Body(1, True, 8, 64)].as_text()
     assert text.count('custom_call_target="mosaic_gpu') == 1 + 2 * len(model.layers)
     assert len(re.findall(r" (?:fusion|copy)\(", text.split("ENTRY")[1])) < 12
+
+
+@pytest.mark.cuda_compiler
+def test_generation_compiles_for_an_h100_in_a_program_with_64_bit_types():
+    (device,) = described_gpus.devices(90)
+    generate = jax.jit(functools.partial(jaxllm.generate, max_tokens=4, n=4))
+    model, key = described_model({**LLAMA_2_7B, "num_hidden_layers": 1}, [device]), jax.random.key(0)
+    with jax.enable_x64(), jax.default_device(device):
+        compiled = generate.lower(model, np.zeros((2, 300), int), None, key).compile()
+    assert "mosaic_gpu" in compiled.as_text()
 
 
 @pytest.mark.cuda_compiler
