@@ -90,10 +90,11 @@ def torch_int4(outputs, inputs):
 
 def time_matmuls(model):
     def through(x, layers):
+        zero = None
         # Every matmul reads the one before, which keeps them in order.
         for (_, o, mlp, down), (qkv, next_o, *_) in zip(layers, layers[1:] + layers[:1], strict=True):
             links = [Link(o), Link(mlp, jax.nn.silu), Link(down), Link(qkv)]
-            x, _, _ = chain(x, links, backend=model.kernels, upcoming=next_o).products
+            _, (x, _, _), zero = chain(x, links, backend=model.kernels, upcoming=next_o, zero=zero)
         return x
 
     layers = [

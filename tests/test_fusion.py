@@ -1,6 +1,7 @@
 """A block's projections as a chain give what they give one by one."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -73,4 +74,29 @@ def test_what_a_chain_cannot_do_is_left_to_the_block(settings, chain_lengths):
 def test_adapters_are_left_to_the_block(target, chain_lengths):
     model = jaxllm.init({**SHAPE, "model_type": "llama"}, KEY, dtype="float32")
     jaxllm.forward(jaxllm.add_lora(model, KEY, targets=[target]), TOKENS)
+    assert not chain_lengths
+
+
+@pytest.mark.parametrize(
+    ("part", "extra"),
+    [("q", "bias"), ("k", "order"), ("down", "order"), ("mlp_norm", "bias"), ("attention_norm", "bias")],
+)
+def test_a_lone_bias_an_order_of_inputs_or_a_layer_norm_is_left_to_the_block(part, extra, chain_lengths):
+    def changed(layer):
+        node = getattr(layer, part)
+        sizes = node.scale.shape if "norm" in part else node.weight.shape
+        value = np.arange(sizes[1])[::-1] if extra == "order" else np.ones(sizes[0], np.float32)
+        return layer.replace(**{part: node.replace(**{extra: jnp.asarray(value)})})
+
+    model = jaxllm.init({**SHAPE, "model_type": "llama"}, KEY, dtype="float32")
+    assert_as_with_a_hook(model.replace(layers=tuple(map(changed, model.layers))))
+    assert not chain_lengths
+
+
+@pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")
+def test_no_chain_crosses_the_all_reduce_after_attention(chain_lengths):
+    settings = {**SHAPE, "model_type": "llama", "intermediate_size": 200}
+    model = jaxllm.init(settings, KEY, mesh=jaxllm.make_mesh(model=2), dtype="float32")
+    assert model.placement.split_axes & {"heads", "mlp"} == {"heads"}
+    assert_as_with_a_hook(model)
     assert not chain_lengths

@@ -37,7 +37,9 @@ class Body(NamedTuple):
 
     @property
     def size(self) -> int:
-        return self.tokens + self.sequences * (4 + self.table_width) + 1  # The last word is spare.
+        return (
+            self.tokens + self.sequences * (4 + self.table_width) + 1
+        )  # The last word is for `programs.section`.
 
     def holds(self, sequences: int, tokens: int) -> bool:
         return sequences <= self.sequences and tokens <= self.tokens

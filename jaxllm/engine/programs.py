@@ -63,8 +63,9 @@ def body(
     packed: Int32[Array, "1 size"],
     resumes: Bool[Array, ""] | None = None,
 ) -> tuple[Leaves, Hidden]:
-    """Writes the pages, and every token over the first rows of `hidden`, where it starts if it `resumes`.
+    """Writes the pages, and every token over the first rows of `hidden`.
 
+    If it `resumes`, those rows are also its input, in place of the tokens' embeddings.
     It returns nothing new. XLA keeps the layers' intermediates in a new array too, and has to update its
     CUDA graph whenever that array's address changes.
     """
@@ -72,7 +73,7 @@ def body(
     def run(
         model: Model, pages: Leaves, hidden: Hidden, previous: Array, packed: Array, resumes: Array | None
     ) -> tuple[Leaves, Hidden]:
-        def entrance(embedded: Array) -> Array:
+        def first_input(embedded: Array) -> Array:
             if resumes is None:
                 return embedded
             return jnp.where(resumes, pad_to(hidden.states[: shape.tokens], *embedded.shape), embedded)
@@ -82,7 +83,9 @@ def body(
         cached += jnp.where(tokens < 0, right, 0)[starts]
         tokens = jnp.where(tokens < 0, newest, tokens)
         batch = RaggedBatch(table, starts, cached, new, shape.max_new, shape.shares_pages)
-        states, pool = ragged_step(model, trees[1].unflatten(pages), tokens, batch, horizons, None, entrance)
+        states, pool = ragged_step(
+            model, trees[1].unflatten(pages), tokens, batch, horizons, None, first_input
+        )
         rows = Hidden(states, locate_rows(batch, len(tokens)).position)
         write = functools.partial(lax.dynamic_update_slice_in_dim, start_index=0, axis=0)
         return tuple(jax.tree.leaves(pool)), jax.tree.map(write, hidden, rows)
@@ -103,7 +106,7 @@ def section(
     previous: Previous,
     packed: Int32[Array, "1 size"],
 ) -> tuple[Leaves, Hidden, Int32[Array, "1 size"]]:
-    """A body with only some of the layers. It hands `packed` on to the next, marked in its spare word."""
+    """A body with only some of the layers. It sets the last word of `packed`, so that the next resumes."""
     pages, hidden = body(shape, trees, weights, pages, hidden, previous, packed, packed[0, -1] > 0)
     return pages, hidden, packed.at[0, -1].set(1)
 

@@ -60,5 +60,5 @@ class Sections:
             written, hidden, packed = self._program(
                 weights_of(weights), pages[:size], hidden, previous, packed
             )
-            pages = pages[size:] + written
+            pages = pages[size:] + written  # After the last section they are in order again.
         return pages, hidden

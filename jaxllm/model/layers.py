@@ -8,7 +8,7 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32, Int32
 
-from jaxllm.model.parameters import Linear, Norm
+from jaxllm.model.parameters import Layer, Linear, Norm
 from jaxllm.model.placement import Axis, Placement
 from pallas_kernels.matmul import Normed, Weight, add_and_normalize, matmul
 from pallas_kernels.matmul.norm import computed
@@ -22,6 +22,14 @@ class Entrance(NamedTuple):
     norm: Norm
     linears: tuple[Linear, ...]
     then: Linear  # The branch's way out.
+
+
+def attention_entrance(layer: Layer) -> Entrance:
+    return Entrance(layer.attention_norm, (layer.q, layer.k, layer.v), layer.o)
+
+
+def mlp_entrance(layer: Layer) -> Entrance:
+    return Entrance(layer.mlp_norm, (layer.up,) if layer.gate is None else (layer.gate, layer.up), layer.down)
 
 
 def normalize(x: Float[Array, "... size"], norm: Norm, eps: float) -> Float32[Array, "... size"]:

@@ -16,8 +16,10 @@ from jaxllm.model.fusion import Ahead, after_attention
 from jaxllm.model.hooks import AfterBlock
 from jaxllm.model.layers import (
     Entrance,
+    attention_entrance,
     before,
     embed,
+    mlp_entrance,
     normalize,
     normalized,
     project,
@@ -70,19 +72,16 @@ def transform(
     """The residual stream after the last block, and each layer's new state."""
     layers, config, placement = model.layers, model.config, model.placement
     stream = before(x, layers[0].attention_norm, config.norm_eps, placement)
-    block, ahead, new_states = _rematerialized_block if remat else _block, None, []
+    block, ahead, new_states = _rematerialized_block if remat else _block, Ahead(), []
     fuses = after_block is None and config.branch_scale == 1
     for index, (layer, spec, state) in enumerate(zip(layers, config.layers, states, strict=True)):
-        # The first layer follows the last, so that all are traced alike.
+        # The first layer follows the last, so that all are traced alike. A chain wastes one matmul on it.
         following = attention_entrance(layers[(index + 1) % len(layers)])
         stream, ahead, state = block(
             stream, ahead, layer, following, state, context, spec, config, placement, fuses
         )
         if after_block:
-            stream, ahead = (
-                before(after_block(index, stream.x), following.norm, config.norm_eps, placement),
-                None,
-            )
+            stream = before(after_block(index, stream.x), following.norm, config.norm_eps, placement)
         new_states.append(state)
     return stream.x, tuple(new_states)
 
@@ -144,24 +143,18 @@ def _block(
 ) -> tuple[Normed, Ahead, Any]:
     attended, state = attend(stream, ahead, layer, state, context, spec, config, placement)
     if fuses and (
-        fused := after_attention(stream, attended, layer, ACTIVATIONS[spec.activation], following, placement)
+        fused := after_attention(
+            stream, ahead, attended, layer, ACTIVATIONS[spec.activation], following, placement
+        )
     ):
         return *fused, state
     stream = add_attention(stream, attended, layer, config, placement)
-    return add_mlp(stream, layer, following, spec, config, placement), None, state
+    return add_mlp(stream, layer, following, spec, config, placement), Ahead(), state
 
 
 _rematerialized_block = jax.jit(
     jax.checkpoint(_block, static_argnums=(6, 7, 8, 9)), static_argnums=(6, 7, 8, 9)
 )
-
-
-def attention_entrance(layer: Layer) -> Entrance:
-    return Entrance(layer.attention_norm, (layer.q, layer.k, layer.v), layer.o)
-
-
-def _mlp_entrance(layer: Layer) -> Entrance:
-    return Entrance(layer.mlp_norm, (layer.up,) if layer.gate is None else (layer.gate, layer.up), layer.down)
 
 
 def attend(
@@ -188,7 +181,7 @@ def add_attention(
     placement: Placement,
 ) -> Normed:
     branch = attended, layer.o, layer.attention_out_norm
-    return _add_branch(stream, *branch, "heads", _mlp_entrance(layer), config, placement)
+    return _add_branch(stream, *branch, "heads", mlp_entrance(layer), config, placement)
 
 
 def add_mlp(
@@ -201,7 +194,7 @@ def add_mlp(
 def mlp_activations(
     stream: Normed, layer: Layer, spec: LayerConfig, placement: Placement
 ) -> Float[Array, "tokens mlp"]:
-    activation, (norm, linears, then) = ACTIVATIONS[spec.activation], _mlp_entrance(layer)
+    activation, (norm, linears, then) = ACTIVATIONS[spec.activation], mlp_entrance(layer)
     run = functools.partial(project, normalized(stream, norm), linears, placement, upcoming=[then])
     return activation(run(out_dtype=jnp.float32)[0]) if layer.gate is None else run(gate=activation)[0]
 
@@ -228,7 +221,9 @@ def _queries_keys_values(
     stream: Normed, ahead: Ahead, layer: Layer, spec: LayerConfig, placement: Placement
 ) -> tuple[Float[Array, "tokens _ dim"], ...]:
     norm, linears, then = attention_entrance(layer)
-    q, k, v = ahead or project(normalized(stream, norm), linears, placement, upcoming=[then])
+    q, k, v = ahead.queries_keys_values or project(
+        normalized(stream, norm), linears, placement, upcoming=[then]
+    )
     q, k, v = (y.reshape(len(y), -1, spec.head_dim) for y in (_whole_heads(q, spec, placement), k, v))
     if k.shape[1] > local_kv_heads(spec, placement):
         head = lax.axis_index(placement.model_axis) * spec.kv_heads // placement.shards("heads")

@@ -12,14 +12,14 @@ from jaxtyping import Array, Float, Float32, Int32
 from jaxllm.model.assembly import place_linear, place_norm
 from jaxllm.model.config import Config, LayerConfig
 from jaxllm.model.contexts import WholeSequences
-from jaxllm.model.layers import before, normalize
+from jaxllm.model.fusion import Ahead
+from jaxllm.model.layers import attention_entrance, before, normalize
 from jaxllm.model.parameters import Layer, Linear, LinearSpec, Model, Norm, describe, partition_specs
 from jaxllm.model.placement import Placement
 from jaxllm.model.transformer import (
     add_attention,
     add_mlp,
     attend,
-    attention_entrance,
     enter,
     mlp_activations,
     on_shards,
@@ -83,7 +83,7 @@ def _observe(
         inputs = {"attention_norm": normalize(x, layer.attention_norm, config.norm_eps)}
         stream = before(x, layer.attention_norm, config.norm_eps, placement)
         context = WholeSequences(jnp.array([len(x)]), len(x), placement.kernels)
-        inputs["v"], _ = attend(stream, None, layer, None, context, spec, config, placement)
+        inputs["v"], _ = attend(stream, Ahead(), layer, None, context, spec, config, placement)
         stream = add_attention(stream, inputs["v"], layer, config, placement)
         inputs["mlp_norm"] = normalize(stream.x, layer.mlp_norm, config.norm_eps)
         inputs["up"] = mlp_activations(stream, layer, spec, placement)

@@ -4,15 +4,16 @@ import functools
 from collections.abc import Sequence
 
 import jax
+import jax.numpy as jnp
 from jax.custom_batching import sequential_vmap
 from jaxtyping import Array, Float
 
 from pallas_kernels.backend import Backend
 from pallas_kernels.matmul import Normed, PackedWeight, Weight, add_and_normalize, matmul
-from pallas_kernels.matmul.links import Chained, Link, check_links
+from pallas_kernels.matmul.links import Chained, Link, Zero, check_links, with_hints
 from pallas_kernels.matmul.norm import computed, goes_halfway
 
-MOST_TOKENS = 16  # Above this, separate launches are as fast.
+MOST_CHAINED_TOKENS = 16  # Above this, separate launches are as fast.
 
 
 def chain(
@@ -22,11 +23,15 @@ def chain(
     backend: Backend,
     residual: Float[Array, "tokens hidden"] | None = None,
     upcoming: Sequence[Weight] = (),
+    zero: Zero | None = None,
 ) -> Chained:
-    """The links that normalise add to `residual` in turn. Only the last link may have several results."""
+    """The links that normalise add to `residual` in turn. Only the last link may have several results.
+
+    `upcoming` is a hint, as for `matmul`. So is `zero`, which is that of an earlier chain's result.
+    """
     check_links(x.shape, links, residual)
     one_by_one = functools.partial(_one_by_one, backend=backend)
-    operands = x, tuple(links), residual, tuple(upcoming)
+    operands = x, tuple(links), residual, tuple(upcoming), jnp.zeros(1, jnp.int32) if zero is None else zero
     if not takes_one_launch(x, links, residual, backend):
         return one_by_one(*operands)
     from pallas_kernels.matmul import chain_kernel  # Mosaic GPU is not importable everywhere.
@@ -40,7 +45,7 @@ def chain(
 def takes_one_launch(
     x: Array | Normed, links: Sequence[Link], residual: Array | None, backend: Backend
 ) -> bool:
-    if backend != "hopper" or x.shape[0] > MOST_TOKENS or x.shape[0] % 8 or x.dtype != "bfloat16":
+    if backend != "hopper" or x.shape[0] > MOST_CHAINED_TOKENS or x.shape[0] % 8 or x.dtype != "bfloat16":
         return False
     from pallas_kernels.matmul.tiling import kind_of
 
@@ -60,10 +65,12 @@ def _one_by_one(
     links: tuple[Link, ...],
     residual: Array | None,
     upcoming: tuple[Weight, ...],
+    zero: Zero,
     backend: Backend,
 ) -> Chained:
-    stream, products = Chained(None, ())
-    for link, hint in zip(links, [*(link.weights for link in links[1:]), upcoming], strict=True):
+    stream: Normed | None = None
+    products: tuple[Array, ...] = ()
+    for link, hint in with_hints(links, upcoming):
         if link.scale is None:
             products = matmul(x, link.weights, backend=backend, gate=link.gate, upcoming=hint)
             if link.biases:
@@ -74,4 +81,4 @@ def _one_by_one(
             operands = computed(x), link.weights[0], residual, link.scale, link.eps
             x = stream = add_and_normalize(*operands, backend=backend, upcoming=hint)
             residual = stream.x
-    return Chained(stream, products)
+    return Chained(stream, products, zero)

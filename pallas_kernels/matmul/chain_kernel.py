@@ -2,13 +2,15 @@
 
 The grid has the blocks of each matmul in turn, and they run the ordinary kernel. A block takes a
 multiprocessor as soon as one is free and starts on its weights; only then does it wait for the earlier
-matmuls. A GPU starts blocks in order, so theirs have all started, however few it holds at once.
+matmuls. Their blocks have all started by then, however few the GPU holds at once, provided that it starts
+blocks in order. NVIDIA's do, although CUDA does not promise it.
 """
 
 import dataclasses
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,14 +20,13 @@ from jaxtyping import Array, BFloat16
 
 from pallas_kernels.matmul.gpu import blocks_of, first_operands, output_shapes, streamed
 from pallas_kernels.matmul.kernel import Kernel, Operands
-from pallas_kernels.matmul.links import Chained, Link
+from pallas_kernels.matmul.links import Chained, Link, Zero, with_hints
 from pallas_kernels.matmul.norm import Halfway, Normed
 from pallas_kernels.matmul.records import ROWS, split_outputs
 from pallas_kernels.matmul.roles import Block
 from pallas_kernels.matmul.tiling import CHAINED_CLUSTER, Problem, choose_tiling
 from pallas_kernels.matmul.weight import Weight
-from pallas_kernels.mosaic import Ref, launcher
-from pallas_kernels.mosaic.tally import Tally
+from pallas_kernels.mosaic import Ref, launcher, tally
 from pallas_kernels.padding import pad_to, round_up
 
 
@@ -35,25 +36,36 @@ def multiply(
     links: tuple[Link, ...],
     residual: BFloat16[Array, "tokens hidden"] | None,
     upcoming: tuple[Weight, ...],
+    zero: Zero,
 ) -> Chained:
-    kernel = ChainKernel(list(_kernels(x, links)))
-    grid = {"clusters": kernel.first_blocks[-1] // CHAINED_CLUSTER, "split": CHAINED_CLUSTER}
-    warpgroups = max(each.tiling.warpgroups for each in kernel.links)
+    chain = ChainKernel(list(_kernels(x, links)))
+    grid = {"clusters": chain.first_blocks[-1] // CHAINED_CLUSTER, "split": CHAINED_CLUSTER}
+    warpgroups = max(kernel.tiling.warpgroups for kernel in chain.kernels)
     shapes = [
-        output_shapes(each, x.shape[0], jnp.bfloat16, link.scale is not None)
-        for each, link in zip(kernel.links, links, strict=True)
+        output_shapes(kernel, x.shape[0], jnp.bfloat16, link.scale is not None)
+        for kernel, link in zip(chain.kernels, links, strict=True)
     ]
-    hints = [*(link.weights for link in links[1:]), upcoming]
-    run = launcher(kernel, "matmul_chain", grid, True, warpgroups, {}, [shapes])
-    (outputs,) = run(*first_operands(x), residual, list(map(_own_operands, links, hints)))
+    run = launcher(chain, "matmul_chain", grid, True, warpgroups, {}, [shapes, jax.typeof(zero)])
+    operands = (
+        *first_operands(x),
+        residual,
+        list(itertools.starmap(_own_operands, with_hints(links, upcoming))),
+    )
 
-    stream, products = Chained(None, ())
+    def launch(finished: Ref) -> Any:
+        finished[...] = zero
+        return run(*operands, finished)
+
+    # Not `jax.new_ref`, whose effect a `custom_jvp` cannot hold.
+    outputs, next_zero = pl.run_scoped(launch, pl.ANY(zero.shape, zero.dtype))
+    stream: Normed | None = None
+    products: tuple[Array, ...] = ()
     for link, (out, *halfway) in zip(links, outputs, strict=True):
         if link.scale is None:
             products = split_outputs(out[0], link.weights[:1] if link.gate else link.weights)
         else:
             stream = Normed(out[0], link.scale, Halfway(*halfway), link.eps, out.dtype)
-    return Chained(stream, products)
+    return Chained(stream, products, next_zero)
 
 
 def _kernels(x: Array | Normed, links: Sequence[Link]) -> Iterator[Kernel]:
@@ -77,33 +89,42 @@ def _own_operands(link: Link, upcoming: tuple[Weight, ...]) -> Operands:
 
 @dataclasses.dataclass(frozen=True)
 class ChainKernel:
-    links: list[Kernel]
+    kernels: list[Kernel]
 
     @property
     def first_blocks(self) -> list[int]:
         """Of each link; then the number of blocks. One that only fills a cluster repeats a tile."""
-        sizes = (round_up(blocks_of(link) * link.tiling.split, CHAINED_CLUSTER) for link in self.links)
+        sizes = (
+            round_up(blocks_of(kernel) * kernel.tiling.split, CHAINED_CLUSTER) for kernel in self.kernels
+        )
         return [0, *itertools.accumulate(sizes)]
 
     def __call__(
-        self, x: Ref, squares: Ref, residual: Ref, own: list[Operands], outputs: list[list[Ref]]
+        self,
+        x: Ref,
+        squares: Ref,
+        residual: Ref,
+        own: list[Operands],
+        finished: Ref,
+        outputs: list[list[Ref]],
+        next_zero: Ref,
     ) -> None:
-        finished = Tally.new()
-        for link, (out, *halfway) in enumerate(outputs):
-            operands = own[link]._replace(x=x, squares=squares, residual=residual if halfway else None)
-            self._run_if_own(link, operands, outputs[link], finished)
+        pl.when(lax.axis_index(("clusters", "split")) == 0)(lambda: tally.clear(next_zero))
+        for index, (out, *halfway) in enumerate(outputs):
+            operands = own[index]._replace(x=x, squares=squares, residual=residual if halfway else None)
+            self._run_if_own(index, operands, outputs[index], finished)
             x, squares = halfway or (out.at[0], None)
             residual = out.at[0] if halfway else residual
 
-    def _run_if_own(self, link: int, operands: Operands, outputs: list[Ref], finished: Tally) -> None:
-        kernel, (first, end) = self.links[link], self.first_blocks[link : link + 2]
-        rank, t = lax.axis_index(("clusters", "split")) - first, kernel.tiling
+    def _run_if_own(self, index: int, operands: Operands, outputs: list[Ref], finished: Ref) -> None:
+        kernel, (first, end) = self.kernels[index], self.first_blocks[index : index + 2]
+        rank, split = lax.axis_index(("clusters", "split")) - first, kernel.tiling.split
 
         def run(**shared: Ref) -> None:
-            block = Block(0, lax.div(rank, t.split), lax.rem(rank, t.split), rank, end - first)
-            kernel.run(block, operands, outputs, shared, functools.partial(finished.wait, first))
-            if link + 1 < len(self.links):
-                finished.add_block()
+            block = Block(0, lax.div(rank, split), lax.rem(rank, split), rank, end - first)
+            kernel.run(block, operands, outputs, shared, functools.partial(tally.wait, finished, first))
+            if index + 1 < len(self.kernels):
+                tally.add_block(finished)
 
         @pl.when((rank >= 0) & (rank < end - first))
         def _() -> None:

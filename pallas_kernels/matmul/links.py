@@ -1,15 +1,18 @@
 """What a chain of matmuls is made of, and what it gives."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import jax
-from jaxtyping import Array, Float, Float32
+from jaxtyping import Array, Float, Float32, Int32
 
 from pallas_kernels.matmul.norm import Normed
 from pallas_kernels.matmul.reference import Activation, check_shapes
 from pallas_kernels.matmul.weight import STATIC, Weight
+
+# A launch counts its finished blocks up from this, and makes another so that XLA need not for the next.
+Zero = Int32[Array, "1"]
 
 
 @jax.tree_util.register_dataclass
@@ -27,6 +30,14 @@ class Link:
 class Chained(NamedTuple):
     stream: Normed | None  # After the last link that adds to it.
     products: tuple[Float[Array, "tokens _"], ...]  # Of the last link that does not.
+    zero: Zero
+
+
+def with_hints(
+    links: Sequence[Link], upcoming: tuple[Weight, ...]
+) -> Iterator[tuple[Link, tuple[Weight, ...]]]:
+    """Each link, and the weights that are multiplied after it."""
+    return zip(links, [*(link.weights for link in links[1:]), upcoming], strict=True)
 
 
 def check_links(x: tuple[int, ...], links: Sequence[Link], residual: Array | None) -> None:

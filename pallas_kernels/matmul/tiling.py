@@ -156,7 +156,7 @@ def _candidates(p: Problem) -> Iterator[Tiling]:
             roomy = slots >= (4 if rings >= 4 and width <= 16 else 6)
             records = 2 if p.group and p.depth % 2 == 0 and roomy else 1
             # A chain asks for less ahead, since one matmul's last results queue behind the next's weights.
-            deepest = 4 - (rings * records > 4) * (1 + p.chained)
+            deepest = 4 if rings * records <= 4 else 2 if p.chained else 3
             stages = min(slots // records, deepest, cdiv(p.depth, t.parts * records))
             prefetched = 5e6 if p.chained else t.prefetched
             yield dataclasses.replace(t, stages=max(stages, 2), records=records, prefetched=prefetched)

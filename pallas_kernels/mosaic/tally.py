@@ -1,42 +1,53 @@
-"""A count of the blocks that have finished, for those that read their results."""
+"""A count in global memory of the blocks that have finished, for those that read their results.
 
-import functools
-from typing import NamedTuple
+Every thread of a block calls these functions.
+"""
 
-from jax import lax
-from jax.experimental import pallas as pl
+from typing import Any
+
+from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.extend.mlir import ir
 
 from pallas_kernels.mosaic import Ref
-from pallas_kernels.mosaic.threads import block_barrier, instruction, warpgroup_barrier
+from pallas_kernels.mosaic.threads import address, block_barrier, effect, instruction, word
+
+# After about a minute it fails the launch, which is better than a GPU that hangs.
+_WAIT = """{
+    .reg .pred short, hopeless;
+    .reg .b32 count, turns;
+    mov.u32 turns, 0;
+    again: ld.acquire.gpu.global.u32 count, [$0];
+    add.u32 turns, turns, 1;
+    setp.eq.u32 hopeless, turns, 0x8000000;
+    @hopeless trap;
+    setp.lt.u32 short, count, $1;
+    @short bra again;
+}"""
 
 
-class Tally(NamedTuple):
-    """Every thread of a block calls its methods."""
+def clear(tally: Ref) -> None:
+    _by_one_thread("st.global.u32 [$0], $1;", tally, 0)
 
-    semaphore: Ref
 
-    @staticmethod
-    def new() -> "Tally":
-        """Zero at each launch."""
-        # XLA clears all of a program's vectors in one launch, but copies a constant into each scalar.
-        return Tally(pl.get_global(plgpu.SemaphoreType.REGULAR((2,))).at[0])
+def add_block(tally: Ref) -> None:
+    """After its last store."""
+    block_barrier()
+    _by_one_thread("red.release.gpu.global.add.u32 [$0], $1;", tally, 1)
 
-    def add_block(self) -> None:
-        """After its last store."""
+
+def wait(tally: Ref, blocks: int) -> None:
+    """Afterwards, loads and bulk copies see what those blocks stored."""
+    if blocks:
+        _by_one_thread(_WAIT, tally, blocks)
         block_barrier()
+        instruction("fence.proxy.async.global;")
 
-        @pl.when(lax.axis_index("warpgroup") == 0)
-        def _() -> None:
-            plgpu.semaphore_signal(self.semaphore, memory_scope="gpu")
 
-    def wait(self, blocks: int) -> None:
-        """Afterwards, loads and bulk copies see what those blocks stored."""
-        if blocks:
-            poll = functools.partial(
-                plgpu.semaphore_wait, self.semaphore, blocks, decrement=False, memory_scope="gpu"
-            )
-            # Polling ends in a warpgroup's barrier, and racecheck wants all to pass equally many.
-            lax.cond(lax.axis_index("warpgroup") == 0, poll, warpgroup_barrier)
-            block_barrier()
-            instruction("fence.proxy.async.global;")
+def _by_one_thread(text: str, tally: Ref, value: int) -> None:
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(),))
+    def run(_: Any, tally: ir.Value) -> None:
+        with mgpu.single_thread(mgpu.ThreadSubset.BLOCK):
+            effect(text, address(tally), word(value))
+
+    run(tally)

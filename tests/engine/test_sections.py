@@ -1,10 +1,11 @@
-"""Launching the layers a section at a time changes no result."""
+"""Launching the layers a section at a time gives what one launch does."""
 
 import dataclasses
 
 import jax
 import numpy as np
 import pytest
+from jax.sharding import AbstractMesh
 
 import jaxllm
 from engine import tiny
@@ -57,16 +58,34 @@ def test_sections_are_alike_in_their_settings_and_their_weights():
         assert sections.most_alike(model.replace(layers=(*model.layers[:-1], last)), 4) == 1
 
 
+@pytest.mark.parametrize(
+    ("config", "changes", "expected"),
+    [
+        ("qwen3-8b", {}, 4),
+        ("llama-3.2-1b", {}, 1),
+        ("qwen3-8b", {"kernels": "xla"}, 1),
+        ("qwen3-8b", {"mesh": AbstractMesh((2,), ("model",))}, 1),
+    ],
+)
+def test_only_a_large_model_on_one_gpu_has_sections(config, changes, expected):
+    model = jax.eval_shape(lambda: jaxllm.init(config, KEY, quantize="int4"))
+    placement = dataclasses.replace(model.placement, **{"kernels": "hopper", **changes})
+    assert sections.count_sections(model.replace(placement=placement)) == expected
+
+
 @pytest.mark.gpu
-def test_a_whole_8b_model_gives_the_same_bits_in_sections(monkeypatch):
+def test_a_whole_8b_model_gives_the_same_in_sections(monkeypatch):
     model = jaxllm.init("qwen3-8b", KEY, quantize="int4")
 
     def logprobs(divided):
         llm = jaxllm.LLM(model, cache_tokens=4096, progress=False)
-        completions = llm.generate(tiny.prompts(100, 28), max_tokens=4, ignore_eos=True, seed=0)
+        scores = [np.hstack(llm.score(prompts)) for prompts in (tiny.prompts(100, 28), tiny.prompts(20))]
         assert in_sections(llm) == divided
-        return [each.logprobs for each in completions]
+        return scores
 
-    in_four = logprobs(divided=True)
+    many, few = logprobs(divided=True)
     monkeypatch.setattr(compiler, "count_sections", lambda model: 1)
-    np.testing.assert_array_equal(in_four, logprobs(divided=False))
+    many_at_once, few_at_once = logprobs(divided=False)
+    np.testing.assert_array_equal(many, many_at_once)
+    # For a few tokens, XLA sums the squares of a section's first norm, in another order than the kernel.
+    assert np.abs(few - few_at_once).mean() < 0.05

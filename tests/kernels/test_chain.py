@@ -46,12 +46,14 @@ def test_a_chain_matches_float64_for_one_input_after_another(name, backend):
     links = for_backend(codes, backend)
     assert takes_one_launch(x, links, residual, backend) == (backend == "hopper")
     run = jax.jit(
-        lambda x, links: chain(x, links, backend=backend, residual=residual, upcoming=links[0].weights)
+        lambda x, links, zero: chain(
+            x, links, backend=backend, residual=residual, upcoming=links[0].weights, zero=zero
+        )
     )
-    seen = {}
+    seen, zero = {}, np.zeros(1, np.int32)
     # A block that read too early would find what the call before left there.
     for sign in (1, -1) * 3:
-        stream, products = run(sign * x, links)
+        stream, products, zero = run(sign * x, links, zero)
         if sign not in seen:
             total, expected = exactly(sign * x, codes, residual)
             # Each link rounds its weights and its result to bfloat16, and a gate compounds that.

@@ -109,13 +109,16 @@ def test_a_decoding_layer_is_two_kernels_on_an_h100(config):
 
 
 @pytest.mark.cuda_compiler
-def test_generation_compiles_for_an_h100_in_a_program_with_64_bit_types():
+def test_generation_copies_no_counter_for_each_layer_even_in_a_program_with_64_bit_types():
     (device,) = described_gpus.devices(90)
     generate = jax.jit(functools.partial(jaxllm.generate, max_tokens=4, n=4))
-    model, key = described_model({**LLAMA_2_7B, "num_hidden_layers": 1}, [device]), jax.random.key(0)
+    model, key = described_model({**LLAMA_2_7B, "num_hidden_layers": 6}, [device]), jax.random.key(0)
     with jax.enable_x64(), jax.default_device(device):
         compiled = generate.lower(model, np.zeros((2, 300), int), None, key).compile()
-    assert "mosaic_gpu" in compiled.as_text()
+    assert (
+        "matmul_chain" in compiled.as_text()
+        and len(re.findall(r"s32\[1\]\S* copy\(", compiled.as_text())) < 4
+    )
 
 
 @pytest.mark.cuda_compiler
