@@ -128,7 +128,8 @@ def head(
     model = tree.unflatten(weights)
     _, own = _specs(model.placement)
     run = on_shards(functools.partial(_draw, shape), model, (own, own, own), (own, own, PartitionSpec()))
-    return run(history, hidden, packed)
+    history, previous, results = run(history, hidden, packed)
+    return history, previous, jax.device_put(results, jax.memory.Space.Host) if shape.to_host else results
 
 
 def _draw(

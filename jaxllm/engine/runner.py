@@ -27,6 +27,7 @@ from jaxllm.engine.programs import (
 from jaxllm.engine.replicas import Step
 from jaxllm.engine.request import Generation, Scoring
 from jaxllm.engine.scheduler import Chunk
+from jaxllm.engine.sections import on_one_gpu
 from jaxllm.engine.shapes import Head, Shapes
 from jaxllm.model.parameters import Model
 from jaxllm.model.placement import no_context_mesh
@@ -40,7 +41,7 @@ class Runner:
 
     def __init__(self, model: Model, limits: Limits, vocab: int) -> None:
         self._limits, self._vocab, self._mesh = limits, vocab, model.mesh
-        self.shapes = Shapes(limits, vocab, can_share=model.kernels in GPU_BACKENDS)
+        self.shapes = Shapes(limits, vocab, model.kernels in GPU_BACKENDS, on_one_gpu(model))
         self.release()
         pages = self._allocate_pages(model)
         self.compiler = Compiler(model, pages, limits, vocab)
@@ -129,7 +130,8 @@ class Runner:
         history = self.allocate_history() if head.features == Features.ALL else None
         history, self._previous, results = self.compiler[head](self._head, history, self._hidden, packed)
         self._history = history or self._history
-        results.copy_to_host_async()
+        if not head.to_host:
+            results.copy_to_host_async()
         return results
 
     def _score(self, step: Step) -> tuple[list[Chunk], Float32[Array, "replicas*rows 3"] | None]:

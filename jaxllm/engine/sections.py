@@ -16,12 +16,16 @@ from jaxllm.engine.programs import Hidden, Leaves, Previous
 from jaxllm.model.parameters import Model
 from pallas_kernels.backend import GPU_BACKENDS
 
-_MOST_SECTIONS = 4
+_MOST_SECTIONS = 6
 _FEWEST_BYTES = 512e6  # Of a section's weights. The GPU would be done with less before the next launch.
 
 
+def on_one_gpu(model: Model) -> bool:
+    return model.kernels in GPU_BACKENDS and model.mesh.size == 1
+
+
 def count_sections(model: Model) -> int:
-    if model.kernels not in GPU_BACKENDS or model.mesh.size > 1:
+    if not on_one_gpu(model):
         return 1
     size = sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(model.layers))
     return most_alike(model, min(_MOST_SECTIONS, int(size // _FEWEST_BYTES)))

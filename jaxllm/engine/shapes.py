@@ -14,6 +14,8 @@ from jaxllm.engine.request import Generation
 _SMALLEST_MIXED = 32
 # Reading shared pages together takes one more launch a layer, which fewer sequences or tokens do not repay.
 _FEWEST_SHARERS, _SHORTEST_SHARED = 32, 256
+# A copy within the program arrives 0.4 ms sooner, but the next step waits for it. Few rows gain by that.
+_MOST_ROWS_TO_HOST = 8
 
 
 class Head(NamedTuple):
@@ -25,6 +27,7 @@ class Head(NamedTuple):
     vocab: int
     max_batch: int
     checks: bool = False  # Some of its rows follow guesses.
+    to_host: bool = False  # The program itself copies its results there.
 
 
 class Score(NamedTuple):
@@ -38,7 +41,7 @@ Program = Body | Head | Score | Chore
 class Shapes:
     """Shapes depend on a step's plans, never on what is compiled, so a call always gives the same bits."""
 
-    def __init__(self, limits: Limits, vocab: int, can_share: bool) -> None:
+    def __init__(self, limits: Limits, vocab: int, can_share: bool, one_gpu: bool = False) -> None:
         def bodies(smallest: int, largest: int, decode: bool) -> list[Body]:
             sizes = [size for size in BUCKETS if smallest <= size < largest] + [largest]
             return [Body(size, decode, limits.max_batch, width) for size in sizes]
@@ -53,6 +56,7 @@ class Shapes:
             for body in self._decode
             if can_share and body.tokens >= _FEWEST_SHARERS
         }
+        self._one_gpu = one_gpu
         self._vocab, self._shared_place = vocab, (_SHORTEST_SHARED - 1) // limits.page_size
 
     def body(self, step: Step) -> Body:
@@ -122,7 +126,8 @@ class Shapes:
 
     def _head(self, rows: int, features: Features, top: int = 0, checks: bool = False) -> Head:
         top = min(max(top, MAX_TOP_LOGPROBS), self._vocab) if features == Features.ALL else 0
-        return Head(rows, features, top, self._vocab, self._decode[-1].max_batch, checks)
+        to_host = self._one_gpu and rows <= _MOST_ROWS_TO_HOST
+        return Head(rows, features, top, self._vocab, self._decode[-1].max_batch, checks, to_host)
 
 
 def _smallest(bodies: list[Body], tokens: int) -> Body:

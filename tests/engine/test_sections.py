@@ -9,7 +9,7 @@ from jax.sharding import AbstractMesh
 
 import jaxllm
 from engine import tiny
-from jaxllm.engine import compiler, sections
+from jaxllm.engine import compiler, runner, sections
 
 SHAPE = {
     "model_type": "llama",
@@ -28,6 +28,7 @@ def in_sections(llm):
 
 def test_chunked_prompts_among_decoding_sequences_give_the_forward_pass_also_after_an_update(monkeypatch):
     monkeypatch.setattr(compiler, "count_sections", lambda model: 3)
+    monkeypatch.setattr(runner, "on_one_gpu", lambda model: True)  # Draws then go straight to the host, too.
     first, second = (
         jaxllm.init({**SHAPE, "num_hidden_layers": 6}, key, dtype="float32") for key in jax.random.split(KEY)
     )
@@ -61,7 +62,7 @@ def test_sections_are_alike_in_their_settings_and_their_weights():
 @pytest.mark.parametrize(
     ("config", "changes", "expected"),
     [
-        ("qwen3-8b", {}, 4),
+        ("qwen3-8b", {}, 6),
         ("llama-3.2-1b", {}, 1),
         ("qwen3-8b", {"kernels": "xla"}, 1),
         ("qwen3-8b", {"mesh": AbstractMesh((2,), ("model",))}, 1),

@@ -109,6 +109,17 @@ def test_a_decoding_layer_is_two_kernels_on_an_h100(config):
 
 
 @pytest.mark.cuda_compiler
+@pytest.mark.parametrize("features", Features)
+def test_a_draw_can_leave_its_results_on_the_host(features):
+    (device,) = described_gpus.devices(90)
+    limits = Limits(max_len=4096, max_batch=8, max_batch_tokens=64, pages=64, page_size=64)
+    compiler, _ = compiler_for(described_model({**LLAMA_2_7B, "num_hidden_layers": 1}, [device]), limits)
+    with jax.default_device(device):
+        text = compiler[Head(8, features, 0, 32000, 8, to_host=True)].as_text()
+    assert text.splitlines()[0].count("S(5)") == 1  # XLA's number for the host's memory.
+
+
+@pytest.mark.cuda_compiler
 def test_generation_copies_no_counter_for_each_layer_even_in_a_program_with_64_bit_types():
     (device,) = described_gpus.devices(90)
     generate = jax.jit(functools.partial(jaxllm.generate, max_tokens=4, n=4))
