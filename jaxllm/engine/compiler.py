@@ -72,7 +72,7 @@ class Compiler:
             threads.shutdown(cancel_futures=True)
 
     def _in_sections(self, program: Program) -> bool:
-        """Only steps with prompts, since each launch costs the host more, and decoding can wait for that."""
+        """Not for decoding, whose launch the step before hides: sections take the host longer in all."""
         return self._sections > 1 and isinstance(program, Body) and not (program.decode or program.short)
 
     def _finish(self, program: Program, lowered: jax.stages.Lowered) -> Callable[..., Any]:

@@ -37,9 +37,8 @@ class Body(NamedTuple):
 
     @property
     def size(self) -> int:
-        return (
-            self.tokens + self.sequences * (4 + self.table_width) + 1
-        )  # The last word is for `programs.section`.
+        """The last word is for `programs.section`."""
+        return self.tokens + self.sequences * (4 + self.table_width) + 1
 
     def holds(self, sequences: int, tokens: int) -> bool:
         return sequences <= self.sequences and tokens <= self.tokens

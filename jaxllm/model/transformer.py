@@ -142,11 +142,8 @@ def _block(
     fuses: bool,
 ) -> tuple[Normed, Ahead, Any]:
     attended, state = attend(stream, ahead, layer, state, context, spec, config, placement)
-    if fuses and (
-        fused := after_attention(
-            stream, ahead, attended, layer, ACTIVATIONS[spec.activation], following, placement
-        )
-    ):
+    gate = ACTIVATIONS[spec.activation]
+    if fuses and (fused := after_attention(stream, ahead, attended, layer, gate, following, placement)):
         return *fused, state
     stream = add_attention(stream, attended, layer, config, placement)
     return add_mlp(stream, layer, following, spec, config, placement), Ahead(), state

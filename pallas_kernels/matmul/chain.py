@@ -27,9 +27,11 @@ def chain(
 ) -> Chained:
     """The links that normalise add to `residual` in turn. Only the last link may have several results.
 
-    `upcoming` is a hint, as for `matmul`. So is `zero`, which is that of an earlier chain's result.
+    `upcoming` is a hint, as for `matmul`. `zero` may only be that of an earlier chain's result.
     """
     check_links(x.shape, links, residual)
+    if zero is not None and (zero.shape, zero.dtype) != ((1,), jnp.int32):
+        raise ValueError("zero must be that of an earlier chain's result")
     one_by_one = functools.partial(_one_by_one, backend=backend)
     operands = x, tuple(links), residual, tuple(upcoming), jnp.zeros(1, jnp.int32) if zero is None else zero
     if not takes_one_launch(x, links, residual, backend):

@@ -27,9 +27,8 @@ class Role(NamedTuple):
     part: Index  # Of the inputs.
     box: Index  # Of the block's mailbox.
     run: Index  # Of tokens, which it finishes if there are so many.
-    works: (
-        Bool[Array, ""] | bool
-    )  # A launch may have more than the tiling needs. Those only pass the barriers.
+    # A launch may have more than the tiling needs. Those only pass the barriers, and prefetch.
+    works: Bool[Array, ""] | bool
 
     @staticmethod
     def of(t: Tiling, split: Index) -> "Role":

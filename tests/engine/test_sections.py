@@ -21,9 +21,12 @@ SHAPE = {
 KEY = jax.random.key(0)
 
 
+def compiled(llm):
+    return llm._engine._started()[1].compiler.compiled
+
+
 def in_sections(llm):
-    programs = llm._engine._started()[1].compiler.compiled.values()
-    return any(isinstance(program, sections.Sections) for program in programs)
+    return any(isinstance(program, sections.Sections) for program in compiled(llm).values())
 
 
 def test_chunked_prompts_among_decoding_sequences_give_the_forward_pass_also_after_an_update(monkeypatch):
@@ -39,7 +42,7 @@ def test_chunked_prompts_among_decoding_sequences_give_the_forward_pass_also_aft
             tiny.prompts(5, 70, 1, 40, 33), max_tokens=9, temperature=0, ignore_eos=True
         )
         tiny.assert_right(completions, source=model)
-    assert in_sections(llm)
+    assert in_sections(llm) and any(getattr(shape, "to_host", False) for shape in compiled(llm))
 
 
 @pytest.mark.parametrize("layers, expected", [(8, 4), (6, 3), (10, 2), (7, 1), (1, 1)])

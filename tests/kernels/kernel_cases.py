@@ -140,6 +140,7 @@ class Chain:
 CHAINS = {
     "qwen2.5-0.5b": Chain(8, 896, 896, 4864, (896, 128, 128), biased=True, scale_dtype="float16"),
     "a spare warpgroup": Chain(16, 512, 4096, 12224, (256, 72, 72)),
+    "spare warpgroups and no exchange": Chain(16, 128, 512, 1024, (128, 64)),
     "more blocks than fit at once": Chain(8, 256, 512, 40000, (128,)),
     "sizes that fill no tile": Chain(16, 200, 576, 1000, (100, 8), biased=True, group=32),
     "int8 among int4": Chain(8, 1024, 1024, 2048, (1024, 64), bits=(4, 4, 8, 8), group=64),

@@ -117,3 +117,5 @@ def test_links_that_do_not_fit_together_are_refused(backend):
     ]:
         with pytest.raises(ValueError, match=message):
             chain(x, links, backend=backend, residual=residual)
+    with pytest.raises(ValueError, match="zero must be that of an earlier chain"):
+        chain(x, [Link((wide,))], backend=backend, zero=np.zeros(1, np.int8))
