@@ -20,7 +20,7 @@ from checkpoints import (
 )
 
 import jaxllm
-from jaxllm.checkpoint.qwen_tokenizer import load_qwen_tokenizer
+from jaxllm.tokenizer.qwen import load_qwen_tokenizer
 
 HIDDEN, HEADS, DIM, MLP, LAYERS, VOCAB = 64, 4, 16, 96, 2, 256
 SIZES = {
