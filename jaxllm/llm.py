@@ -33,6 +33,7 @@ from jaxllm.tokenizer import (
     load_tokenizer,
     own_tokenizer,
 )
+from jaxllm.tokenizer.vocabulary import Vocabulary
 
 OnResult = Callable[[int, Completion], Any]
 
@@ -82,7 +83,7 @@ class LLM:
         if tokenizer is None:
             self.tokenizer = own_tokenizer(model.config)
         self.progress = progress
-        self._decode = None if self.tokenizer is None else self.tokenizer.backend_tokenizer.decode
+        self._vocabulary = None if self.tokenizer is None else Vocabulary(self.tokenizer.backend_tokenizer)
         self._vocab_size = drawable = model.config.vocab_size
         eos = model.config.eos_token_ids
         if self.tokenizer is not None:
@@ -117,7 +118,7 @@ class LLM:
         `on_result(index, completion)` is called as each one finishes, with its index in the returned list.
         """
         ids = encode_prompts(self.tokenizer, prompts, self._vocab_size)
-        generations = Generations(self._engine, self._decode, ids, sampling, options)
+        generations = Generations(self._engine, self._vocabulary, ids, sampling, options)
         results: dict[int, Completion] = {}
         bar = sequence_bar(generations.count, self.progress)
         with closing(generations.completions()) as steps, bar as advance:
@@ -158,7 +159,7 @@ class LLM:
         elif tools or chat_template_kwargs:
             raise ValueError("tools and chat_template_kwargs need a conversation, not a prompt")
         ids = encode_prompts(self.tokenizer, prompts, self._vocab_size)
-        return Generations(self._engine, self._decode, ids, sampling, options, streamed=True).pieces()
+        return Generations(self._engine, self._vocabulary, ids, sampling, options, streamed=True).pieces()
 
     def score(self, prompts: str | Sequence[Prompt]) -> list[Float32[np.ndarray, " length-1"]]:
         """For each prompt, the logprob of every token but the first."""
@@ -199,7 +200,7 @@ class LLM:
             for first in range(0, len(searches), together):
                 run_searches(self._engine, group := searches[first : first + together])
                 advance(len(group))
-        return [search.completions(self._decode) for search in searches]
+        return [search.completions(self._vocabulary) for search in searches]
 
     def submit(
         self,
@@ -215,7 +216,7 @@ class LLM:
         """
         self._engine.check_not_released()
         ids = encode_prompts(self.tokenizer, prompts, self._vocab_size)
-        generations = Generations(self._engine, self._decode, ids, sampling, options, streamed)
+        generations = Generations(self._engine, self._vocabulary, ids, sampling, options, streamed)
         return Job(self._engine, generations.batches, generations.count, generations.piece)
 
     def submit_score(self, prompts: str | Sequence[Prompt]) -> Job[Scores]:
@@ -252,7 +253,9 @@ class LLM:
             self._engine.warmup(None)
         else:
             ids = encode_prompts(self.tokenizer, prompts, self._vocab_size)
-            self._engine.warmup(list(Generations(self._engine, self._decode, ids, sampling, options).batches))
+            self._engine.warmup(
+                list(Generations(self._engine, self._vocabulary, ids, sampling, options).batches)
+            )
 
     def update(self, model: Model) -> None:
         """Borrows new weights of the same structure. Nothing is recompiled; the prefix cache is emptied."""

@@ -6,10 +6,10 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from jaxllm.engine.core import Engine
-from jaxllm.engine.detokenizer import Decode, whole_text
-from jaxllm.engine.options import Sampling
 from jaxllm.engine.request import Beam
 from jaxllm.engine.results import Completion
+from jaxllm.tokenizer.detokenizer import whole_text
+from jaxllm.tokenizer.vocabulary import Vocabulary
 
 
 class Hypothesis(NamedTuple):
@@ -62,10 +62,10 @@ class Search:
         )
         self.beams = {} if hopeless else beams
 
-    def completions(self, decode: Decode | None) -> list[Completion]:
+    def completions(self, vocabulary: Vocabulary | None) -> list[Completion]:
         return [
             Completion(
-                text=whole_text(decode, self.prompt, [t for t in tokens if t not in self.eos], Sampling()),
+                text=whole_text(vocabulary, self.prompt, [t for t in tokens if t not in self.eos]),
                 tokens=tokens,
                 logprobs=logprobs,
                 sampling_logprobs=[0.0] * len(tokens),

@@ -7,11 +7,12 @@ from contextlib import closing
 from typing import Any, cast
 
 from jaxllm.engine.core import Engine
-from jaxllm.engine.detokenizer import Decode, Detokenizer, whole_text
 from jaxllm.engine.limits import Limits
 from jaxllm.engine.options import Sampling, sampling_per_prompt
 from jaxllm.engine.request import Generation, Update
 from jaxllm.engine.results import Completion, Piece
+from jaxllm.tokenizer.detokenizer import Detokenizer, whole_text
+from jaxllm.tokenizer.vocabulary import Vocabulary
 
 
 class Generations:
@@ -20,13 +21,13 @@ class Generations:
     def __init__(
         self,
         engine: Engine,
-        decode: Decode | None,
+        vocabulary: Vocabulary | None,
         prompts: list[list[int]],
         sampling: Sampling | Sequence[Sampling] | None,
         keywords: Mapping[str, Any],
         streamed: bool = False,
     ) -> None:
-        self._engine, self._decode = engine, decode
+        self._engine, self._vocabulary = engine, vocabulary
         per_prompt = sampling_per_prompt(len(prompts), sampling, keywords)
         self._check(prompts, per_prompt)
         own_seeds = isinstance(sampling, Sequence) and "seed" not in keywords
@@ -36,7 +37,7 @@ class Generations:
         folded = [f"{seed} {0 if own_seeds else index}" for index, seed in enumerate(seeds)]
         self.count = sum(options.n for options in per_prompt)
         work = zip(prompts, per_prompt, folded, strict=True)
-        self.batches = _batches(work, engine.limits, engine.eos, decode, streamed)
+        self.batches = _batches(work, engine.limits, engine.eos, vocabulary, streamed)
         self._sent: dict[int, tuple[int, int]] = {}  # The tokens and characters in each place's pieces.
 
     def _check(self, prompts: list[list[int]], per_prompt: Sequence[Sampling]) -> None:
@@ -48,7 +49,7 @@ class Generations:
                     options.check_token_ids(self._engine.vocab)
             except ValueError as error:
                 raise ValueError(f"prompt {index}: {error}") from None
-            if options.stop and self._decode is None:
+            if options.stop and self._vocabulary is None:
                 raise ValueError(f"prompt {index} has stop strings, but there is no tokenizer")
 
     def completions(self) -> Generator[list[tuple[int, Completion]], None, None]:
@@ -70,8 +71,11 @@ class Generations:
         first, characters = self._sent.get(request.place, (0, 0))
         prompt = len(request.prompt)
         completion = self._completion(request) if update.characters is None else None
-        whole = completion.text if completion else request.detokenizer.text if request.detokenizer else ""
-        text, end = whole[characters : update.characters], update.tokens - prompt
+        if completion:
+            text = completion.text[characters:]
+        else:
+            text = request.detokenizer.between(characters, update.characters) if request.detokenizer else ""
+        end = update.tokens - prompt
         self._sent[request.place] = end, characters + len(text)
         return Piece(
             text=text,
@@ -87,7 +91,8 @@ class Generations:
         if request.detokenizer:
             text = request.detokenizer.text
         else:
-            text = whole_text(self._decode, request.prompt, request.shown(tokens), request.sampling)
+            skips = request.sampling.skip_special_tokens
+            text = whole_text(self._vocabulary, request.prompt, request.shown(tokens), skips)
         return Completion(
             text=text,
             tokens=tokens,
@@ -105,7 +110,7 @@ def _batches(
     work: Iterable[tuple[list[int], Sampling, str]],
     limits: Limits,
     eos: Collection[int],
-    decode: Decode | None,
+    vocabulary: Vocabulary | None,
     streamed: bool,
 ) -> Iterator[list[Generation]]:
     """The samples that prefill; the others are their forks. No engine is held here, to make no cycle."""
@@ -124,11 +129,21 @@ def _batches(
                 place=next(places),
                 key=int.from_bytes(hashlib.sha256(f"{seed} {sample}".encode()).digest()[:8]),
                 eos=eos,
-                detokenizer=Detokenizer(decode, prompt, options)
-                if decode and (options.stop or streamed)
-                else None,
+                detokenizer=_detokenizer(vocabulary, prompt, options) if options.stop or streamed else None,
                 streamed=streamed,
             )
             # Samples start together from one prefill, as many as fit in a batch.
             (batch[-1].forks if sample % limits.max_batch else batch).append(request)
     yield batch
+
+
+def _detokenizer(vocabulary: Vocabulary | None, prompt: list[int], options: Sampling) -> Detokenizer | None:
+    if vocabulary is None:
+        return None
+    return Detokenizer(
+        vocabulary,
+        prompt,
+        skip_special_tokens=options.skip_special_tokens,
+        stop=options.stop,
+        include_stop_str_in_output=options.include_stop_str_in_output,
+    )

@@ -6,8 +6,8 @@ from collections import deque
 from collections.abc import Collection
 from typing import Literal, NamedTuple
 
-from jaxllm.engine.detokenizer import Detokenizer
 from jaxllm.engine.options import Features, Sampling
+from jaxllm.tokenizer.detokenizer import Detokenizer
 
 FinishReason = Literal["stop", "length"]
 

@@ -119,7 +119,7 @@ class Completions:
         for index, (given, ids) in enumerate(zip(body.prompts, prompts, strict=True)):
             own = scores.get(index, Scores(index, [], []))
             tops = [{}, *own.top_logprobs] if body.logprobs else None
-            echoed = self._text_of(given), ids, [None, *own.logprobs], tops
+            echoed = self._text_of(given, rest is not None), ids, [None, *own.logprobs], tops
             for place in range(index * body.n, (index + 1) * body.n):
                 echoes.append(Part(place, *echoed, finish_reason=None if rest else "length"))
         if rest is None:
@@ -130,10 +130,10 @@ class Completions:
             async for parts in rest:
                 yield parts
 
-    def _text_of(self, prompt: Any) -> str:
+    def _text_of(self, prompt: Any, continued: bool) -> str:
         if isinstance(prompt, str):
             return prompt
-        return "" if self._llm.tokenizer is None else self._llm.tokenizer.decode(prompt)
+        return self._spelling.echo(prompt, continued)
 
     async def _stream(self, reply: Reply, parts: Parts, events: EventStream, arrived: float) -> None:
         """The status is sent with the first token, so that all that fails before it has the right one."""

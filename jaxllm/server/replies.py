@@ -134,6 +134,17 @@ class CompletionReply(Reply):
         super().__init__(body, model, spelling, prompts, "cmpl", "text_completion")
         self._has_logprobs = body.logprobs is not None
         self._offsets: Counter[int] = Counter()
+        echoed = (prompt for prompt in prompts for _ in range(body.n) if body.echo)
+        self._endings = [
+            spelling.open_ending(prompt, body.skip_special_tokens is not False) for prompt in echoed
+        ]
+
+    def part(self, piece: Piece) -> Part:
+        part = super().part(piece)
+        if self._endings and (ending := self._endings[piece.sample]) and ending.open_ending:
+            ending.add(piece.tokens, last=piece.completion is not None)
+            part.text = ending.broken_ending + part.text
+        return part
 
     def _content(self, part: Part) -> Json:
         return {"text": part.text}
@@ -142,10 +153,10 @@ class CompletionReply(Reply):
         text = self._spelling.text
         columns: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
         for token, logprob, likeliest in part.positions():
-            top = {text(other): value for other, value in (likeliest | {token: logprob}).items()}
+            top = None if logprob is None else self._spelling.by_text(likeliest | {token: logprob})
             columns["tokens"].append(text(token))
             columns["token_logprobs"].append(logprob)
-            columns["top_logprobs"].append(None if logprob is None else top)
+            columns["top_logprobs"].append(top)
             columns["text_offset"].append(self._offsets[part.index])
             self._offsets[part.index] += self._spelling.characters(token)
         return columns

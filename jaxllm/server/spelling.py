@@ -1,22 +1,22 @@
-"""Single tokens as bytes and as text, for logprobs."""
+"""Single tokens as bytes and as text, for logprobs, and a prompt's ids as text, for `echo`."""
 
-import functools
-import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-# Byte-level vocabularies write a printable byte as itself, and the others as the characters from 256 on.
-_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
-    chr(256 + place): byte for place, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
-}
+from jaxllm.tokenizer.detokenizer import Detokenizer
+from jaxllm.tokenizer.vocabulary import Vocabulary
 
 
 class Spelling:
     def __init__(self, tokenizer: Any | None) -> None:
-        self._backend = None if tokenizer is None else tokenizer.backend_tokenizer
-        # SentencePiece drops the space that starts a text, so a token is decoded after a letter.
-        self._letter = [] if tokenizer is None else tokenizer.encode("a", add_special_tokens=False)
-        self.bytes = functools.cache(self._bytes)
+        self._vocabulary = None if tokenizer is None else Vocabulary(tokenizer.backend_tokenizer)
+
+    def bytes(self, token: int) -> bytes:
+        """As after another token, so with the space that SentencePiece drops at the start of a text."""
+        if self._vocabulary is None:
+            return f"token_id:{token}".encode()
+        entry = self._vocabulary.token_bytes(token)
+        return entry.inside if entry else b""
 
     def text(self, token: int) -> str:
         """Part of a character is written in escapes, such as `\\xe2\\x80`."""
@@ -26,14 +26,24 @@ class Spelling:
         """How many start in this token."""
         return sum(byte & 0xC0 != 0x80 for byte in self.bytes(token))
 
-    def _bytes(self, token: int) -> bytes:
-        if self._backend is None:
-            return f"token_id:{token}".encode()
-        before, after = (self._backend.decode(self._letter + more, False) for more in ([], [token]))
-        if "\ufffd" in (text := after[len(before) :]):
-            name = self._backend.id_to_token(token)
-            if match := re.fullmatch(r"<0x([0-9A-F]{2})>", name):
-                return bytes.fromhex(match[1])
-            if set(name) <= _BYTE_OF.keys():
-                return bytes(_BYTE_OF[character] for character in name)
-        return text.encode()
+    def by_text(self, logprobs: Mapping[int, float]) -> dict[str, float]:
+        """Tokens that read alike, as `A` and `<0x41>`, share a key, with the best of their logprobs."""
+        best: dict[str, float] = {}
+        for token, logprob in logprobs.items():
+            text = self.text(token)
+            best[text] = max(logprob, best.get(text, logprob))
+        return best
+
+    def echo(self, prompt: Sequence[int], continued: bool) -> str:
+        """If a `continued` prompt ends inside a character, that is left out: see `open_ending`."""
+        if self._vocabulary is None:
+            return ""
+        detokenizer = Detokenizer(self._vocabulary, skip_special_tokens=False)
+        detokenizer.add(prompt, last=not continued)
+        return detokenizer.text
+
+    def open_ending(self, prompt: Sequence[int], skip_special_tokens: bool) -> Detokenizer | None:
+        """For a prompt that ends inside a character, what tells whether its completion finishes that."""
+        if self._vocabulary and Detokenizer(self._vocabulary, prompt, skip_special_tokens=False).open_ending:
+            return Detokenizer(self._vocabulary, prompt, skip_special_tokens=skip_special_tokens)
+        return None

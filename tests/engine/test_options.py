@@ -7,12 +7,10 @@ import shutil
 import numpy as np
 import pytest
 from scipy import special, stats
-from tokenizers import Tokenizer, decoders, models
 
 import jaxllm
 from engine import tiny
 from engine.tiny import BOS, EOS, TOKENIZER_IDS, VOCAB, spelling
-from jaxllm.engine.detokenizer import Detokenizer
 
 PENALTIES = {"repetition_penalty": 1.2, "presence_penalty": -1.5, "frequency_penalty": 0.4}
 
@@ -173,36 +171,6 @@ def test_random_bytes_stream_to_their_full_decode(llm):
     for last in (piece for piece in pieces if piece.completion):
         expected = llm.tokenizer.decode(last.completion.tokens, skip_special_tokens=True)
         assert "".join(piece.text for piece in pieces if piece.sample == last.sample) == expected
-
-
-def test_a_sentencepiece_vocabulary_keeps_its_spaces():
-    names = ["<s>", "▁Hello", "▁big", "▁world", "<0xC3>", "<0xA9>", "<0x0A>"]
-    backend = Tokenizer(models.BPE({name: index for index, name in enumerate(names)}, [], byte_fallback=True))
-    backend.add_special_tokens(["<s>"])
-    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
-    backend.decoder = decoders.Sequence(steps)
-    detokenizer = Detokenizer(backend.decode, [0, 1], jaxllm.Sampling())
-    for token in [2, 0, 3, 4, 5, 3]:
-        detokenizer.add([token])
-    assert "Hello" + detokenizer.text == "Hello big worldé world"
-    after_bytes = Detokenizer(backend.decode, [4, 5, 4, 5, 6], jaxllm.Sampling())
-    after_bytes.add([2])
-    assert after_bytes.text == " big"
-
-
-@pytest.mark.parametrize("token", [BOS, 0x80], ids=["special", "stray byte"])
-def test_a_run_of_tokens_with_no_finished_text_is_not_decoded_again_for_each(token):
-    backend, decoded = tiny.tokenizer().backend_tokenizer, []
-
-    def decode(tokens, skip):
-        decoded.extend(tokens)
-        return backend.decode(tokens, skip)
-
-    detokenizer, run = Detokenizer(decode, [*b"hi"], jaxllm.Sampling(stop="é")), [token] * 1000
-    *before, last = [detokenizer.add([each]) for each in [*b"a", *run, *"é".encode()]]
-    assert last == "é" and not any(before)
-    assert detokenizer.text == "a" + backend.decode(run)
-    assert len(decoded) < 20 * len(run)
 
 
 def test_chat_writes_one_bos_and_passes_tools_and_template_options(llm):
