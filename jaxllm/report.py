@@ -1,7 +1,7 @@
 """`info`: the kernels that this machine gets, and the memory that a model would take on it."""
 
 import dataclasses
-from pathlib import Path
+import os
 from typing import Any, get_args
 
 from jax.sharding import Mesh
@@ -9,8 +9,11 @@ from jax.typing import DTypeLike
 
 from jaxllm.cache import page_bytes
 from jaxllm.checkpoint.configuration import ConfigSource, named_shapes, read_config
+from jaxllm.checkpoint.files import local_path
 from jaxllm.checkpoint.footprint import check_fits, stored_rounding, weight_bytes
-from jaxllm.checkpoint.hub import locate
+from jaxllm.checkpoint.hub import is_hub_id
+from jaxllm.checkpoint.peft import read_settings
+from jaxllm.checkpoint.sources import find_adapter, find_sources
 from jaxllm.engine.limits import EngineOptions, Limits, Speculate
 from jaxllm.engine.options import check_names
 from jaxllm.model.config import Config
@@ -66,17 +69,18 @@ def info(
     quantize: str | None = None,
     group_size: int | None = None,
     revision: str | None = None,
+    adapter: str | os.PathLike | None = None,
     kernels: str = "auto",
     speculate: ConfigSource | None = None,
     **engine_options: Any,
 ) -> Info:
     """What `LLM(source, ...)` would run on and take. `source` may also be anything that `init` takes.
 
-    No weights are downloaded or read, and adapters are not counted.
+    No weights are downloaded or read, so an adapter's settings are checked but its size is not counted.
     """
     check_names("engine", engine_options, [field.name for field in dataclasses.fields(EngineOptions)])
     options, rounding = EngineOptions(**engine_options), choose_rounding(quantize, group_size)
-    config = _configuration(source, revision)
+    config = _configuration(source, revision, adapter)
     if (stored := stored_rounding(config)) and rounding:
         raise ValueError(ALREADY_QUANTIZED)
     placement = place(config, mesh, dtype, kernels, param_dtype)
@@ -86,7 +90,7 @@ def info(
     token_bytes = page_bytes(model, options.page_size, options.kv_dtype) // options.page_size
     drafter: Speculate = "ngram" if speculate == "ngram" else None
     if speculate is not None and drafter is None:
-        draft = _configuration(speculate, None)
+        draft = _configuration(speculate, None, None)
         drafter = describe(draft, own := place(draft, placement.mesh, placement.dtype, placement.kernels))
         size += weight_bytes(draft, own, stored_rounding(draft))
         token_bytes += page_bytes(drafter, options.page_size, options.kv_dtype) // options.page_size
@@ -114,7 +118,17 @@ def info(
     )
 
 
-def _configuration(source: ConfigSource, revision: str | None) -> Config:
-    if isinstance(source, str) and source not in named_shapes() and not Path(source).expanduser().exists():
-        source = locate(source, revision)
-    return read_config(source)
+def _configuration(source: ConfigSource, revision: str | None, adapter: str | os.PathLike | None) -> Config:
+    if isinstance(source, str | os.PathLike) and (
+        local_path(source).is_dir() or (source not in named_shapes() and is_hub_id(source))
+    ):
+        base, lora = find_sources(source, revision, adapter)
+        source = base.folder
+    elif revision is None:
+        lora = find_adapter(adapter)
+    else:
+        raise ValueError(f"revision={revision!r} applies only to a hub id")
+    config = read_config(source)
+    if lora:
+        read_settings(lora.folder)
+    return config

@@ -62,6 +62,18 @@ def write_variant(folder, base, settings=None, tensors=None, drop_settings=(), d
     return folder
 
 
+def write_shards(folder, base):
+    """The checkpoint `base`, in two files and an index."""
+    (write_variant(folder, base) / "model.safetensors").unlink()
+    tensors = tensors_of(base)
+    index = {name: f"part[{number % 2}].safetensors" for number, name in enumerate(tensors)}
+    for file in set(index.values()):
+        shard = {name: tensors[name] for name in index if index[name] == file}
+        safetensors.numpy.save_file(shard, folder / file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": index}))
+    return folder
+
+
 def log_softmax(logits):
     return scipy.special.log_softmax(np.asarray(logits, np.float64), axis=-1)
 

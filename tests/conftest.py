@@ -12,6 +12,8 @@ jax.config.update("jax_num_cpu_devices", 8)
 # Several test processes can share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
+pytest_plugins = ["mock_hub"]
+
 HUB_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 

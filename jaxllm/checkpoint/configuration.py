@@ -9,7 +9,7 @@ from typing import Any
 
 from jaxllm.checkpoint.eos import eos_ids, with_eos_ids_of
 from jaxllm.checkpoint.families import FAMILIES, Family, Settings
-from jaxllm.checkpoint.files import ADAPTER_CONFIG, read_json
+from jaxllm.checkpoint.files import ADAPTER_CONFIG, local_path, read_json
 from jaxllm.checkpoint.frequencies import MOST_POSITIONS, longest_sequence, make_rope, rope_parameters
 from jaxllm.inputs import check_count
 from jaxllm.model.config import Config, LayerConfig, Origin
@@ -68,20 +68,22 @@ def read_config(source: ConfigSource) -> Config:
         return _to_config(copy.deepcopy(dict(source)), None)
     if not isinstance(source, str | os.PathLike):
         raise ValueError(f"a configuration is a name, a path or a dictionary, not {type(source).__name__}")
-    path = Path(source).expanduser()
+    path = local_path(source)
     if not path.exists():
         if str(source) not in (shapes := named_shapes()):
             raise FileNotFoundError(
                 f"there is no file {source}, and the named shapes are {', '.join(shapes)}"
             )
         path = shapes[str(source)]
-    if not path.is_dir():
-        return _to_config(read_json(path), path.parent.absolute())
-    if not (path / "config.json").exists():
+    file = path / "config.json" if path.is_dir() else path
+    if not file.exists():
         if (path / ADAPTER_CONFIG).exists():
             raise ValueError(f"{path} is an adapter: name its base model, and give this as adapter=")
         raise FileNotFoundError(f"{path} has no config.json")
-    return _to_config(with_eos_ids_of(path, read_json(path / "config.json")), path.absolute())
+    settings, folder = read_json(file), file.parent.absolute()
+    if file.name == "config.json":  # The files beside one of another name may be another model's.
+        settings = with_eos_ids_of(Origin(settings, folder), settings)
+    return _to_config(settings, folder)
 
 
 def _to_config(settings: Settings, folder: Path | None) -> Config:

@@ -4,6 +4,8 @@ import dataclasses
 import functools
 import json
 import math
+import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -24,15 +26,15 @@ QUANTIZATION_FILES = ("quant_config.json", "quantize_config.json")  # Of early A
 CONFIG_FILES = ("config.json", GENERATION_CONFIG, *QUANTIZATION_FILES)
 QWEN_VOCABULARY = "qwen.tiktoken"
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", QWEN_VOCABULARY)
+TOKENIZER_CONFIG = "tokenizer_config.json"
+TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja")
 TOKENIZER_FILES = (
     *VOCABULARY_FILES,
-    "tokenizer_config.json",
+    TOKENIZER_CONFIG,
     "special_tokens_map.json",
     "added_tokens.json",
     "merges.txt",
-    "chat_template.jinja",
-    "chat_template.json",
-    "additional_chat_templates/*.jinja",
+    *TEMPLATE_FILES,
 )
 DTYPES = {
     "F64": np.float64,
@@ -117,6 +119,16 @@ class Tensors:
         )
 
 
+def local_path(source: str | os.PathLike) -> Path:
+    """Refuses a URL, which Path would take for a relative folder."""
+    if re.match(r"[A-Za-z][A-Za-z0-9+.-]+://", os.fspath(source)):
+        raise ValueError(
+            f"{source} is a URL, but only local folders and hub ids (such as Qwen/Qwen3-8B) are supported. "
+            "Copy the files to a folder, or mount the bucket"
+        )
+    return Path(source).expanduser()
+
+
 def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
@@ -147,32 +159,6 @@ def in_pieces(named: Iterable[tuple[str, Any]]) -> Iterator[dict[str, Any]]:
             piece, size = {}, 0
     if piece:
         yield piece
-
-
-def read_index(folder: Path) -> dict[str, str]:
-    """The file that holds each tensor."""
-    files = read_json(folder / INDEX).get("weight_map")
-    if not isinstance(files, dict):
-        raise ValueError(f"{folder / INDEX} has no weight_map")
-    for file in files.values():
-        if not isinstance(file, str) or Path(file).name != file or file in ("", ".."):
-            raise ValueError(f"{folder / INDEX} names {file!r}, which is not a file of that folder")
-    return files
-
-
-def open_tensors(folder: Path) -> dict[str, Tensor]:
-    if (folder / INDEX).exists():
-        index = read_index(folder)
-        files = {file: open_file(folder / file) for file in sorted(set(index.values()))}
-        return {name: files[file][name] for name, file in index.items() if name in files[file]}
-    paths = [folder / WEIGHTS] if (folder / WEIGHTS).exists() else sorted(folder.glob("*.safetensors"))
-    if not paths:
-        raise ValueError(
-            f"{folder} has no .safetensors file; pickled (.bin, .pt) and GGUF weights are not read"
-        )
-    if len(paths) > 1:
-        raise ValueError(f"{folder} has {len(paths)} .safetensors files, but no {INDEX} to say which to read")
-    return open_file(paths[0])
 
 
 def open_file(path: Path) -> dict[str, Tensor]:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from jaxllm.checkpoint.files import MANIFEST, read_json
 from jaxllm.checkpoint.formats import read_format
+from jaxllm.checkpoint.weight_files import is_native
 from jaxllm.model.assembly import shard_group_size, specs_by_path
 from jaxllm.model.config import Config
 from jaxllm.model.devices import total_bytes
@@ -24,8 +25,8 @@ _WIDER_SPLITS = (2, 4, 8, 16, 32, 64)
 
 def stored_rounding(config: Config) -> Rounding | None:
     """The bits and groups of most of a quantised checkpoint's projections."""
-    if config.folder and (manifest := config.folder / MANIFEST).exists():
-        first = next(iter(read_json(manifest).get("quantized", {}).values()), None)
+    if config.folder and is_native(config.folder):
+        first = next(iter(read_json(config.folder / MANIFEST).get("quantized", {}).values()), None)
         return Rounding(first["bits"], first["group_size"]) if first else None
     format = read_format(config.origin)
     return Rounding(*format.usual) if format else None

@@ -62,7 +62,7 @@ class Awq:
         self.usual = 4, self.group_size
         _require("AWQ", "version", self.version, "gemm", "gemv")
         _require("AWQ", "bits", q.get("bits", 4), 4)
-        _require("AWQ", "zero_point", q.get("zero_point", True), True)
+        # zero_point=false only says that the weights were rounded symmetrically; qzeros is stored even so.
         if q.get("backend") == "llm-awq":
             raise ValueError("AWQ with backend='llm-awq' is not supported")
 

@@ -1,7 +1,7 @@
 """From Hugging Face tensors to a model. Every name and shape is checked before any weight is moved."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 from jaxtyping import Array
@@ -25,9 +25,7 @@ def import_model(
     format = read_format(config.origin)
     if format and rounding and any(name.endswith(f".{format.marker}") for name in stored):
         raise ValueError(ALREADY_QUANTIZED)
-    named = {
-        naming.usual_name(name): tensor for name, tensor in stored.items() if not naming.UNUSED.search(name)
-    }
+    named = {usual: stored[name] for usual, name in spellings(stored).items()}
     if config.tied_head:
         config = dataclasses.replace(config, tied_head=_share_head(config, named, format))
     tensors = Tensors(named)
@@ -46,6 +44,18 @@ def import_model(
         )
     parts = run_jobs(jobs)
     return assemble(config, placement, lambda path, _: parts[path])
+
+
+def spellings(names: Iterable[str]) -> dict[str, str]:
+    """The stored name of each tensor that is used, by its usual name."""
+    found: dict[str, str] = {}
+    for name in names:
+        if (
+            not naming.UNUSED.search(name)
+            and (first := found.setdefault(naming.usual_name(name), name)) != name
+        ):
+            raise ValueError(f"the checkpoint has both {first} and {name}, which name the same weight")
+    return found
 
 
 def _share_head(config: Config, named: dict[str, Tensor], format: Format | None) -> bool:

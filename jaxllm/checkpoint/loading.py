@@ -13,12 +13,14 @@ from jaxtyping import Array, Key
 
 from jaxllm.checkpoint import native
 from jaxllm.checkpoint.configuration import ConfigSource, read_config
-from jaxllm.checkpoint.files import MANIFEST, Tensor, open_tensors
+from jaxllm.checkpoint.files import Tensor
 from jaxllm.checkpoint.footprint import check_fits, stored_rounding
 from jaxllm.checkpoint.formats import read_format
-from jaxllm.checkpoint.hub import fetch_weights, locate, locate_adapter
+from jaxllm.checkpoint.hub import fetch_adapter, fetch_weights
 from jaxllm.checkpoint.importing import import_model
 from jaxllm.checkpoint.peft import read_adapters
+from jaxllm.checkpoint.sources import find_adapter, find_sources, with_companions_of
+from jaxllm.checkpoint.weight_files import is_native, open_tensors
 from jaxllm.inputs import check_key
 from jaxllm.lora import with_adapters
 from jaxllm.model.assembly import retyped
@@ -69,26 +71,33 @@ def load(
     """The model of a hub id or a folder, or of Hugging Face tensor names mapped to arrays, with `config`.
 
     `quantize` rounds a float checkpoint's projections as they arrive, so the float model is never held.
-    `adapter` is the hub id or folder of a LoRA adapter in PEFT's files.
+    `adapter` is the hub id or folder of a LoRA adapter in PEFT's files. Its tokenizer, chat template and
+    generation defaults, if it has any, replace the model's.
     """
     rounding = choose_rounding(quantize, group_size)
     if isinstance(source, Mapping) != (config is not None):
         raise ValueError("config= goes with a mapping of tensors, and only with that")
-    folder: Any = None if isinstance(source, Mapping) else locate(source, revision)
-    config = read_config(folder if config is None else config)
+    base: Any = None
+    if not isinstance(source, Mapping):
+        base, lora = find_sources(source, revision, adapter)
+    elif revision is None:
+        lora = find_adapter(adapter)
+    else:
+        raise ValueError(f"revision={revision!r} applies to a hub id, not to a mapping of tensors")
+    config = with_companions_of(lora, read_config(base.folder if config is None else config))
     placement = place(config, mesh, dtype, kernels, param_dtype)
     # Before the weights, which can take minutes.
-    loras = {} if adapter is None else read_adapters(locate_adapter(adapter), config, placement.automatic)
+    loras = read_adapters(fetch_adapter(lora.name, lora.folder), config, placement.automatic) if lora else {}
     if isinstance(source, Mapping):
         model = import_model(config, _from_arrays(source), placement.automatic, rounding)
     else:
         check_fits(config, placement, stored_rounding(config), rounding, device_memory(placement.mesh))
-        model = _from_files(fetch_weights(source, folder), config, placement.automatic, rounding)
+        model = _from_files(fetch_weights(base.name, base.folder), config, placement.automatic, rounding)
     return retyped(with_adapters(model, loras) if loras else model, placement)
 
 
 def _from_files(folder: Path, config: Config, placement: Placement, rounding: Rounding | None) -> Model:
-    if (folder / MANIFEST).exists():
+    if is_native(folder):
         return native.read_model(folder, config, placement, rounding)
     read_format(config.origin)  # Says more about a format that is refused than its tensors do.
     return import_model(config, open_tensors(folder), placement, rounding)

@@ -21,8 +21,8 @@ from jaxllm.checkpoint.files import (
     write_json,
     write_tensors,
 )
+from jaxllm.checkpoint.importing import spellings
 from jaxllm.checkpoint.modules import Slot, slots_by_path
-from jaxllm.checkpoint.naming import UNUSED, usual_name
 from jaxllm.checkpoint.transfer import upload
 from jaxllm.inputs import check_count
 from jaxllm.model.config import Config
@@ -31,34 +31,50 @@ from jaxllm.model.placement import Placement
 
 PREFIX = "base_model.model."
 
-# Settings that are implemented, or that matter only to training or to which tensors the file has.
-# Any other must be off: each of PEFT's many variants changes the result.
+PEFT_VERSION = (0, 22)  # The two sets below are all the fields of its LoraConfig.
+# Implemented, or of no effect on a trained adapter's result.
 UNDERSTOOD = {
     *("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "peft_type", "init_lora_weights"),
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "fan_in_fan_out"),
     *("task_type", "auto_mapping", "peft_version", "base_model_name_or_path", "revision", "inference_mode"),
-    *("lora_dropout", "megatron_core", "qalora_group_size", "eva_config", "ensure_weight_tying"),
+    *("lora_dropout", "megatron_core", "qalora_group_size", "ensure_weight_tying", "runtime_config"),
+    *(
+        "eva_config",
+        "loftq_config",
+        "corda_config",
+        "astra_config",
+        "lora_ga_config",
+    ),  # Of init_lora_weights.
 }
+# These must be off.
+VARIANTS = {
+    *("bias", "lora_bias", "modules_to_save", "trainable_token_indices", "target_parameters"),
+    *("use_dora", "use_qalora", "use_bdlora", "alora_invocation_tokens", "layer_replication"),
+    *("arrow_config", "kasa_config", "megatron_config", "monteclora_config", "velora_config"),
+}
+DEFAULTS = {"r": 8, "lora_alpha": 8, "init_lora_weights": True}
 PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # The others change the base weights too.
 _PATTERNED = ("r", "rank_pattern"), ("lora_alpha", "alpha_pattern")
 
 
 def read_adapters(folder: Path, config: Config, placement: Placement) -> dict[str, Lora]:
     """Each projection's adapter, by its path. Those of one fused module each get a copy of its A."""
-    settings = _checked(read_json(folder / ADAPTER_CONFIG))
+    settings = read_settings(folder)
     stored = {
         # A PEFT model's own state_dict has the adapter's name in its keys.
         name.removeprefix(PREFIX).replace(".default.weight", ".weight"): tensor
         for name, tensor in open_file(folder / ADAPTER_WEIGHTS).items()
     }
-    spellings = {usual_name(name): name for name in stored if not UNUSED.search(name)}
-    tensors = Tensors({usual: stored[name] for usual, name in spellings.items()})
+    names = spellings(stored)
+    tensors = Tensors({usual: stored[name] for usual, name in names.items()})
     found = {}
     for path, slot in slots_by_path(config, placement).items():
         spec, module = slot.spec, slot.module
         if isinstance(spec, LinearSpec) and path != "head" and f"{module}.lora_A.weight" in tensors:
-            spelled = spellings[f"{module}.lora_A.weight"].removesuffix(".lora_A.weight")
-            rank, alpha = (_setting_for(spelled, settings, *names) for names in _PATTERNED)
+            spelled = names[f"{module}.lora_A.weight"].removesuffix(".lora_A.weight")
+            if key := _left_out_by(spelled, settings):
+                raise ValueError(f"the adapter has weights for {spelled}, which its {key} leaves out")
+            rank, alpha = (_setting_for(spelled, settings, *keys) for keys in _PATTERNED)
             a = tensors.take(f"{module}.lora_A.weight", rank, spec.shape[1]).read().astype(np.float32)
             b = tensors.take(f"{module}.lora_B.weight", slot.outputs, rank).read().astype(np.float32)
             found[path] = Lora(
@@ -74,10 +90,15 @@ def read_adapters(folder: Path, config: Config, placement: Placement) -> dict[st
     return found
 
 
-def _checked(settings: dict[str, Any]) -> dict[str, Any]:
-    refused = [key for key, value in settings.items() if key not in UNDERSTOOD and value and value != "none"]
+def read_settings(folder: Path) -> dict[str, Any]:
+    """adapter_config.json, which is refused if PEFT would compute anything but plain LoRA from it."""
+    settings = DEFAULTS | read_json(folder / ADAPTER_CONFIG)
+    on = [key for key, value in settings.items() if key not in UNDERSTOOD and value and value != "none"]
+    # PEFT ignores the keys that other tools add. But in a later version's file, one may be a new variant.
+    later = tuple(map(int, re.findall(r"\d{1,9}", str(settings.get("peft_version")))[:2])) > PEFT_VERSION
+    refused = [key for key in on if key in VARIANTS or (later and not key.startswith("unsloth"))]
     refused += ["peft_type"] * (settings.get("peft_type") != "LORA")
-    refused += ["init_lora_weights"] * (settings.get("init_lora_weights", True) not in PLAIN_STARTS)
+    refused += ["init_lora_weights"] * (settings["init_lora_weights"] not in PLAIN_STARTS)
     if refused:
         raise ValueError(f"the adapter has {refused[0]}={settings.get(refused[0])!r}, which is not supported")
     for name, patterns in _PATTERNED:
@@ -97,12 +118,37 @@ def _check_finite(name: str, value: float) -> None:
 def _setting_for(module: str, settings: dict[str, Any], name: str, patterns: str) -> Any:
     """That of the first pattern to match the end of the module's name, or else the general one."""
     for pattern, value in (settings.get(patterns) or {}).items():
-        try:
-            if re.fullmatch(rf"(.*\.)?({pattern})", module):
-                return value
-        except re.error as error:
-            raise ValueError(f"{pattern!r} in the adapter's {patterns} is no regular expression") from error
+        if _matches(rf"(.*\.)?({pattern})", module, patterns):
+            return value
     return settings[name]
+
+
+def _left_out_by(module: str, settings: dict[str, Any]) -> str | None:
+    """The setting, if any, for which PEFT would not apply this module's weights."""
+
+    def selects(key: str) -> bool:
+        if isinstance(given := settings[key], str):
+            return given == "all-linear" or _matches(given, module, key)
+        if not isinstance(given, list):
+            raise ValueError(f"{key} in the adapter's configuration must be a string or a list")
+        return any(f".{module}".endswith(f".{name}") for name in given)
+
+    if settings.get("exclude_modules") and selects("exclude_modules"):
+        return "exclude_modules"
+    if (targets := settings.get("target_modules")) and not selects("target_modules"):
+        return "target_modules"
+    layers = settings.get("layers_to_transform")
+    if layers in (None, []) or isinstance(targets, str) or module in (targets or ()):
+        return None
+    listed = layers if isinstance(layers, list) else [layers]
+    return None if any(f".{layer}." in module for layer in listed) else "layers_to_transform"
+
+
+def _matches(pattern: str, module: str, key: str) -> bool:
+    try:
+        return bool(re.fullmatch(pattern, module))
+    except re.error as error:
+        raise ValueError(f"{pattern!r} in the adapter's {key} is no regular expression") from error
 
 
 def write_adapters(loras: Mapping[str, Lora], config: Config, placement: Placement, folder: Path) -> None:

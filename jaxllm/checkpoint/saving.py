@@ -11,6 +11,7 @@ import jax
 from jax.experimental import multihost_utils
 
 from jaxllm.checkpoint import native
+from jaxllm.checkpoint.companions import companion_files, files_in
 from jaxllm.checkpoint.configuration import read_config
 from jaxllm.checkpoint.exporting import Export
 from jaxllm.checkpoint.families import Settings
@@ -146,16 +147,18 @@ def _settings(model: Model) -> Settings:
 
 def _companions(model: Model, tokenizer: str | os.PathLike | None) -> dict[Path, Path]:
     """The files to copy, by their names in the new folder."""
-    home = model.config.folder
-    folder = home if tokenizer is None else locate(tokenizer)
-    if folder is None:
-        return {}
-    if not folder.exists():  # No reason to lose the weights.
-        warnings.warn(f"saving no tokenizer: {folder} is gone; name another with tokenizer=", stacklevel=4)
-    files = {file.relative_to(folder): file for pattern in TOKENIZER_FILES for file in folder.glob(pattern)}
-    if tokenizer is not None and not files:
-        raise ValueError(f"{tokenizer} has no tokenizer")
-    return files | {Path(file.name): file for file in (home.glob(GENERATION_CONFIG) if home else ())}
+    origin = model.config.origin
+    files = companion_files(origin)
+    if tokenizer is not None:
+        if not (given := files_in(locate(tokenizer), *TOKENIZER_FILES)):
+            raise ValueError(f"{tokenizer} has no tokenizer")
+        files = given | {name: file for name, file in files.items() if name == GENERATION_CONFIG}
+    elif origin and (
+        gone := [each for each in (origin.folder, origin.adapter) if each and not each.exists()]
+    ):
+        # No reason to lose the weights.
+        warnings.warn(f"saving no tokenizer: {gone[0]} is gone; name another with tokenizer=", stacklevel=4)
+    return {Path(name): file for name, file in files.items()}
 
 
 def _replace(target: Path, finished: Path, overwrite: bool, own_files: Sequence[str]) -> None:

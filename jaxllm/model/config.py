@@ -29,10 +29,11 @@ class LayerConfig:
 
 @dataclasses.dataclass(frozen=True)
 class Origin:
-    """What saving a model needs: its config.json, and the folder that has its tokenizer."""
+    """A model's config.json and folders. `companion_files` finds its tokenizer and generation defaults."""
 
     settings: Mapping[str, Any]
     folder: Path | None = None
+    adapter: Path | None = None
 
 
 @dataclasses.dataclass(frozen=True)

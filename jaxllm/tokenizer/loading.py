@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from jaxllm.checkpoint.companions import tokenizer_folder
 from jaxllm.checkpoint.files import QWEN_VOCABULARY, VOCABULARY_FILES
 from jaxllm.checkpoint.hub import locate
 from jaxllm.model.config import Config
@@ -17,7 +18,8 @@ hidden_packages: set[str] = set()
 
 def own_tokenizer(config: Config) -> Any | None:
     """That of the checkpoint which a model came from."""
-    return load_tokenizer(config.folder) if config.folder and _has_tokenizer(config.folder) else None
+    with tokenizer_folder(config.origin) as folder:
+        return load_tokenizer(folder) if folder else None
 
 
 def load_tokenizer(tokenizer: Any) -> Any:

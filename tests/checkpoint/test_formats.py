@@ -80,6 +80,13 @@ def test_an_early_autoawq_folder(tmp_path):
     assert_same_weights(jaxllm.load(tmp_path, dtype="float32"), load(AWQ))
 
 
+def test_symmetric_awq_still_has_its_zero_points():
+    assert_same_weights(load(AWQ, zero_point=False), load(AWQ))
+    tensors = {name: tensor for name, tensor in tensors_of(AWQ).items() if not name.endswith("qzeros")}
+    with pytest.raises(ValueError, match=r"no tensor .*qzeros"):
+        load(AWQ, tensors, zero_point=False)
+
+
 def test_compressed_tensors_with_unpacked_zero_points():
     tensors = tensors_of(CT)
     tensors[f"{K}.weight_zero_point"] = (lanes(tensors[f"{K}.weight_zero_point"].T).T - 8).astype(np.int8)

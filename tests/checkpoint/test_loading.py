@@ -3,14 +3,11 @@
 import io
 import json
 import shutil
-from fnmatch import fnmatch
 from unittest import mock
 
-import huggingface_hub
 import jax
 import numpy as np
 import pytest
-import safetensors.numpy
 from checkpoints import (
     CHECKPOINTS,
     DATA,
@@ -18,17 +15,16 @@ from checkpoints import (
     assert_is_checkpoint,
     expected,
     logprobs,
-    references,
     settings_of,
     tensors_of,
+    write_shards,
     write_variant,
 )
 from conftest import HUB_MODEL
 
 import jaxllm
 from jaxllm.checkpoint import files
-from jaxllm.checkpoint.hub import fetch_weights, locate
-from jaxllm.tokenizer import load_tokenizer
+from jaxllm.checkpoint.hub import locate
 
 EMBEDDING, HEAD, UP = "model.embed_tokens.weight", "lm_head.weight", "model.layers.1.mlp.up_proj.weight"
 
@@ -37,28 +33,72 @@ def load(source, **options):
     return jaxllm.load(source, dtype="float32", **options)
 
 
-def write_shards(folder):
-    write_variant(folder, "qwen3", tensors={EMBEDDING: np.zeros((3, 3))})  # Left as a stray file.
-    tensors = tensors_of("qwen3")
-    index = {name: f"part-{number % 2}.safetensors" for number, name in enumerate(tensors)}
-    for file in set(index.values()):
-        safetensors.numpy.save_file(
-            {name: tensors[name] for name in index if index[name] == file}, folder / file
-        )
-    (folder / files.INDEX).write_text(json.dumps({"weight_map": index}))
-    return folder
-
-
 def test_the_index_decides_which_files_are_read(tmp_path):
-    assert_is_checkpoint(load(write_shards(tmp_path)), "qwen3")
-    (tmp_path / "part-1.safetensors").unlink()
-    with pytest.raises(ValueError, match=r"part-1\.safetensors is missing"):
+    (write_shards(tmp_path, "qwen3") / "consolidated.safetensors").touch()
+    assert_is_checkpoint(load(tmp_path), "qwen3")
+    (tmp_path / "part[1].safetensors").unlink()
+    with pytest.raises(ValueError, match=r"part\[1\]\.safetensors is missing"):
         load(tmp_path)
+
+
+def test_one_file_comes_before_a_stale_index(tmp_path):
+    folder = write_variant(write_shards(tmp_path / "lr=[1e-4]*?", "gpt2"), "qwen3")
+    assert_is_checkpoint(load(folder), "qwen3")
+    (folder / "part[0].safetensors").unlink()
+    assert_is_checkpoint(load(folder), "qwen3")
+    (folder / "model-00001-of-00002.safetensors").touch()
+    with pytest.warns(UserWarning, match="shards are not read"):
+        load(folder)
+
+
+def test_the_configuration_may_name_the_weights(tmp_path):
+    write_shards(tmp_path, "qwen3")
+    write_variant(tmp_path, "qwen3", {"transformers_weights": files.INDEX}, drop_tensors="layers")
+    assert_is_checkpoint(load(tmp_path), "qwen3")
+
+
+def test_a_tensor_that_the_index_leaves_out_is_read(tmp_path):
+    index = json.loads((write_shards(tmp_path, "qwen3") / files.INDEX).read_text())
+    del index["weight_map"][UP]
+    (tmp_path / files.INDEX).write_text(json.dumps(index))
+    assert_is_checkpoint(load(tmp_path), "qwen3")
+
+
+def test_two_formats_in_one_folder(tmp_path):
+    folder = shutil.copytree(DATA / "format-1", tmp_path / "both")
+    (folder / files.INDEX).write_text(json.dumps({"weight_map": {UP: "gone.safetensors"}}))
+    np.testing.assert_array_equal(load(folder).embedding, load(DATA / "format-1").embedding)
+    write_variant(folder, "qwen3")
+    for call in (load, jaxllm.info):
+        with pytest.raises(ValueError, match=r"two models.*jaxllm\.json.*model\.safetensors"):
+            call(folder)
+    (folder / files.ORBAX_FOLDER).rename(tmp_path / "aside")
+    assert_is_checkpoint(load(folder), "qwen3")
+    (tmp_path / "aside").rename(folder / files.ORBAX_FOLDER)
+    (folder / files.MANIFEST).unlink()
+    assert_is_checkpoint(load(folder), "qwen3")
+
+
+@pytest.mark.parametrize("url", ["gs://bucket/run", "s3://bucket/run", "https://example.com/a/b"])
+def test_a_url_is_refused_with_what_is_supported(url):
+    for call in (load, jaxllm.info, jaxllm.read_config, lambda url: load(CHECKPOINTS / "gpt2", adapter=url)):
+        with pytest.raises(ValueError, match="URL, but only local folders and hub ids"):
+            call(url)
+
+
+def test_a_revision_of_what_has_none_is_refused():
+    for call in (
+        lambda: load(tensors_of("qwen3"), config=settings_of("qwen3"), revision="v2"),
+        lambda: jaxllm.info(CHECKPOINTS / "qwen3", revision="v2"),
+        lambda: jaxllm.info("qwen3-8b", revision="v2"),
+    ):
+        with pytest.raises(ValueError, match="revision='v2' applies"):
+            call()
 
 
 @pytest.mark.parametrize("file", ["../model.safetensors", str(CHECKPOINTS / "qwen3/model.safetensors"), 7])
 def test_an_index_cannot_point_outside_its_folder(file, tmp_path):
-    folder = write_variant(write_variant(tmp_path, "qwen3") / "inner", "qwen3")
+    folder = write_shards(write_variant(tmp_path, "qwen3") / "inner", "qwen3")
     (folder / files.INDEX).write_text(json.dumps({"weight_map": dict.fromkeys(tensors_of("qwen3"), file)}))
     with pytest.raises(ValueError, match="not a file of that folder"):
         load(folder)
@@ -80,6 +120,7 @@ def test_a_config_saved_by_a_windows_editor(tmp_path):
 def test_eos_ids_come_from_both_files(tmp_path):
     (write_variant(tmp_path, "qwen3") / "generation_config.json").write_text('{"eos_token_id": [7, 2]}')
     assert jaxllm.read_config(tmp_path).eos_token_ids == (2, 7)
+    assert jaxllm.read_config(tmp_path / "config.json").eos_token_ids == (2, 7)
 
 
 @pytest.mark.parametrize(
@@ -153,6 +194,7 @@ def test_a_residual_stream_beyond_float16():
         ({"drop_tensors": "1.mlp.up_proj"}, f"no tensor {UP}"),
         ({"tensors": {UP: np.ones((192, 32))}}, rf"{UP} has shape \[192, 32\].*\[192, 64\]"),
         ({"tensors": {UP: np.ones((192, 64), np.int8)}}, f"{UP} holds int8"),
+        ({"tensors": {UP.replace("model.", "model.language_model."): np.ones(3)}}, "the same weight"),
         ({"tensors": {"score.weight": np.ones(3)}}, "no place: score.weight"),
         ({"settings": {"num_hidden_layers": 1, "layer_types": None}}, "no place: model.layers.1"),
         ({"settings": {"tie_word_embeddings": False}}, f"no tensor {HEAD}"),
@@ -199,29 +241,6 @@ def test_missing_files(tmp_path):
         load(tmp_path)
 
 
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    """A repository, and the folder that a stand-in for the hub's client downloads it to."""
-    remote, local = write_shards(tmp_path / "remote"), tmp_path / "local"
-    for name in ("tokenizer.json", "modeling.py", "pytorch_model.bin"):
-        (remote / name).touch()
-    local.mkdir()
-
-    def download(hub_id, revision, allow_patterns, tqdm_class):
-        for path in remote.iterdir():
-            if any(fnmatch(path.name, pattern) for pattern in allow_patterns):
-                shutil.copy(path, local)
-        return local
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    return remote, local
-
-
-def test_only_what_is_needed_is_downloaded(hub):
-    names = {path.name for path in fetch_weights("someone/model", locate("someone/model")).iterdir()}
-    assert names == {"config.json", "tokenizer.json", files.INDEX, "part-0.safetensors", "part-1.safetensors"}
-
-
 @pytest.mark.hub
 @pytest.mark.parametrize(
     ("terminal", "delay", "shown"), [(True, 1e6, False), (True, 0, True), (False, 0, False)]
@@ -234,25 +253,6 @@ def test_only_a_download_that_lasts_has_a_bar_and_only_on_a_terminal(monkeypatch
     monkeypatch.setattr("jaxllm.progress._AFTER_SECONDS", delay)
     locate(HUB_MODEL)
     assert bool(stderr.getvalue()) == shown
-
-
-def test_qwen_1s_tokenizer_loads_from_a_hub_id(hub):
-    remote, _ = hub
-    (remote / "tokenizer.json").unlink()
-    shutil.copy(DATA / "qwen-tokenizer" / files.QWEN_VOCABULARY, remote)
-    tokenizer = load_tokenizer("someone/model")
-    for text, ids in references()["tiktoken"].items():
-        assert tokenizer(text)["input_ids"] == ids
-
-
-def test_a_repository_with_no_checkpoint(hub):
-    remote, local = hub
-    local.rmdir()  # The hub's client makes it only for a file to put there.
-    shutil.rmtree(remote)
-    remote.mkdir()
-    (remote / "model-q4.gguf").touch()
-    with pytest.raises(ValueError, match=r"someone/model has neither a config\.json nor a tokenizer"):
-        load("someone/model")
 
 
 def test_a_source_that_is_no_name():
@@ -290,11 +290,3 @@ def test_what_is_no_key_or_no_whole_model_is_named(tmp_path):
         jaxllm.save(source, tmp_path)
     with pytest.raises(ValueError, match="one side of split"):
         jaxllm.quantize(jaxllm.split(load(source))[1])
-
-
-def test_a_refused_model_is_not_downloaded(hub):
-    remote, local = hub
-    write_variant(remote, "qwen3", {"quantization_config": {"quant_method": "fp8"}})
-    with pytest.raises(ValueError, match="'fp8' is not supported"):
-        load("someone/model")
-    assert not list(local.glob("*.safetensors"))

@@ -183,7 +183,7 @@ def test_saving_and_rounding_keep_the_adapters(tmp_path):
         ({"init_lora_weights": "pissa"}, "init_lora_weights='pissa'"),
         ({"peft_type": "IA3"}, "peft_type='IA3'"),
         ({"bias": "all"}, "bias='all'"),
-        ({"a_future_variant": {"on": 1}}, "a_future_variant"),
+        ({"a_future_variant": {"on": 1}, "peft_version": "1.0.0"}, "a_future_variant"),
         ({"r": 8}, r"q_proj.lora_A.weight has shape \[4, 128\]"),
         ({"rank_pattern": {"(": 1}}, "no regular expression"),
         ({"rank_pattern": [2]}, "rank_pattern .* JSON object"),
