@@ -3,9 +3,11 @@
 The harness has no plug-ins, so `python -m jaxllm.evaluation` runs its command line with the model added.
 """
 
+import dataclasses
 import hashlib
 import logging
 import os
+from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import closing
 from typing import Any
@@ -13,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from jaxllm import cli
-from jaxllm.engine.options import Sampling, check_integer, sampling_per_prompt
+from jaxllm.engine.options import MAX_STOP_CHARACTERS, MAX_STOPS, Sampling, check_integer, sampling_per_prompt
 from jaxllm.engine.results import Completion
 from jaxllm.llm import LLM
 from jaxllm.model.parameters import Model
@@ -24,7 +26,7 @@ try:
     from lm_eval.api.instance import Instance
     from lm_eval.api.model import TemplateLM
     from lm_eval.api.registry import register_model
-    from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
+    from lm_eval.models.utils import handle_stop_sequences, normalize_gen_kwargs, postprocess_generated_text
     from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(f"evaluation needs jaxllm's `eval` extra: {error}") from error
@@ -69,7 +71,9 @@ class HarnessModel(TemplateLM):
         candidates = prefix_token_id, self.tokenizer.bos_token_id, self.eot_token_id
         self._prefix_token_id: Any = next((token for token in candidates if token is not None), None)
         check_integer("prefix_token_id", self._prefix_token_id, 0, len(self.tokenizer) - 1)
-        self._prefix_text = self.tokenizer.decode(self._prefix_token_id)
+        starts = self.tokenizer.decode(self._prefix_token_id), self.tokenizer.bos_token
+        self._starts = tuple(filter(None, starts))
+        self._think_end_id = self.tokenizer.get_added_vocab().get(think_end_token)
 
     @property
     def eot_token_id(self) -> int:
@@ -94,7 +98,7 @@ class HarnessModel(TemplateLM):
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
         if add_special_tokens is None:
             # A chat template writes its own BOS.
-            add_special_tokens = self._add_bos_token is not False and not string.startswith(self._prefix_text)
+            add_special_tokens = self._add_bos_token is not False and not string.startswith(self._starts)
         return self.tokenizer.encode(string, add_special_tokens=add_special_tokens, verbose=False)
 
     def apply_chat_template(
@@ -107,6 +111,15 @@ class HarnessModel(TemplateLM):
             continue_final_message=not add_generation_prompt,
             **self._chat_template_args,
         )
+
+    def loglikelihood(self, requests: list[Instance], disable_tqdm: bool = False) -> list[tuple[float, bool]]:
+        # The harness moves the spaces that end a context into its continuation.
+        empty = [not each.args[1] and not each.args[0][-1:].isspace() for each in requests]
+        if any(empty):
+            _log.warning(f"{sum(empty)} of {len(empty)} continuations are empty, and so have a logprob of 0")
+        others = [request for request, is_empty in zip(requests, empty, strict=True) if not is_empty]
+        scores = iter(super().loglikelihood(others, disable_tqdm))
+        return [(0.0, True) if is_empty else next(scores) for is_empty in empty]
 
     def loglikelihood_rolling(self, requests: list[Instance], disable_tqdm: bool = False) -> list[float]:
         owners, windows = [], []
@@ -125,20 +138,53 @@ class HarnessModel(TemplateLM):
 
     def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
         settings = [normalize_gen_kwargs(request.args[1], Sampling.max_tokens) for request in requests]
-        sampling = [self._sampling(each) for each in settings]
+        for each in settings:
+            eos = None if each.get("ignore_eos") else self.tokenizer.eos_token
+            each["until"] = handle_stop_sequences(each["until"], eos)
+        seed = np.random.randint(2**31)  # The harness seeds NumPy's global generator.
+        pending = {index: self._sampling(each, seed * 2**32 + index) for index, each in enumerate(settings)}
         contexts = [self.tok_encode(request.args[0]) or [self.prefix_token_id] for request in requests]
-        prompts = self._fitted(contexts, [self.max_length - each.max_tokens for each in sampling])
+        prompts = self._fitted(contexts, [self.max_length - each.max_tokens for each in pending.values()])
         texts = [""] * len(requests)
 
-        def keep(index: int, completion: Completion) -> None:
-            # Decoded without the prompt, as the harness's other models do: that can drop a leading space.
-            text = self.tokenizer.decode(completion.tokens, skip_special_tokens=True)
-            texts[index] = postprocess_generated_text(text, settings[index]["until"], self._think_end_token)
+        def keep(place: int, completion: Completion) -> None:
+            index = indices[place]
+            until, sampling = settings[index]["until"], pending.pop(index)
+            end = None if self._think_end_token else self._end_under_hf(completion.tokens, until)
+            if end is None and isinstance(completion.stop_reason, str):
+                # Only the engine saw it, as with the space that starts a SentencePiece word. Draw again.
+                others = [stop for stop in sampling.stop or () if stop != completion.stop_reason]
+                pending[index] = dataclasses.replace(sampling, stop=others)
+                return
+            texts[index] = self._answer(completion.tokens[:end], until)
             self.cache_hook.add_partial("generate_until", requests[index].args, texts[index])
 
-        seed = np.random.randint(2**31)  # The harness seeds NumPy's global generator.
-        self.llm.generate(prompts, sampling=sampling, seed=seed, on_result=keep)
+        while indices := list(pending):
+            batch = [prompts[index] for index in indices]
+            self.llm.generate(batch, sampling=list(pending.values()), on_result=keep)
         return texts
+
+    def _end_under_hf(self, tokens: list[int], until: list[str]) -> int | None:
+        """After how many tokens the harness's `hf` model would stop, if it would.
+
+        It looks for a string in the text of the last few tokens, decoded alone: two more than spell it.
+        """
+        by_window = defaultdict(list)
+        for stop in until:
+            by_window[len(self.tok_encode(stop, add_special_tokens=False)) + 2].append(stop)
+        for end in range(1, len(tokens) + 1):
+            for window, stops in by_window.items():
+                text = self.tokenizer.decode(tokens[max(0, end - window) : end])
+                if any(stop in text for stop in stops):
+                    return end
+        return None
+
+    def _answer(self, tokens: list[int], until: list[str]) -> str:
+        if self._think_end_id in tokens:  # A special token would not be in the text.
+            tokens = tokens[len(tokens) - tokens[::-1].index(self._think_end_id) :]
+        # Decoded without the prompt, as the harness's other models do: that can drop a leading space.
+        text = self.tokenizer.decode(tokens, skip_special_tokens=True)
+        return postprocess_generated_text(text, until, self._think_end_token)
 
     def _loglikelihood_tokens(
         self, requests: list[tuple[Any, list[int], list[int]]], disable_tqdm: bool = False
@@ -171,7 +217,7 @@ class HarnessModel(TemplateLM):
             _log.warning(f"max_length is {held}, the LLM's max_len; the model's own limit is {limit}")
         return wanted or held
 
-    def _sampling(self, settings: Mapping[str, Any]) -> Sampling:
+    def _sampling(self, settings: Mapping[str, Any], seed: int) -> Sampling:
         options = dict(settings)
         max_tokens, until = options.pop("max_gen_toks"), options.pop("until")
         if max_tokens >= self.max_length:
@@ -180,11 +226,12 @@ class HarnessModel(TemplateLM):
             raise ValueError("evaluation draws one sequence a request: num_beams and n must be 1")
         if not options.pop("do_sample"):
             options["temperature"] = 0
-        # A stop string may be a special token. One that comes while the model thinks must not stop it.
-        stop = None if self._think_end_token else [text for text in until if text]
+        # These only save work: `_end_under_hf` decides. A string must not stop a model that is thinking.
+        usable = [text for text in until if 0 < len(text) <= MAX_STOP_CHARACTERS]
+        stop = None if self._think_end_token else usable[:MAX_STOPS]
         if taken := sorted(options.keys() & {"seed", "stop", "skip_special_tokens"}):
             raise ValueError(f"generation_kwargs cannot set {taken[0]}: the harness decides that")
-        options |= {"max_tokens": max_tokens, "stop": stop, "skip_special_tokens": False}
+        options |= {"max_tokens": max_tokens, "seed": seed, "stop": stop, "skip_special_tokens": False}
         return sampling_per_prompt(1, None, options)[0]
 
     def _fitted(self, contexts: list[list[int]], rooms: list[int]) -> list[list[int]]:

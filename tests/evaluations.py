@@ -7,7 +7,8 @@ import json
 import tempfile
 
 import lm_eval
-from engine import tiny
+from engine import tiny, tiny_sentencepiece
+from lm_eval.api.instance import Instance
 from lm_eval.tasks import TaskManager
 
 TASKS = tiny.DATA / "tasks"
@@ -23,6 +24,25 @@ RUNS = {
     "tiny-chat": ("tiny", {"max_length": 128, "chat_template_args": {"prefix": "!"}}, CHAT),
     "tiny-no-bos": ("tiny", {"max_length": 64, "add_bos_token": False, "prefix_token_id": 5}, {}),
 }
+# For the SentencePiece vocabulary. The model's first word starts with a space, and most of its others do.
+CONTEXTS = ("the", "Why?", "x y", "12", "b", "c", "d", "", "<s>鳥")
+UNTIL = (
+    *([stop] for stop in (" ", " f", " fk cx", " ao", " the", "", "\n", "\ufffd", "<", "<|a|>", "x" * 2000)),
+    [" f", " a", "."],
+    ["x fb", " f"],
+    ["b d", "fb diGS"],
+    [*map(str, range(100, 400)), "dd"],
+)
+
+
+def requests(*arguments):
+    return [Instance("", {}, each, index) for index, each in enumerate(arguments)]
+
+
+def odd_answers(model):
+    """For each list in `UNTIL`, the answer to each context."""
+    options = ({"until": until, "max_gen_toks": 24} for until in UNTIL)
+    return [model.generate_until(requests(*((context, each) for context in CONTEXTS))) for each in options]
 
 
 def tiny_tokenizer():
@@ -58,6 +78,9 @@ def record():
             path, words = sources[source]
             model = HFLM(path, tokenizer=words, dtype="float32", device="cpu", **model_options)
             lines.append(f'"{name}": {json.dumps(evaluate(model, **options))}')
+        tiny_sentencepiece.tokenizer().save_pretrained(words := f"{tokenizer}/sentencepiece")
+        model = HFLM(str(tiny.CHECKPOINT), tokenizer=words, dtype="float32", device="cpu", max_length=128)
+        lines.append(f'"odd-until": {json.dumps(odd_answers(model))}')
     RECORD.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 

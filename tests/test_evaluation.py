@@ -6,14 +6,13 @@ import sys
 
 import numpy as np
 import pytest
-from engine import tiny
+from engine import tiny, tiny_sentencepiece
 
 import jaxllm
 
 pytest.importorskip("lm_eval", reason="needs the `eval` extra")
 
-from evaluations import RECORD, RUNS, SMOLLM2, TASKS, evaluate, tiny_tokenizer
-from lm_eval.api.instance import Instance
+from evaluations import RECORD, RUNS, SMOLLM2, TASKS, evaluate, odd_answers, requests, tiny_tokenizer
 
 from jaxllm.evaluation import HarnessModel
 
@@ -26,11 +25,9 @@ HF = json.loads(RECORD.read_text())
 def llm(name="tiny"):
     if name == "tiny":
         return tiny.engine(tokenizer=tiny_tokenizer())
+    if name == "sentencepiece":
+        return tiny.engine(tokenizer=tiny_sentencepiece.tokenizer())
     return jaxllm.LLM(SMOLLM2, dtype="float32", max_batch=8, max_batch_tokens=64)
-
-
-def requests(*arguments):
-    return [Instance("", {}, each, index) for index, each in enumerate(arguments)]
 
 
 def assert_same(results, expected):
@@ -89,6 +86,32 @@ def test_a_special_token_can_be_a_stop_string():
     assert HarnessModel(llm(), add_bos_token=False).generate_until(requests(("x", options))) == ["a"]
 
 
+def test_odd_stop_strings_end_sentencepiece_answers_where_the_hf_model_does():
+    assert odd_answers(HarnessModel(llm("sentencepiece"))) == HF["odd-until"]
+
+
+def test_the_eos_spelled_in_plain_tokens_ends_an_answer():
+    options = {**tiny.spelling(list(b"a</s>b")), "until": []}
+    assert HarnessModel(llm()).generate_until(requests(("x", options))) == ["a"]
+
+
+def test_a_special_token_can_end_the_thinking():
+    options = {**tiny.spelling([*b"a.", tiny_sentencepiece.SPECIAL, *b"b,c"]), "until": [".", ","]}
+    model = HarnessModel(llm("sentencepiece"), think_end_token="<|a|>")
+    assert model.generate_until(requests(("x", options))) == ["b"]
+
+
+def test_another_prefix_token_brings_no_second_bos():
+    assert HarnessModel(llm(), prefix_token_id=5).tok_encode("<s>a") == [tiny.BOS, ord("a")]
+
+
+def test_an_empty_continuation_is_certain(caplog):
+    pairs = ("a", ""), ("a ", ""), ("", ""), ("a", " ")
+    empty, moved, both_empty, space = HarnessModel(llm()).loglikelihood(requests(*pairs))
+    assert empty == both_empty == (0.0, True) and moved == pytest.approx(space) and space[0] < 0
+    assert "2 of 4 continuations are empty" in caplog.text
+
+
 def test_a_blank_context_and_an_empty_document_have_a_score():
     model = HarnessModel(llm(), add_bos_token=False)
     blank, empty = model.loglikelihood(requests((" ", "a"), ("", " a")))
@@ -115,7 +138,7 @@ def test_bad_options_are_named(options, message):
 @pytest.mark.parametrize(
     ("method", "arguments", "message"),
     [
-        ("loglikelihood", ("a", ""), "has 0 tokens"),
+        ("loglikelihood", ("<25", "0>"), "has 0 tokens"),
         ("loglikelihood", ("a", "b" * 129), "has 129 tokens"),
         ("generate_until", ("a", {"max_gen_toks": 128}), "no prompt fits"),
         ("generate_until", ("a", {"max_gen_toks": 8, "num_beams": 4}), "num_beams and n must be 1"),
