@@ -53,7 +53,7 @@ def locate(source: str | os.PathLike, revision: str | None = None) -> Path:
 def fetch_adapter(source: str | os.PathLike, folder: Path) -> Path:
     """Adds an adapter's weights to the folder that `locate` gave."""
     if is_hub_id(source) and not _fetch(str(source), folder, [ADAPTER_WEIGHTS]):
-        _check_reachable(str(source), folder)
+        check_reachable(str(source), folder)
     if not (folder / ADAPTER_WEIGHTS).exists():
         raise ValueError(
             f"the adapter {source} has no {ADAPTER_WEIGHTS}; pickled (.bin) weights are not read"
@@ -74,7 +74,7 @@ def fetch_weights(source: str | os.PathLike, folder: Path) -> Path:
         _download(hub_id, folder.name, ["config.json", "*.safetensors"])
     names = stored_files(folder)
     if not (names and _fetch(hub_id, folder, names)) and not (folder / ORBAX_FOLDER).exists():
-        _check_reachable(hub_id, folder)
+        check_reachable(hub_id, folder)
     return folder
 
 
@@ -86,7 +86,7 @@ def _fetch(hub_id: str, folder: Path, names: list[str]) -> bool:
     return all((folder / name).exists() for name in names)
 
 
-def _check_reachable(hub_id: str, folder: Path) -> None:
+def check_reachable(hub_id: str, folder: Path) -> None:
     """When the hub fails, its client may give a half-filled cache, as if the repository had no more."""
     import huggingface_hub
 

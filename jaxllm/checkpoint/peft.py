@@ -53,7 +53,8 @@ VARIANTS = {
     *("arrow_config", "kasa_config", "megatron_config", "monteclora_config", "velora_config"),
 }
 DEFAULTS = {"r": 8, "lora_alpha": 8, "init_lora_weights": True}
-PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # The others change the base weights too.
+# The other initialisations change the base weights too.
+PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
 _PATTERNED = ("r", "rank_pattern"), ("lora_alpha", "alpha_pattern")
 
 

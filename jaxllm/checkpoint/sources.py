@@ -7,8 +7,10 @@ from pathlib import Path
 
 from jaxllm.checkpoint.eos import eos_ids, with_eos_ids_of
 from jaxllm.checkpoint.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_json
-from jaxllm.checkpoint.hub import HUB_ID, is_hub_id, locate
+from jaxllm.checkpoint.hub import HUB_ID, check_reachable, is_hub_id, locate
 from jaxllm.model.config import Config, Origin
+
+CONFIGURATIONS = "config.json", ADAPTER_CONFIG
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,11 +22,14 @@ class Source:
 
     @classmethod
     def find(cls, name: str | os.PathLike, revision: str | None = None) -> "Source":
-        return cls(name, locate(name, revision))
+        folder = locate(name, revision)
+        if is_hub_id(name) and not any((folder / each).exists() for each in CONFIGURATIONS):
+            check_reachable(str(name), folder)
+        return cls(name, folder)
 
     @property
     def has_model_and_adapter(self) -> bool:
-        return all((self.folder / name).exists() for name in ("config.json", ADAPTER_CONFIG))
+        return all((self.folder / name).exists() for name in CONFIGURATIONS)
 
 
 def find_adapter(name: str | os.PathLike | None) -> Source | None:

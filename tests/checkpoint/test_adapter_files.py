@@ -90,6 +90,15 @@ def test_chat_follows_an_adapters_template_and_stops_at_its_eos(base, adapter, t
     assert json.loads((tmp_path / "saved/generation_config.json").read_text()) == {"eos_token_id": 77}
 
 
+@pytest.mark.slow
+def test_a_tokenizer_that_is_named_beats_the_adapters_and_adds_its_eos(base, adapter, tmp_path):
+    write_tokenizer(adapter, "w200", chat_template=template("w30"))
+    write_tokenizer(tmp_path, "w77", chat_template=template("w40"))
+    llm = jaxllm.LLM(base, adapter=adapter, tokenizer=tmp_path, max_len=32)
+    (out,) = llm.chat(HELLO, max_tokens=4, logit_bias={77: 100})
+    assert (out.prompt_tokens, out.finish_reason) == ([40, 5], "stop")
+
+
 def test_an_adapter_beside_the_weights_is_applied_once(base, adapter):
     write_adapter(base)
     assert_is_adapted(jaxllm.load(base))
@@ -133,6 +142,7 @@ def test_a_hub_id_whose_adapter_has_no_base_is_refused(named, hub):
         {"unsloth_training_method": "lora", "note": {"by": "a trainer"}},
         {"unsloth_training_method": "lora", "peft_version": "1.0.0"},
         {"loftq_config": {"loftq_bits": 4}, "runtime_config": {"ephemeral_gpu_offload": False}},
+        {"init_lora_weights": "mica"},
         {"target_modules": r".*\.\w+_proj"},
         {"layers_to_transform": [0, 1], "target_modules": SHORT, "exclude_modules": ["proj"]},
     ],
