@@ -61,17 +61,20 @@ class Detokenizer:
 
     def add(self, tokens: Sequence[int], *, last: bool = False, may_stop: bool = True) -> str | None:
         """Appends the tokens' text. If that completes a stop string, cuts the text there and returns it."""
-        for token in tokens:
-            if (entry := self._token_bytes(token)) is None:
-                continue
-            if entry.special and self._skips:
-                match = self._stops.skip(entry.first.decode(errors="replace")) if self._stops else None
-            else:
-                data = self._previous.separator + entry.inside if self._previous else entry.first
+        unread: list[bytes] = []
+        for entry in filter(None, map(self._token_bytes, tokens)):
+            if not (skipped := entry.special and self._skips):
+                unread.append(self._previous.separator + entry.inside if self._previous else entry.first)
                 self._previous = entry
-                match = self._append(self._read(data))
-            if match and may_stop:
-                return self._cut(match, at_skipped_token=entry.special and self._skips)
+            if self._stops:  # Otherwise it is quicker to read all the bytes at once.
+                if skipped:
+                    match = self._stops.skip(entry.first.decode(errors="replace"))
+                else:
+                    match = self._append(self._read(unread.pop()))
+                if match and may_stop:
+                    return self._cut(match, at_skipped_token=skipped)
+        if unread:
+            self._append(self._read(b"".join(unread)))
         match = self._flush() if last else None
         return self._cut(match) if match and may_stop else None
 
