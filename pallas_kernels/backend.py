@@ -10,8 +10,8 @@ from jax.typing import DTypeLike
 Backend = Literal["hopper", "mma", "tpu", "xla"]  # Fastest first.
 
 GPU_BACKENDS = ("hopper", "mma")
-OLDEST_JAX_FOR_KERNELS = (0, 11, 2)
-_NEWER_JAX = f"jax {'.'.join(map(str, OLDEST_JAX_FOR_KERNELS))} or newer"
+JAX_FOR_KERNELS = (0, 11, 2)  # They have run on no other, and Pallas changes with each release.
+_THAT_JAX = f"jax {'.'.join(map(str, JAX_FOR_KERNELS))}"
 TOKEN_MULTIPLE = {"hopper": 8, "mma": 8, "tpu": 8, "xla": 1}  # A back end pads other numbers of tokens.
 SUBLANES, LANES = 8, 128  # A TPU's vector register.
 _EARLY_TPUS = ("TPU v2", "TPU v3", "TPU v4")  # Too little vector memory for the kernels' blocks.
@@ -26,10 +26,10 @@ def choose_backend(device: jax.Device, dtype: DTypeLike, requested: str = "auto"
         if requested == backend and (need := unmet_need(backend, device, dtype)):
             raise ValueError(f"the {backend} kernels need {need}")
     for backend in backends if requested == "auto" else ():
-        if (unmet_need(backend, device, dtype) or "").startswith(_NEWER_JAX):
+        if (unmet_need(backend, device, dtype) or "").startswith(_THAT_JAX):
             warnings.warn(
-                f"using plain XLA, which is slower: the {backend} kernels need {_NEWER_JAX}, not "
-                f"{jax.__version__}. Upgrade, under Python 3.12 or newer, or pass kernels='xla'",
+                f"using plain XLA, which is slower: the {backend} kernels need {_THAT_JAX}, not "
+                f"{jax.__version__}. Install it, under Python 3.12 or newer, or pass kernels='xla'",
                 stacklevel=2,
             )
             break
@@ -50,8 +50,8 @@ def unmet_need(backend: Backend, device: jax.Device, dtype: DTypeLike) -> str | 
         return f"a TPU v5 or newer, not {device.device_kind}"
     if dtype != jnp.bfloat16:
         return f"bfloat16 arithmetic, not {jnp.dtype(dtype).name}"
-    if jax.__version_info__ < OLDEST_JAX_FOR_KERNELS:
-        return f"{_NEWER_JAX}, not {jax.__version__}"
+    if jax.__version_info__ != JAX_FOR_KERNELS:
+        return f"{_THAT_JAX}, not {jax.__version__}"
     return None
 
 

@@ -82,7 +82,7 @@ def test_the_command_says_why_the_kernels_were_chosen(monkeypatch):
 def test_a_jax_too_old_for_a_gpus_kernels_is_named_and_xla_runs(monkeypatch):
     monkeypatch.setattr(jax, "__version_info__", (0, 10, 2))
     a100 = types.SimpleNamespace(compute_capability="8.0", device_kind="A100", platform="gpu")
-    with pytest.warns(UserWarning, match="the mma kernels need jax 0.11.2 or newer"):
+    with pytest.warns(UserWarning, match="the mma kernels need jax 0.11.2, not"):
         assert choose_backend(a100, jax.numpy.bfloat16) == "xla"
     assert choose_backend(a100, jax.numpy.bfloat16, "xla") == choose_backend(a100, jax.numpy.float32) == "xla"
 

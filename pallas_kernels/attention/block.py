@@ -18,7 +18,7 @@ from pallas_kernels.attention.scores import Scoring
 from pallas_kernels.attention.tiling import Tiling
 from pallas_kernels.attention.tokens import PerRow, Tokens
 from pallas_kernels.backend import Backend
-from pallas_kernels.mosaic import WGMMA, WGMMA_ROWS, Index, Ref, RefUnion, barriers, tiled
+from pallas_kernels.mosaic import WGMMA, WGMMA_ROWS, Index, Ref, barriers, tiled
 from pallas_kernels.padding import round_up
 
 
@@ -77,7 +77,7 @@ class Kernel:
         if self.quantized:
             slots.append(plgpu.SMEM((t.stages, 2, t.keys), jnp.float32))
         shared: dict[str, Ref] = {
-            "slots_then_parts": RefUnion(slots, parts.buffer(t.ways, self.rows if t.short else 1, dim))
+            "slots_then_parts": plgpu.RefUnion(slots, parts.buffer(t.ways, self.rows if t.short else 1, dim))
         }
         shared["queries"] = tiled(jnp.bfloat16, t.warpgroups, WGMMA_ROWS // t.ways, dim)
         if self.wgmma and self.quantized:

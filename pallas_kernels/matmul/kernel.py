@@ -36,7 +36,7 @@ from pallas_kernels.matmul.registers import (
 from pallas_kernels.matmul.roles import Block, Role
 from pallas_kernels.matmul.tiling import Tiling
 from pallas_kernels.matmul.weight import PackedWeight, Weight
-from pallas_kernels.mosaic import WGMMA, Index, Ref, RefUnion, barriers, tiled
+from pallas_kernels.mosaic import WGMMA, Index, Ref, barriers, tiled
 from pallas_kernels.mosaic.mailbox import Mailbox
 from pallas_kernels.mosaic.prefetch import prefetch
 from pallas_kernels.mosaic.products import Factors, across, sum_products
@@ -96,7 +96,7 @@ class Kernel:
         w_slots, x_slots = t.warpgroups * t.stages, t.teams * t.stages
         boxes = Mailbox.shared_memory(*t.mailbox)
         slots = {
-            "tokens_then_boxes": RefUnion(
+            "tokens_then_boxes": plgpu.RefUnion(
                 tiled(jnp.bfloat16, x_slots, t.tokens, t.records * DEPTH),
                 [boxes] if self.exchanges and t.borrows else [],
             ),

@@ -5,15 +5,13 @@ multiplies with wgmma. "mma" uses cp.async and mma.sync, which every GPU since A
 a matrix in registers in the same layout.
 """
 
-import contextlib
 import functools
-import importlib
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
-from jax.experimental import pallas as pl
+from jax.experimental.mosaic.gpu import fragmented_array
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 from jaxtyping import Array, Int32
@@ -27,14 +25,11 @@ WGMMA_ROWS = 64
 
 WGMMA = plgpu.Layout.WGMMA
 PER_ROW = WGMMA.reduce(1)
-# Newer JAX takes inline code to write every reference unless told, and refuses that for a kernel's inputs.
-_ONLY_READS: dict[str, Any] = {"write": False} if hasattr(plgpu.RefType, "write") else {}
-READ_ONLY = plgpu.RefType(**_ONLY_READS)
-RefUnion = getattr(pl, "RefUnion", None) or plgpu.RefUnion  # It moves in jax 0.12.
+READ_ONLY = plgpu.RefType()  # For a reference that inline code only reads.
 
-# Mosaic starts ptxas at every branch of a kernel, only to ask its version. That is half of all lowering.
-with contextlib.suppress(ImportError, AttributeError):
-    _plugin = importlib.import_module("jax._src.lib.mosaic_gpu")._mosaic_gpu_ext
+# Mosaic starts ptxas at each conversion of a narrow type, only to ask its version: half of all lowering.
+if fragmented_array.mgpu_lib is not None:  # None without a CUDA plugin.
+    _plugin = fragmented_array.mgpu_lib._mosaic_gpu_ext
     _plugin._get_ptxas_isa_version = functools.cache(_plugin._get_ptxas_isa_version)
 
 

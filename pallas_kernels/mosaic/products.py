@@ -14,8 +14,6 @@ from jaxtyping import Array, BFloat16, Float32
 from pallas_kernels.backend import Backend
 from pallas_kernels.mosaic import WGMMA, WGMMA_ROWS, Index, Ref
 
-MMA_LEFT, MMA_RIGHT = plgpu.Layout.MMA_LHS(jnp.bfloat16), plgpu.Layout.MMA_RHS(jnp.bfloat16)
-
 
 class Factors(NamedTuple):
     """`left @ right`, with each row times its scale if there are any."""
@@ -39,8 +37,10 @@ def add_product(
 ) -> Float32[Array, "64 columns"]:
     if backend == "hopper":
         return pl.run_state(lambda accumulator: plgpu.wgmma(accumulator, left, right))(plgpu.ACC.init(total))
-    held = _relabel(left) if isinstance(left, jax.Array) else plgpu.load(left, layout=MMA_LEFT)
-    return plgpu.mma(total, held, plgpu.load(right, layout=MMA_RIGHT))
+    # Not constants of the module, which must import under jax 0.10 too.
+    on_left, on_right = plgpu.Layout.MMA_LHS(jnp.bfloat16), plgpu.Layout.MMA_RHS(jnp.bfloat16)
+    held = _relabel(left, on_left) if isinstance(left, jax.Array) else plgpu.load(left, layout=on_left)
+    return plgpu.mma(total, held, plgpu.load(right, layout=on_right))
 
 
 def sum_products(
@@ -90,13 +90,13 @@ def sum_products(
     return lax.fori_loop(0, steps, visit, zeros(columns))
 
 
-def _relabel(matrix: BFloat16[Array, "64 depth"]) -> BFloat16[Array, "64 depth"]:
+def _relabel(matrix: BFloat16[Array, "64 depth"], left_layout: Any) -> BFloat16[Array, "64 depth"]:
     """mma's left operand is wgmma's, register for register, but Mosaic has no cast between the two."""
-    result = plgpu.ShapeDtypeStruct(matrix.shape, matrix.dtype, layout=MMA_LEFT)
+    result = plgpu.ShapeDtypeStruct(matrix.shape, matrix.dtype, layout=left_layout)
 
     @plgpu.inline_mgpu(arg_types=(WGMMA,), return_type=result)
     def run(_: Any, held: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
-        layout = MMA_LEFT.to_mgpu()
+        layout = left_layout.to_mgpu()
         registers = held.registers.reshape(layout.registers_shape(held.shape))
         return mgpu.FragmentedArray(_registers=registers, _layout=layout, _is_signed=None)
 

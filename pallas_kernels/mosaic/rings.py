@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import jax
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
@@ -118,12 +119,15 @@ class ThreadRing:
 def _evict_last_copy_first(_: Any) -> None:
     """Pallas's copy of a matrix takes no cache hint, so the operation that it emitted is replaced."""
     kind = nvvm.CpAsyncBulkTensorGlobalToSharedClusterOp
-    for copy in [op for op in ir.InsertionPoint.current.block.operations if isinstance(op, kind)][-1:]:
-        text = "createpolicy.fractional.L2::evict_first.b64 $0, 1.0;"
-        policy = llvm.inline_asm(ir.IntegerType.get_signless(64), [], text, "=l")
-        places = copy.dstMem, copy.tmaDescriptor, copy.coordinates, copy.mbar
-        kind(*places, [], l2CacheHint=policy, predicate=copy.predicate)
-        copy.erase()
+    copies = [op for op in ir.InsertionPoint.current.block.operations if isinstance(op, kind)]
+    if not copies or copies[-1].l2CacheHint is not None:  # One that has the hint is an earlier copy.
+        raise RuntimeError(f"jax {jax.__version__} emitted no {kind.OPERATION_NAME} to give a cache hint to")
+    copy = copies[-1]
+    text = "createpolicy.fractional.L2::evict_first.b64 $0, 1.0;"
+    policy = llvm.inline_asm(ir.IntegerType.get_signless(64), [], text, "=l")
+    places = copy.dstMem, copy.tmaDescriptor, copy.coordinates, copy.mbar
+    kind(*places, [], l2CacheHint=policy, predicate=copy.predicate)
+    copy.erase()
 
 
 def _copy_by_threads(source: Ref, target: Ref) -> None:

@@ -16,7 +16,7 @@ from tpus import tpu_or_interpreter
 
 import jaxllm
 from pallas_kernels.attention import RaggedBatch, Scoring, empty_pages, paged_attention
-from pallas_kernels.backend import OLDEST_JAX_FOR_KERNELS, choose_backend
+from pallas_kernels.backend import JAX_FOR_KERNELS, choose_backend
 
 pytestmark = pytest.mark.tpu
 on_tpu = pytest.mark.parametrize("backend", ["tpu"])
@@ -29,7 +29,7 @@ def tpu(kind):
 
 @pytest.mark.parametrize("kind", ["TPU v5 lite", "TPU v5", "TPU v6 lite"])
 def test_a_recent_tpu_gets_the_kernels_for_bfloat16(kind):
-    default = "tpu" if jax.__version_info__ >= OLDEST_JAX_FOR_KERNELS else "xla"
+    default = "tpu" if jax.__version_info__ == JAX_FOR_KERNELS else "xla"
     assert choose_backend(tpu(kind), jnp.bfloat16) == default
     assert choose_backend(tpu(kind), jnp.bfloat16, "xla") == "xla"
     assert choose_backend(tpu(kind), jnp.float32) == "xla"
