@@ -4,7 +4,9 @@ import base64
 from pathlib import Path
 from typing import Any
 
-from jaxllm.checkpoint.files import QWEN_VOCABULARY
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
+
+from jaxllm.tokenizer.merges import merges_of
 
 WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}|"
@@ -19,24 +21,14 @@ CHATML = (
 )
 
 
-def load_qwen_tokenizer(folder: Path) -> Any:
-    """A transformers tokenizer that gives tiktoken's ids."""
-    from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
-    from transformers import PreTrainedTokenizerFast
+def convert_qwen(path: Path) -> tuple[Tokenizer, dict[str, Any]]:
+    """A tokenizer that gives tiktoken's ids, and defaults for tokenizer_config.json."""
     from transformers.convert_slow_tokenizer import bytes_to_unicode
 
     letters = bytes_to_unicode()
-    lines = (line.split() for line in (folder / QWEN_VOCABULARY).read_bytes().splitlines() if line.strip())
+    lines = (line.split() for line in path.read_bytes().splitlines() if line.strip())
     ranks = {base64.b64decode(token).decode("latin-1").translate(letters): int(rank) for token, rank in lines}
-    # tiktoken joins the neighbours whose union has the lowest rank, so each way to cut a token is a merge.
-    cuts = (
-        (token[:at], token[at:])
-        for token in sorted(ranks, key=ranks.__getitem__)
-        for at in range(1, len(token))
-    )
-    tokenizer = Tokenizer(
-        models.BPE(ranks, [cut for cut in cuts if cut[0] in ranks and cut[1] in ranks], ignore_merges=True)
-    )
+    tokenizer = Tokenizer(models.BPE(ranks, merges_of(ranks), ignore_merges=True))
     tokenizer.normalizer = normalizers.NFC()
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
         [
@@ -46,4 +38,4 @@ def load_qwen_tokenizer(folder: Path) -> Any:
     )
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(list(SPECIAL_TOKENS))
-    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<|im_end|>", chat_template=CHATML)
+    return tokenizer, {"eos_token": "<|im_end|>", "chat_template": CHATML}

@@ -20,7 +20,7 @@ from checkpoints import (
 )
 
 import jaxllm
-from jaxllm.tokenizer.qwen import load_qwen_tokenizer
+from jaxllm.tokenizer import load_tokenizer
 
 HIDDEN, HEADS, DIM, MLP, LAYERS, VOCAB = 64, 4, 16, 96, 2, 256
 SIZES = {
@@ -236,7 +236,7 @@ def test_named_shapes_have_the_published_number_of_parameters(name, parameters):
 
 
 def test_qwen_1_tokenizer_gives_the_ids_of_tiktoken():
-    tokenizer = load_qwen_tokenizer(DATA / "qwen-tokenizer")
+    tokenizer = load_tokenizer(DATA / "qwen-tokenizer")
     for text, ids in references()["tiktoken"].items():
         assert tokenizer(text)["input_ids"] == ids
         assert tokenizer.decode(ids) == text
