@@ -136,10 +136,19 @@ class LLM:
         *,
         tools: Sequence[Any] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
+        allow_special_tokens: bool = False,
         **options: Any,
     ) -> list[Completion]:
-        """The assistant's next turn in one conversation or in each of a list. `options` are `generate`'s."""
-        ids = encode_conversations(self.tokenizer, conversations, tools, chat_template_kwargs)
+        """The assistant's next turn in one conversation or in each of a list. `options` are `generate`'s.
+
+        Outside the assistant's turns, a special token's spelling stays text unless `allow_special_tokens`.
+        """
+        flags = {
+            "continue_final_message": continue_final_message,
+            "allow_special_tokens": allow_special_tokens,
+        }
+        ids = encode_conversations(self.tokenizer, conversations, tools, chat_template_kwargs, **flags)
         return self.generate(ids, **options)
 
     def stream(
@@ -149,15 +158,23 @@ class LLM:
         sampling: Sampling | None = None,
         tools: Sequence[Any] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
+        allow_special_tokens: bool = False,
         **options: Any,
     ) -> Generator[Piece, None, None]:
         """A piece for each new token of one prompt or conversation. Dropping it cancels the rest."""
         self._engine.check_not_released()
         prompts: Any = [prompt]
+        flags = {
+            "continue_final_message": continue_final_message,
+            "allow_special_tokens": allow_special_tokens,
+        }
         if is_conversation(prompt):
-            prompts = encode_conversations(self.tokenizer, prompts, tools, chat_template_kwargs)
-        elif tools or chat_template_kwargs:
-            raise ValueError("tools and chat_template_kwargs need a conversation, not a prompt")
+            prompts = encode_conversations(self.tokenizer, prompts, tools, chat_template_kwargs, **flags)
+        elif tools or chat_template_kwargs or continue_final_message:
+            raise ValueError(
+                "tools, chat_template_kwargs and continue_final_message need a conversation, not a prompt"
+            )
         ids = encode_prompts(self.tokenizer, prompts, self._vocab_size)
         return Generations(self._engine, self._vocabulary, ids, sampling, options, streamed=True).pieces()
 

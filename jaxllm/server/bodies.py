@@ -141,10 +141,8 @@ class Message(_Fields):
     content: str | _List[TextPart]
     name: str | None = None
 
-    def for_template(self) -> dict[str, str]:
-        text = self.content if isinstance(self.content, str) else "\n".join(p.text for p in self.content)
-        role = "system" if self.role == "developer" else self.role
-        return {"role": role, "content": text, **({"name": self.name} if self.name else {})}
+    def for_template(self) -> dict[str, Any]:
+        return self.model_dump(exclude_none=True)
 
 
 class ChatBody(Body):

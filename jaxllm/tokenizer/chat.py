@@ -1,10 +1,16 @@
-"""Conversations to token ids."""
+"""Conversations to token ids, for `LLM`, the command and the server."""
 
 import inspect
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from jaxllm.tokenizer.escaping import Escaper
+from jaxllm.tokenizer.messages import plain_messages
 from jaxllm.tokenizer.prompts import Conversation, check_text, is_conversation
+from jaxllm.tokenizer.template import Chat, check_nothing_is_lost
+
+# The parameters of `apply_chat_template` that change its text. The others are about encoding it.
+_RENDERING = {"chat_template", "documents", "add_generation_prompt", "continue_final_message"}
 
 
 def encode_conversations(
@@ -12,30 +18,38 @@ def encode_conversations(
     conversations: Conversation | Sequence[Conversation],
     tools: Sequence[Any] | None = None,
     template_options: Mapping[str, Any] | None = None,
+    *,
+    continue_final_message: bool = False,
+    allow_special_tokens: bool = False,
 ) -> list[list[int]]:
     """The ids of each conversation, ready for the assistant's turn. Only the template writes a BOS."""
-    if tokenizer is None or not (tokenizer.chat_template or "chat_template" in (template_options or {})):
+    given = dict(template_options or {})
+    if tokenizer is None or not (tokenizer.chat_template or given.get("chat_template")):
         raise ValueError("chat needs a tokenizer with a chat template; use generate() for a base model")
-    from jinja2 import TemplateError
+    if not isinstance(allow_special_tokens, bool):
+        raise ValueError(f"allow_special_tokens must be True or False, got {allow_special_tokens!r}")
+    check_template_variables(tokenizer, given.keys() - _RENDERING)
+    continues = continue_final_message or given.get("continue_final_message", False)
+    options = {"add_generation_prompt": not continues, **given, "continue_final_message": continues}
+    options["tools"] = _schemas(tools)
+    template = tokenizer.get_chat_template(given.get("chat_template"), tools)
 
-    options = {"add_generation_prompt": not (template_options or {}).get("continue_final_message")}
-    options.update(template_options or {})
     single = is_conversation(conversations) or isinstance(conversations, str | Mapping)
     listed: Sequence[Any] = [conversations] if single else conversations
-    texts = []
+    chats, texts = [], []
     for index, messages in enumerate(listed):
-        if not is_conversation(messages) or not all(isinstance(m, Mapping) and "role" in m for m in messages):
-            raise ValueError(
-                f"conversation {index} must be a list of {{'role': ..., 'content': ...}} messages"
-            )
-        try:
-            texts.append(
-                tokenizer.apply_chat_template(list(messages), tools=tools, tokenize=False, **options)
-            )
-        except (TemplateError, TypeError) as error:
-            raise ValueError(f"the chat template refuses conversation {index}: {error}") from error
-        check_text(index, texts[-1])
-    return tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"] if texts else []
+        name = f"conversation {index}"
+        chats.append(chat := Chat(tokenizer, name, plain_messages(name, messages, template), options))
+        texts.append(text := chat.render())
+        check_nothing_is_lost(chat, text)
+        check_text(index, text)
+    encoded = tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"] if texts else []
+    if allow_special_tokens:
+        return encoded
+    # Markup that only another of the model's templates writes, such as that for tools, is markup still.
+    others = tokenizer.chat_template.values() if isinstance(tokenizer.chat_template, dict) else ()
+    escaper = Escaper(tokenizer, "\n".join(sorted({template, *others})))
+    return [escaper.corrected(*each) for each in zip(chats, texts, encoded, strict=True)]
 
 
 def check_template_variables(tokenizer: Any | None, names: Iterable[str]) -> None:
@@ -44,3 +58,18 @@ def check_template_variables(tokenizer: Any | None, names: Iterable[str]) -> Non
     for name in names:
         if name in reserved:
             raise ValueError(f"chat_template_kwargs takes the template's own variables, and not {name!r}")
+
+
+def _schemas(tools: Sequence[Any] | None) -> list[Any] | None:
+    """A function's schema is made here, since its docstring is text too."""
+    from transformers.utils import DocstringParsingException, TypeHintParsingException, get_json_schema
+
+    if tools is None:
+        return None
+    listed = None if isinstance(tools, str | Mapping) or not isinstance(tools, Iterable) else list(tools)
+    if listed is None or not all(isinstance(tool, Mapping) or callable(tool) for tool in listed):
+        raise ValueError("tools must be a list of JSON schemas or functions")
+    try:
+        return [dict(tool) if isinstance(tool, Mapping) else get_json_schema(tool) for tool in listed]
+    except (DocstringParsingException, TypeHintParsingException) as error:
+        raise ValueError(f"a function in tools cannot be described: {error}") from error
