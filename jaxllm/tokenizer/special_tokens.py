@@ -78,7 +78,8 @@ def _is_special(token: AddedToken, template: str) -> bool:
     if token.special:
         return not token.content.isspace()
     # Words and runs of spaces or punctuation are ordinary vocabulary, even if the template has them too.
-    if not (stem(token.content) and re.search(r"[^\w\s]", token.content)):
+    is_mixed = stem(token.content) and re.search(r"[^\w\s]", token.content)
+    if not (is_mixed or re.fullmatch(r"<.+>", token.content)):
         return False
     return token.content in template or stem(token.content) in _ROLES  # As in '<|' + role + '|>'.
 

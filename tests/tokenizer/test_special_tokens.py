@@ -168,16 +168,17 @@ def test_the_templates_tokens_keep_their_ways_beside_a_spelling(kind, flag):
         assert encode(ours, messages) == by_transformers(reference, messages)
 
 
-def test_added_tokens_are_special_if_the_template_uses_them_as_markup():
-    template = "{% for m in messages %}{{ '<|' + m.role + '|>' + m.content }}{% endfor %}  <think>"
+@pytest.mark.parametrize("markup", ["<think>", "[CALL]", '<|"|>'])
+def test_added_tokens_are_special_if_the_template_uses_them_as_markup(markup):
+    template = "{% for m in messages %}{{ '<|' + m.role + '|>' + m.content }}{% endfor %}  " + markup
     tokenizer = vocabularies.tokenizer("byte-level", template)
     assert encode(tokenizer, user("Hi")) == by_transformers(tokenizer, user("Hi"))  # Before it has them.
-    added = ["<|user|>", "<think>", "<table>", "  ", "content"]
+    added = ["<|user|>", markup, "<table>", "  ", "content"]
     tokenizer.add_tokens(added)
-    role, think, *ordinary = tokenizer.convert_tokens_to_ids(added)
+    role, marker, *ordinary = tokenizer.convert_tokens_to_ids(added)
     ids = encode(tokenizer, user("".join(added)))
-    assert [token for token in ids if token >= role] == [role, *ordinary, ordinary[1], think]
-    assert tokenizer.decode(ids) == f"<|user|>{''.join(added)}  <think>"
+    assert [token for token in ids if token >= role] == [role, *ordinary, ordinary[1], marker]
+    assert tokenizer.decode(ids) == f"<|user|>{''.join(added)}  {markup}"
 
 
 def test_a_template_does_not_act_on_a_spelling():
