@@ -99,7 +99,8 @@ class Export:
 
 
 def _awq_tensors(codes: Codes, module: str) -> dict[str, np.ndarray]:
-    if np.abs(scales := np.asarray(codes.scales, np.float32)).max() > np.finfo(np.float16).max:
+    scales, zeros = np.asarray(codes.scales, np.float32), np.asarray(codes.zeros, np.float32)
+    if not (np.abs(scales) * np.maximum(zeros, 15 - zeros) <= np.finfo(np.float16).max).all():
         raise ValueError(f"the scales of {module} overflow the float16 of AWQ; use format='orbax'")
     return {
         "qweight": np.asarray(awq_words(codes.values)).view(np.int32),

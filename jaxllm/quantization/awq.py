@@ -31,9 +31,12 @@ def search_scales(
     rounding: Rounding,
 ) -> Float32[Array, " inputs"]:
     """The power of the inputs' `magnitudes` by which to multiply the columns of weights that share them."""
+    # Only their ratios matter. Inputs that are all zeros have none, and are left as they are.
+    ratios = magnitudes / magnitudes.mean()
+    ratios = jnp.where(jnp.isfinite(ratios).all(), jnp.maximum(ratios, 1e-4), 1)
 
     def scales_for(exponent: Array) -> Array:
-        scales = jnp.maximum(magnitudes, 1e-4 * magnitudes.mean() + 1e-20) ** exponent
+        scales = ratios**exponent
         return scales / jnp.sqrt(scales.max() * scales.min())
 
     def loss(exponent: Array) -> Array:
@@ -41,7 +44,7 @@ def search_scales(
         errors = [rounding(weight * scales).dequantize(jnp.float32) / scales - weight for weight in weights]
         return jnp.array([(error @ gram * error).sum() for error in errors]).sum()
 
-    return scales_for(jnp.asarray(EXPONENTS)[lax.map(loss, EXPONENTS).argmin()])
+    return scales_for(jnp.asarray(EXPONENTS)[_best(lax.map(loss, EXPONENTS))])
 
 
 @functools.partial(jax.jit, static_argnums=2)
@@ -64,7 +67,12 @@ def clip_and_round(weight: Matrix, gram: Gram, rounding: Rounding) -> Codes:
 
     def shrink(bounds: Array, side: Array) -> tuple[Array, None]:
         losses = lax.map(lambda shrinkage: loss(bounds.at[side].multiply(shrinkage)), SHRINKAGES)
-        return bounds.at[side].multiply(jnp.asarray(SHRINKAGES)[losses.argmin(0)][..., None]), None
+        return bounds.at[side].multiply(jnp.asarray(SHRINKAGES)[_best(losses)][..., None]), None
 
     full = jnp.stack([groups.min(-1, keepdims=True, initial=0), groups.max(-1, keepdims=True, initial=0)])
     return rounded(lax.scan(shrink, full, jnp.array([1, 0]))[0])
+
+
+def _best(losses: Float32[Array, "candidates ..."]) -> Array:
+    """A loss that overflowed never wins. If all did, the first candidate does, which is plain rounding."""
+    return jnp.where(jnp.isfinite(losses), losses, jnp.inf).argmin(0)

@@ -2,34 +2,28 @@
 
 import dataclasses
 import functools
-import os
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import jax
-import numpy as np
-from jaxtyping import Int32
 
 from jaxllm.lora import adapters
 from jaxllm.model.assembly import disassemble, place_linear, replace_parts, retyped
-from jaxllm.model.config import Config
 from jaxllm.model.parameters import Linear, LinearSpec, Model, check_whole
 from jaxllm.model.placement import Placement, no_context_mesh
 from jaxllm.progress import progress
 from jaxllm.quantization.calibration import calibrate
+from jaxllm.quantization.corpus import calibration_rows
+from jaxllm.quantization.finite import check_finite
 from jaxllm.quantization.rounding import ALREADY_QUANTIZED, Rounding, choose_rounding
-from jaxllm.tokenizer import Prompt, encode_prompts, load_tokenizer, own_tokenizer
-
-ROW_TOKENS = 512
-MOST_ROWS = 128
-FEWEST_TOKENS = 512  # With fewer, the searches fit the text and not the model.
+from jaxllm.tokenizer import Prompt
 
 
 @no_context_mesh()
 def quantize(
     model: Model,
     to: str = "int4",
-    calibration: str | Sequence[Prompt] | None = None,
+    calibration: str | Iterable[Prompt] | None = None,
     *,
     group_size: int | None = None,
     head: bool = False,
@@ -59,37 +53,18 @@ def quantize(
     if calibration is not None:
         if adapters(model):
             raise ValueError("calibration rescales what adapters read; merge_lora(model) first")
-        return retyped(
-            calibrate(model, _rows(calibration, tokenizer, model.config), rounding, head), placement
-        )
-    rounded = {
-        path: _round(*parts[path], model.placement, rounding) for path in progress(floats, "Quantising")
-    }
-    return retyped(replace_parts(model, rounded), placement)
+        rows = calibration_rows(calibration, tokenizer, model.config)
+        check_finite(model)  # Before the search, which can take hours.
+        model = calibrate(model, rows, rounding, head)
+    else:
+        rounded = {
+            path: _round(*parts[path], model.placement, rounding) for path in progress(floats, "Quantising")
+        }
+        model = replace_parts(model, rounded)
+    check_finite(model)
+    return retyped(model, placement)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 2, 3))
 def _round(spec: LinearSpec, linear: Any, placement: Placement, rounding: Rounding) -> Linear:
     return place_linear(rounding(linear.weight), spec, placement, linear.bias).replace(lora=linear.lora)
-
-
-def _rows(
-    calibration: str | Sequence[Prompt], tokenizer: Any, config: Config
-) -> Int32[np.ndarray, "rows length"]:
-    """All the text, joined and cut into equal rows, of which an even sample is kept."""
-    if isinstance(calibration, os.PathLike):
-        raise ValueError("calibration is the text itself, not a file: pass its read_text()")
-    prompts: list[Any] = [calibration] if isinstance(calibration, str) else list(calibration)
-    prompts = [prompt for prompt in prompts if not isinstance(prompt, str) or prompt]
-    if any(isinstance(prompt, str) for prompt in prompts):
-        tokenizer = own_tokenizer(config) if tokenizer is None else load_tokenizer(tokenizer)
-    encoded = encode_prompts(tokenizer, prompts, config.vocab_size)
-    tokens = np.array([token for ids in encoded for token in ids], np.int32)
-    if len(tokens) < FEWEST_TOKENS:
-        raise ValueError(
-            f"calibration has {len(tokens)} tokens, but needs at least {FEWEST_TOKENS}: "
-            "give the text itself, not a file's name"
-        )
-    length = min(ROW_TOKENS, config.max_len)
-    rows = tokens[: len(tokens) // length * length].reshape(-1, length)
-    return rows[np.linspace(0, len(rows) - 1, min(len(rows), MOST_ROWS)).astype(int)]

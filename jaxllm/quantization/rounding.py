@@ -61,6 +61,7 @@ def round_to_nearest(
     # Rounded to bfloat16 before the values are chosen, so the kernel's product loses nothing more; and
     # upwards, so that the steps still span the group.
     scales = jax.lax.reduce_precision((high - low) / top * (1 + 2**-8), exponent_bits=8, mantissa_bits=7)
+    scales = jnp.where(jnp.isnan(groups).any(-1), jnp.nan, scales)  # A CPU's min and max can pass over a NaN.
     steps = jnp.where(scales > 0, scales, 1)
     zeros = jnp.clip(jnp.round(-low / steps), 0, top)
     values = jnp.clip(jnp.round(groups / steps[..., None]) + zeros[..., None], 0, top)
