@@ -1,9 +1,10 @@
 """The tokenizer and generation defaults that go with a model: its checkpoint's, or else its adapter's."""
 
 import contextlib
-import shutil
+import dataclasses
+import json
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from jaxllm.checkpoint.files import (
@@ -14,7 +15,7 @@ from jaxllm.checkpoint.files import (
     VOCABULARY_FILES,
     read_json,
 )
-from jaxllm.model.config import Origin
+from jaxllm.model.config import Config, Origin
 
 
 def companion_files(origin: Origin | None) -> dict[str, Path]:
@@ -37,6 +38,24 @@ def companion_files(origin: Origin | None) -> dict[str, Path]:
     return files_in(origin.folder, *kept, GENERATION_CONFIG) | own
 
 
+def read_companions(origin: Origin | None) -> Mapping[str, tuple[Path, bytes]]:
+    """The path and the contents of each of `companion_files`, as they were when the model was loaded."""
+    if origin and origin.companions is not None:
+        return origin.companions
+    return {name: (file, file.read_bytes()) for name, file in companion_files(origin).items()}
+
+
+def remember_companions(config: Config) -> Config:
+    origin = config.origin and dataclasses.replace(config.origin, companions=read_companions(config.origin))
+    return dataclasses.replace(config, origin=origin)
+
+
+def write_companions(folder: Path, contents: Mapping[str, bytes]) -> None:
+    for name, content in contents.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_bytes(content)
+
+
 def files_in(folder: Path | None, *patterns: str) -> dict[str, Path]:
     if folder is None:
         return {}
@@ -46,16 +65,18 @@ def files_in(folder: Path | None, *patterns: str) -> dict[str, Path]:
 @contextlib.contextmanager
 def tokenizer_folder(origin: Origin | None) -> Iterator[Path | None]:
     """A folder with a model's tokenizer, if it has one. It may last only as long as the context."""
-    files = companion_files(origin)
+    files = read_companions(origin)
     if origin is None or not files.keys() & VOCABULARY_FILES:
         yield None
-    elif not (own := files_in(origin.adapter, *TOKENIZER_FILES)):
+        return
+    unchanged = files == read_companions(dataclasses.replace(origin, companions=None))
+    own = files_in(origin.adapter, *TOKENIZER_FILES)
+    if unchanged and not own:
         yield origin.folder
-    elif own.keys() & VOCABULARY_FILES and TOKENIZER_CONFIG in own:
+    elif unchanged and own.keys() & VOCABULARY_FILES and TOKENIZER_CONFIG in own:
         yield origin.adapter
     else:  # transformers reads one folder, and may need config.json to choose the tokenizer's class.
         with tempfile.TemporaryDirectory() as merged:
-            for name, file in (files | files_in(origin.folder, "config.json")).items():
-                Path(merged, name).parent.mkdir(exist_ok=True)
-                shutil.copyfile(file, Path(merged, name))
+            write_companions(Path(merged), {name: content for name, (_, content) in files.items()})
+            Path(merged, "config.json").write_text(json.dumps(dict(origin.settings), default=str))
             yield Path(merged)

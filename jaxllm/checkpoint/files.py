@@ -121,7 +121,8 @@ class Tensors:
 
 def local_path(source: str | os.PathLike) -> Path:
     """Refuses a URL, which Path would take for a relative folder."""
-    if re.match(r"[A-Za-z][A-Za-z0-9+.-]+://", os.fspath(source)):
+    # A Path has dropped one of the slashes already.
+    if re.match(r"[A-Za-z][A-Za-z0-9+.-]+://|(gs|gcs|s3a?|az|abfss?|hf|hdfs|https?):/", os.fspath(source)):
         raise ValueError(
             f"{source} is a URL, but only local folders and hub ids (such as Qwen/Qwen3-8B) are supported. "
             "Copy the files to a folder, or mount the bucket"

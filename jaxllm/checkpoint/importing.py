@@ -22,6 +22,15 @@ from jaxllm.quantization.rounding import ALREADY_QUANTIZED, Rounding
 def import_model(
     config: Config, stored: Mapping[str, Tensor], placement: Placement, rounding: Rounding | None
 ) -> Model:
+    config, jobs = plan_import(config, stored, placement, rounding)
+    parts = run_jobs(jobs)
+    return assemble(config, placement, lambda path, _: parts[path])
+
+
+def plan_import(
+    config: Config, stored: Mapping[str, Tensor], placement: Placement, rounding: Rounding | None
+) -> tuple[Config, dict[str, Job]]:
+    """Checks the tensors, and gives the job that reads each part."""
     format = read_format(config.origin)
     if format and rounding and any(name.endswith(f".{format.marker}") for name in stored):
         raise ValueError(ALREADY_QUANTIZED)
@@ -42,8 +51,7 @@ def import_model(
             f"the checkpoint has {len(unused)} tensor(s) for which its {config.family} configuration "
             f"has no place: {', '.join(unused[:3])}{', ...' if unused[3:] else ''}"
         )
-    parts = run_jobs(jobs)
-    return assemble(config, placement, lambda path, _: parts[path])
+    return config, jobs
 
 
 def spellings(names: Iterable[str]) -> dict[str, str]:

@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Key
 
 from jaxllm.checkpoint import native
+from jaxllm.checkpoint.companions import remember_companions
 from jaxllm.checkpoint.configuration import ConfigSource, read_config
 from jaxllm.checkpoint.files import Tensor
 from jaxllm.checkpoint.footprint import check_fits, stored_rounding
@@ -19,6 +20,7 @@ from jaxllm.checkpoint.formats import read_format
 from jaxllm.checkpoint.hub import fetch_adapter, fetch_weights
 from jaxllm.checkpoint.importing import import_model
 from jaxllm.checkpoint.peft import read_adapters
+from jaxllm.checkpoint.replacing import reading
 from jaxllm.checkpoint.sources import find_adapter, find_sources, with_companions_of
 from jaxllm.checkpoint.weight_files import is_native, open_tensors
 from jaxllm.inputs import check_key
@@ -29,6 +31,7 @@ from jaxllm.model.devices import device_memory
 from jaxllm.model.parameters import Model
 from jaxllm.model.placement import Placement, no_context_mesh, place
 from jaxllm.model.random_weights import random_model
+from jaxllm.quantization.finite import check_finite
 from jaxllm.quantization.rounding import Rounding, choose_rounding
 
 
@@ -46,7 +49,7 @@ def init(
 ) -> Model:
     """Random weights. `config` is a shape's name, such as "qwen3-8b", a config.json, or its contents."""
     check_key(key)
-    config = read_config(config)
+    config = remember_companions(read_config(config))
     placement = place(config, mesh, dtype, kernels, param_dtype)
     rounding = choose_rounding(quantize, group_size)
     if not isinstance(jax.random.key_data(key) + 0, jax.core.Tracer):  # A trace takes no memory.
@@ -77,22 +80,28 @@ def load(
     rounding = choose_rounding(quantize, group_size)
     if isinstance(source, Mapping) != (config is not None):
         raise ValueError("config= goes with a mapping of tensors, and only with that")
-    base: Any = None
-    if not isinstance(source, Mapping):
-        base, lora = find_sources(source, revision, adapter)
-    elif revision is None:
-        lora = find_adapter(adapter)
-    else:
-        raise ValueError(f"revision={revision!r} applies to a hub id, not to a mapping of tensors")
-    config = with_companions_of(lora, read_config(base.folder if config is None else config))
-    placement = place(config, mesh, dtype, kernels, param_dtype)
-    # Before the weights, which can take minutes.
-    loras = read_adapters(fetch_adapter(lora.name, lora.folder), config, placement.automatic) if lora else {}
-    if isinstance(source, Mapping):
-        model = import_model(config, _from_arrays(source), placement.automatic, rounding)
-    else:
-        check_fits(config, placement, stored_rounding(config), rounding, device_memory(placement.mesh))
-        model = _from_files(fetch_weights(base.name, base.folder), config, placement.automatic, rounding)
+    with reading(source), reading(adapter):
+        base: Any = None
+        if not isinstance(source, Mapping):
+            base, lora = find_sources(source, revision, adapter)
+        elif revision is None:
+            lora = find_adapter(adapter)
+        else:
+            raise ValueError(f"revision={revision!r} applies to a hub id, not to a mapping of tensors")
+        config = with_companions_of(lora, read_config(base.folder if config is None else config))
+        config = remember_companions(config)
+        placement = place(config, mesh, dtype, kernels, param_dtype)
+        # Before the weights, which can take minutes.
+        loras = (
+            read_adapters(fetch_adapter(lora.name, lora.folder), config, placement.automatic) if lora else {}
+        )
+        if isinstance(source, Mapping):
+            model = import_model(config, _from_arrays(source), placement.automatic, rounding)
+        else:
+            check_fits(config, placement, stored_rounding(config), rounding, device_memory(placement.mesh))
+            model = _from_files(fetch_weights(base.name, base.folder), config, placement.automatic, rounding)
+    if rounding:
+        check_finite(model)
     return retyped(with_adapters(model, loras) if loras else model, placement)
 
 

@@ -4,7 +4,11 @@ docs/saving.md describes the layout. It is written and read in pieces, since eac
 is held twice for a moment: in the saved order and in the kernel's.
 """
 
+import contextlib
 import functools
+import tempfile
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,17 +31,27 @@ FORMAT_VERSION = 1
 
 Arrays = dict[str, Array]
 
+_ONE_WRITER = threading.Lock()  # Orbax numbers its saves with one counter for the whole process.
+
+
+@contextlib.contextmanager
+def _orbax(folder: Path) -> Iterator[tuple[Any, Path]]:
+    """A checkpointer, and a plain name for the folder of the pieces: Orbax reads patterns into a path."""
+    import orbax.checkpoint as ocp  # Half a second that other formats need not wait for.
+
+    with tempfile.TemporaryDirectory(prefix="jaxllm-") as links, ocp.StandardCheckpointer() as checkpointer:
+        (link := Path(links, "checkpoint")).symlink_to(folder.absolute())
+        yield checkpointer, link / ORBAX_FOLDER
+
 
 def write_weights(model: Model, folder: Path) -> dict[str, Any]:
     """Returns the manifest."""
-    import orbax.checkpoint as ocp  # Half a second that other formats need not wait for.
-
     parts = disassemble(model)
     saved = ((path, _to_arrays(*parts[path], model.placement)) for path in progress(parts, "Saving"))
     pieces = 0
-    with ocp.StandardCheckpointer() as checkpointer:
+    with _ONE_WRITER, _orbax(folder) as (checkpointer, root):
         for pieces, piece in enumerate(in_pieces(saved), 1):
-            checkpointer.save(folder / ORBAX_FOLDER / str(pieces), piece)
+            checkpointer.save(root / str(pieces), piece)
             checkpointer.wait_until_finished()
     quantized = {
         path: {"bits": part.weight.bits, "group_size": part.group_size}
@@ -69,33 +83,13 @@ def _to_words(linear: Linear, spec: LinearSpec, placement: Placement) -> dict[st
 
 
 def read_model(folder: Path, config: Config, placement: Placement, rounding: Rounding | None) -> Model:
-    import orbax.checkpoint as ocp
-
-    manifest = read_json(folder / MANIFEST)
-    if (version := manifest.get("format_version")) != FORMAT_VERSION:
-        raise ValueError(f"{folder} has format version {version}, but this jaxllm reads {FORMAT_VERSION}")
-    if not {"pieces", "quantized"} <= manifest.keys():
-        raise ValueError(f"{folder / MANIFEST} is damaged")
+    manifest = _read_manifest(folder)
     quantized, specs, parts = manifest["quantized"], specs_by_path(config, placement), {}
     if quantized and rounding:
         raise ValueError(ALREADY_QUANTIZED)
-
-    def read(operation: Any, piece: Path, *arguments: Any) -> Any:
-        try:
-            return operation(piece, *arguments)
-        except Exception as error:  # TensorStore's failures reach here as plain Exceptions.
-            if "RESOURCE_EXHAUSTED" in str(error):
-                raise
-            raise ValueError(f"{piece} is missing, cut off or damaged: {str(error)[:200]}") from error
-
-    with ocp.StandardCheckpointer() as checkpointer:
-        for number in progress(range(1, manifest["pieces"] + 1), "Loading"):
-            piece = folder.absolute() / ORBAX_FOLDER / str(number)
-            stored = read(lambda piece: checkpointer.metadata(piece).item_metadata.tree, piece)
-            targets = {
-                path: _targets(path, arrays, specs.get(path), placement) for path, arrays in stored.items()
-            }
-            for path, arrays in read(checkpointer.restore, piece, targets).items():
+    with _open_pieces(folder, config, placement) as pieces:
+        for restore in progress(pieces, "Loading"):
+            for path, arrays in restore().items():
                 rounds = rounding if path.startswith("layers.") else None
                 parts[path] = _from_arrays(arrays, specs[path], quantized.get(path), placement, rounds)
                 if "lora_a" in arrays:
@@ -103,9 +97,50 @@ def read_model(folder: Path, config: Config, placement: Placement, rounding: Rou
                         raise ValueError(f"{folder / MANIFEST} is damaged")
                     lora = Lora(arrays["lora_a"], arrays["lora_b"], scales[path])
                     parts[path] = parts[path].replace(lora=lora)
-    if missing := [path for path in specs if path not in parts]:
-        raise ValueError(f"the checkpoint has no {missing[0]}")
     return assemble(config, placement, lambda path, _: parts[path])
+
+
+def check_weights(folder: Path, config: Config, placement: Placement) -> None:
+    with _open_pieces(folder, config, placement):
+        pass
+
+
+def _read_manifest(folder: Path) -> dict[str, Any]:
+    manifest = read_json(folder / MANIFEST)
+    if (version := manifest.get("format_version")) != FORMAT_VERSION:
+        raise ValueError(f"{folder} has format version {version}, but this jaxllm reads {FORMAT_VERSION}")
+    if not {"pieces", "quantized"} <= manifest.keys():
+        raise ValueError(f"{folder / MANIFEST} is damaged")
+    return manifest
+
+
+@contextlib.contextmanager
+def _open_pieces(
+    folder: Path, config: Config, placement: Placement
+) -> Iterator[Sequence[Callable[[], dict[str, Arrays]]]]:
+    """Opens every array and checks its shape. Gives the function that restores each piece."""
+    missing, pieces = specs_by_path(config, placement), []
+
+    def read(operation: Any, piece: Path, *arguments: Any) -> Any:
+        try:
+            return operation(piece, *arguments)
+        except Exception as error:  # TensorStore's failures reach here as plain Exceptions.
+            if "RESOURCE_EXHAUSTED" in str(error):
+                raise
+            name = folder / ORBAX_FOLDER / piece.name
+            raise ValueError(f"{name} is missing, cut off or damaged: {str(error)[:200]}") from error
+
+    with _orbax(folder) as (checkpointer, root):
+        for number in range(1, _read_manifest(folder)["pieces"] + 1):
+            stored = read(lambda piece: checkpointer.metadata(piece).item_metadata.tree, root / str(number))
+            targets = {
+                path: _targets(path, arrays, missing.pop(path, None), placement)
+                for path, arrays in stored.items()
+            }
+            pieces.append(functools.partial(read, checkpointer.restore, root / str(number), targets))
+        if missing:
+            raise ValueError(f"the checkpoint has no {next(iter(missing))}")
+        yield pieces
 
 
 def _targets(path: str, stored: dict[str, Any], spec: Spec | None, placement: Placement) -> dict[str, Any]:

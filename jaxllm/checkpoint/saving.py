@@ -1,39 +1,38 @@
 """`save`: a whole checkpoint folder appears at once, or nothing changes."""
 
+import contextlib
 import json
 import os
-import shutil
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 
 import jax
-from jax.experimental import multihost_utils
 
-from jaxllm.checkpoint import native
-from jaxllm.checkpoint.companions import companion_files, files_in
+from jaxllm.checkpoint import native, replacing
+from jaxllm.checkpoint.companions import files_in, read_companions, write_companions
 from jaxllm.checkpoint.configuration import read_config
 from jaxllm.checkpoint.exporting import Export
 from jaxllm.checkpoint.families import Settings
 from jaxllm.checkpoint.files import (
-    ADAPTER_FILES,
-    CONFIG_FILES,
+    ADAPTER_CONFIG,
     GENERATION_CONFIG,
-    INDEX,
     MANIFEST,
-    ORBAX_FOLDER,
     TOKENIZER_FILES,
+    local_path,
     write_json,
 )
+from jaxllm.checkpoint.hosts import on_every_host, on_first_host
 from jaxllm.checkpoint.hub import locate
-from jaxllm.checkpoint.peft import write_adapters
+from jaxllm.checkpoint.importing import plan_import
+from jaxllm.checkpoint.ownership import entries, saved_entries, write_record
+from jaxllm.checkpoint.peft import read_adapters, write_adapters
+from jaxllm.checkpoint.weight_files import open_tensors
 from jaxllm.lora import adapters
 from jaxllm.model.assembly import retyped
 from jaxllm.model.parameters import Model, check_model, check_whole
 from jaxllm.model.placement import no_context_mesh
 
 FORMATS = ("orbax", "hf")  # Of a whole model.
-CHECKPOINT_FILES = (*CONFIG_FILES, *TOKENIZER_FILES, INDEX, MANIFEST, ORBAX_FOLDER, "model*.safetensors")
 
 
 @no_context_mesh()
@@ -48,30 +47,32 @@ def save(
     """Writes a folder that `load` reads; with format="hf", one that transformers reads too; with
     format="peft", only the adapters, for PEFT or for `load`'s `adapter=`.
 
-    The tokenizer is copied from the hub id or folder `tokenizer`, or else from where the model was loaded.
+    The tokenizer is that of the hub id or folder `tokenizer`, or else the one that the model was loaded with.
     """
     check_model(model)
     if format not in (*FORMATS, "peft"):
         raise ValueError(f"format must be 'orbax', 'hf' or 'peft', not {format!r}")
-    own_files = ADAPTER_FILES if format == "peft" else CHECKPOINT_FILES
-    target = check_target(path, overwrite, own_files)
+    target = _local_folder(path)
     model = retyped(model, model.placement.automatic)
     write = _adapter_writer(model, tokenizer) if format == "peft" else _model_writer(model, format, tokenizer)
-    partial = target.with_name(f"{target.name}.jaxllm-partial")
+    with contextlib.ExitStack() as stack:
 
-    def prepare() -> None:
-        shutil.rmtree(partial, ignore_errors=True)  # Left by a save that was killed.
-        partial.mkdir(parents=True)
-        if target.exists():  # A private folder stays private.
-            shutil.copymode(target, partial)
+        def begin() -> str:
+            check_target(target, overwrite, format)
+            partial = stack.enter_context(replacing.writing(target))
+            _check_contents(target, overwrite, format)  # Another save may have gone first.
+            return partial.name
 
-    try:
-        _on_first_host(prepare)
+        def finish() -> None:
+            write_record(partial)
+            replacing.replace(target, partial, lambda: _check_contents(target, overwrite, format))
+            stack.close()
+
+        partial = target.with_name(on_first_host(begin))
+        on_every_host(lambda: _check_shared(partial))
         write(partial)
-    except BaseException:
-        shutil.rmtree(partial, ignore_errors=True)
-        raise
-    _on_first_host(lambda: _replace(target, partial, overwrite, own_files))
+        on_every_host(lambda: _open(partial, model, format))
+        on_first_host(finish)
 
 
 def _model_writer(model: Model, format: str, tokenizer: str | os.PathLike | None) -> Callable[[Path], None]:
@@ -83,17 +84,15 @@ def _model_writer(model: Model, format: str, tokenizer: str | os.PathLike | None
 
     def describe(folder: Path) -> None:
         write_json(folder / "config.json", export.settings if export else settings)
-        for name, source in companions.items():
-            (folder / name).parent.mkdir(exist_ok=True)
-            shutil.copyfile(source, folder / name)
+        write_companions(folder, companions)
 
     def write(folder: Path) -> None:
-        _on_first_host(lambda: describe(folder))
+        on_first_host(lambda: describe(folder))
         if export:
             export.write_weights(folder)
         else:
             manifest = native.write_weights(model, folder)
-            _on_first_host(lambda: write_json(folder / MANIFEST, manifest))
+            on_first_host(lambda: write_json(folder / MANIFEST, manifest))
 
     return write
 
@@ -103,32 +102,83 @@ def _adapter_writer(model: Model, tokenizer: str | os.PathLike | None) -> Callab
         raise ValueError("format='peft' holds adapters and nothing else: it needs them, and no tokenizer")
     whole = jax.sharding.NamedSharding(model.mesh, jax.sharding.PartitionSpec())
     loras = jax.device_put({path: linear.lora for path, (_, linear) in adapters(model).items()}, whole)
-    return lambda folder: _on_first_host(lambda: write_adapters(loras, model.config, model.placement, folder))
+    origin = model.config.origin
+    companions = {  # Those that came with an adapter stay with it.
+        name: content
+        for name, (file, content) in read_companions(origin).items()
+        if origin and origin.adapter and file == origin.adapter / name
+    }
+
+    def write(folder: Path) -> None:
+        write_adapters(loras, model.config, model.placement, folder)
+        write_companions(folder, companions)
+
+    return lambda folder: on_first_host(lambda: write(folder))
 
 
-def check_target(
-    path: str | os.PathLike, overwrite: bool, own_files: Sequence[str] = CHECKPOINT_FILES
-) -> Path:
-    """The folder to write. Even with `overwrite`, nothing but a checkpoint's own files is ever removed."""
-    target = Path(path).expanduser().resolve()
+def _check_shared(partial: Path) -> None:
+    if not partial.parent.is_dir() or partial.name not in os.listdir(partial.parent):  # Past NFS's cache.
+        raise ValueError(f"every host must see the same folder, but {partial.parent} is not the first host's")
+
+
+def _open(folder: Path, model: Model, format: str) -> None:
+    """Does what `load` does, short of reading the weights."""
+    try:
+        if format == "peft":
+            read_adapters(folder, model.config, model.placement)
+        elif format == "hf":
+            plan_import(read_config(folder), open_tensors(folder), model.placement, None)
+        else:
+            native.check_weights(folder, read_config(folder), model.placement)
+    except ValueError as error:
+        raise ValueError(f"nothing was saved, since the checkpoint could not be loaded: {error}") from error
+
+
+def check_target(path: str | os.PathLike, overwrite: bool, format: str) -> None:
+    """Refuses what `save` would, and writes nothing."""
+    target = _local_folder(path)
+    parent = next(folder for folder in target.parents if os.path.exists(folder))
+    if not parent.is_dir():
+        raise NotADirectoryError(f"{path} cannot be made, since {parent} is a file")
+    longest = os.pathconf(parent, "PC_NAME_MAX")
+    if any(len(os.fsencode(name)) > longest > 0 for name in target.relative_to(parent).parts):
+        raise ValueError(f"{path} has a name of more than {longest} bytes, which its file system cannot hold")
     if target.is_file():
         raise FileExistsError(f"{path} is a file; a checkpoint is a folder")
     if target == Path.cwd():
         raise ValueError(f"{path} is the working directory; a checkpoint needs a folder of its own")
     if os.path.ismount(target):
         raise ValueError(f"{path} is a mount point, which cannot be replaced; name a folder inside it")
-    parent = next(folder for folder in target.parents if folder.exists())
     if not os.access(parent, os.W_OK):
         raise PermissionError(f"{path} is written beside itself and then renamed, but {parent} is read-only")
-    entries = set(target.iterdir()) if target.exists() else set()
-    if entries and not overwrite:
-        raise FileExistsError(f"{path} already exists, and overwrite is not set")
-    own = {entry for pattern in own_files for entry in target.glob(Path(pattern).parts[0])}
-    if others := sorted(entry.name for entry in entries - own):
-        raise FileExistsError(
-            f"{path} is not replaced, since {others[0]} in it is no part of a checkpoint in this format"
-        )
+    with replacing.reading(target) as found:
+        if found:
+            _check_contents(target, overwrite, format)
+
+
+def _local_folder(path: str | os.PathLike) -> Path:
+    target = Path(os.path.realpath(local_path(path)))
+    if not target.name or any(map(replacing.RESERVED_NAME.fullmatch, target.parts)):
+        raise ValueError(f"{path} cannot be replaced; a checkpoint needs a folder of its own")
     return target
+
+
+def _check_contents(target: Path, overwrite: bool, format: str) -> None:
+    """Even with `overwrite`, nothing is removed but what a save wrote."""
+    if not target.exists() or not any(target.iterdir()):
+        return
+    if not overwrite:
+        raise FileExistsError(f"{target} already exists, and overwrite is not set")
+    if others := set(entries(target)) - set(saved_entries(target)):
+        listed = ", ".join(sorted(others)[:5]) + ", ..." * (len(others) > 5)
+        raise FileExistsError(
+            f"{target} is not replaced, since it holds what is no part of a checkpoint as jaxllm saved it: "
+            f"{listed}. Move that away, or name another folder"
+        )
+    if (target / ADAPTER_CONFIG).exists() != (format == "peft"):  # An adapter is of no use without its base.
+        raise FileExistsError(
+            f"{target} is not replaced, since what it holds is no part of a checkpoint in format={format!r}"
+        )
 
 
 def _settings(model: Model) -> Settings:
@@ -137,7 +187,7 @@ def _settings(model: Model) -> Settings:
     settings = {
         key: value
         for key, value in given.items()
-        if not key.endswith(("quantization_config", "compression_config"))
+        if not key.endswith(("quantization_config", "compression_config", "transformers_weights"))
     }
     settings["tie_word_embeddings"] = config.tied_head
     if not given or read_config(settings) != config:
@@ -145,46 +195,14 @@ def _settings(model: Model) -> Settings:
     return json.loads(json.dumps(settings, default=str))  # A trainer's may hold a dtype.
 
 
-def _companions(model: Model, tokenizer: str | os.PathLike | None) -> dict[Path, Path]:
-    """The files to copy, by their names in the new folder."""
-    origin = model.config.origin
-    files = companion_files(origin)
-    if tokenizer is not None:
-        if not (given := files_in(locate(tokenizer), *TOKENIZER_FILES)):
-            raise ValueError(f"{tokenizer} has no tokenizer")
-        files = given | {name: file for name, file in files.items() if name == GENERATION_CONFIG}
-    elif origin and (
-        gone := [each for each in (origin.folder, origin.adapter) if each and not each.exists()]
-    ):
-        # No reason to lose the weights.
-        warnings.warn(f"saving no tokenizer: {gone[0]} is gone; name another with tokenizer=", stacklevel=4)
-    return {Path(name): file for name, file in files.items()}
-
-
-def _replace(target: Path, finished: Path, overwrite: bool, own_files: Sequence[str]) -> None:
-    """The old checkpoint is removed only once the new one is on the disk and in its place."""
-    for path in (*finished.rglob("*"), finished):
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-    previous = target.with_name(f"{target.name}.jaxllm-previous")
-    try:
-        check_target(target, overwrite, own_files)  # Again, since writing can take minutes.
-        if target.exists():
-            shutil.rmtree(previous, ignore_errors=True)
-            target.rename(previous)  # Fails for a bind mount, which can look like any folder.
-    except OSError as error:
-        raise type(error)(f"{error}; the new checkpoint is in {finished}") from None
-    finished.rename(target)
-    shutil.rmtree(previous, ignore_errors=True)
-
-
-def _on_first_host(action: Callable[[], None]) -> None:
-    if jax.process_count() == 1:
-        return action()
-    multihost_utils.sync_global_devices("jaxllm.save")
-    if jax.process_index() == 0:
-        action()
-    multihost_utils.sync_global_devices("jaxllm.save")
+def _companions(model: Model, tokenizer: str | os.PathLike | None) -> dict[str, bytes]:
+    own = {name: content for name, (_, content) in read_companions(model.config.origin).items()}
+    if tokenizer is None:
+        return own
+    with replacing.reading(tokenizer):
+        given = {
+            name: file.read_bytes() for name, file in files_in(locate(tokenizer), *TOKENIZER_FILES).items()
+        }
+    if not given:
+        raise ValueError(f"{tokenizer} has no tokenizer")
+    return given | {name: content for name, content in own.items() if name == GENERATION_CONFIG}

@@ -80,7 +80,9 @@ def with_companions_of(adapter: Source | None, config: Config) -> Config:
     """The configuration with the adapter's tokenizer and generation defaults, and its EOS ids added."""
     if adapter is None:
         return config
-    origin = dataclasses.replace(config.origin or Origin({}), adapter=adapter.folder.absolute())
+    origin = dataclasses.replace(
+        config.origin or Origin({}), adapter=adapter.folder.absolute(), companions=None
+    )
     ids = eos_ids(with_eos_ids_of(origin, {"eos_token_id": config.eos_token_ids}))
     if ids != config.eos_token_ids:
         origin = dataclasses.replace(origin, settings={**origin.settings, "eos_token_id": list(ids)})

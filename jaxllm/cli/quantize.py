@@ -7,8 +7,9 @@ import click
 from jaxllm.checkpoint.loading import load
 from jaxllm.checkpoint.saving import FORMATS, check_target, save
 from jaxllm.cli.options import load_options, source_options
-from jaxllm.cli.text import read_text
+from jaxllm.cli.text import read_lines
 from jaxllm.quantization import quantizing
+from jaxllm.quantization.corpus import excerpts
 
 
 @click.command()
@@ -30,9 +31,11 @@ def quantize(
     **options: Any,
 ) -> None:
     """Save the model to FOLDER in int4, or as --quantize says."""
-    check_target(folder, overwrite)  # Before the work, which can take hours.
-    text = read_text(calibration) if calibration else None
     to, group_size = options.pop("quantize") or "int4", options.pop("group_size")
+    check_target(folder, overwrite, format)  # Before the work, which can take hours.
+    if format == "hf" and (to != "int4" or head):
+        raise ValueError("--format=hf holds neither int8 nor a quantised head; use --format=orbax")
+    text = excerpts((0, line) for line in read_lines(calibration)) if calibration else None
     if text is None:  # The float model is then never held.
         options |= {"quantize": to, "group_size": group_size}
     weights = load(model, **options)

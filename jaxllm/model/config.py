@@ -34,6 +34,8 @@ class Origin:
     settings: Mapping[str, Any]
     folder: Path | None = None
     adapter: Path | None = None
+    # The path and the contents of each of those files at loading, since a folder may be replaced or deleted.
+    companions: Mapping[str, tuple[Path, bytes]] | None = dataclasses.field(default=None, repr=False)
 
 
 @dataclasses.dataclass(frozen=True)

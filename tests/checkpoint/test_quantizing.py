@@ -1,5 +1,7 @@
 """Round-to-nearest and AWQ."""
 
+import tracemalloc
+
 import jax
 import numpy as np
 import pytest
@@ -11,8 +13,11 @@ from checkpoints import (
     settings_of,
     tensors_of,
 )
+from click.testing import CliRunner
 
 import jaxllm
+from jaxllm.cli.quantize import quantize as command
+from jaxllm.quantization import quantizing
 from jaxllm.quantization.rounding import Rounding
 
 pytestmark = pytest.mark.slow
@@ -120,3 +125,114 @@ def test_the_head_of_a_quantised_checkpoint_can_follow():
     model = jaxllm.quantize(load("awq-gemm-g64"), "int8", head=True)
     assert (model.head.weight.bits, model.layers[0].q.weight.bits) == (8, 4)
     assert divergence(model, "awq-gemm-g64") < 1e-3
+
+
+def edited(changes, **options):
+    """The qwen3 checkpoint, with `tensor[index] = value` in its first layer."""
+    tensors = {name: np.array(tensor, np.float32) for name, tensor in tensors_of("qwen3").items()}
+    for name, (index, value) in changes.items():
+        tensors[f"model.layers.0.{name}.weight"][index] = value
+    return jaxllm.load(tensors, config=settings_of("qwen3"), **{"dtype": "float32"} | options)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"self_attn.v_proj": (..., 0)},
+        {"input_layernorm": (..., 0), "mlp.up_proj": (..., 0)},
+        {"input_layernorm": (np.s_[::2], 0), "mlp.gate_proj": (np.s_[1:], 0)},
+        {"self_attn.v_proj": (..., 1e-25), "mlp.down_proj": (..., 0.01)},
+        {"self_attn.v_proj": (..., 1e20), "self_attn.o_proj": (..., 0)},
+    ],
+    ids=["no values", "no inputs", "dead channels", "tiny and constant", "squares overflow"],
+)
+def test_awq_of_a_degenerate_layer_is_about_as_good_as_rounding(changes):
+    model, tokens = edited(changes), expected("qwen3")[0]
+    exact = logprobs(model, tokens)
+    rounded, awq = (
+        (np.exp(exact) * (exact - logprobs(jaxllm.quantize(model, "int4", text), tokens))).sum(-1).mean()
+        for text in (None, CALIBRATION)
+    )
+    assert awq < 1.5 * rounded
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "dtype", "path"),
+    [
+        ("mlp.up_proj", [np.nan, 0], "float32", "up"),
+        ("mlp.up_proj", [-np.inf, 0], "float32", "up"),
+        ("mlp.up_proj", [3e38, -3e38], "float32", "up"),
+        ("mlp.up_proj", [65504, 0], "float16", "up"),
+        ("input_layernorm", [np.nan, 0], "float32", "attention_norm"),
+    ],
+)
+def test_no_quantised_weight_is_ever_not_finite(name, value, dtype, path):
+    changes = {name: (np.s_[..., 5:7], value)}
+    with pytest.raises(ValueError, match=rf"layers\.0\.{path} has weights that are not finite"):
+        jaxllm.quantize(edited(changes, dtype=dtype))
+    with pytest.raises(ValueError, match=rf"layers\.0\.{path} has weights that are not finite"):
+        edited(changes, dtype=dtype, quantize="int4")
+
+
+def test_weights_beyond_float16_are_not_exported_as_awq(tmp_path):
+    model = edited({"mlp.up_proj": (np.s_[0, 0], 5e5)}, quantize="int4")  # Its scale alone would fit.
+    with pytest.raises(ValueError, match="overflow the float16"):
+        jaxllm.save(model, tmp_path / "out", format="hf")
+
+
+class Bytes:
+    """A tokenizer that counts what it is given."""
+
+    backend_tokenizer, characters = None, 0
+
+    def __call__(self, texts, **_):
+        self.characters += sum(map(len, texts))
+        assert self.characters < 1_000_000
+        return {"input_ids": [list(text.encode()) for text in texts]}
+
+
+@pytest.fixture
+def rows(monkeypatch):
+    """What AWQ is given, in place of running it."""
+    given = []
+    monkeypatch.setattr(quantizing, "calibrate", lambda model, rows, *_: given.append(rows) or model)
+    return given
+
+
+def letters():
+    """20 MB in lines: first a's, and last t's."""
+    return (letter * 999 + "\n" for letter in "abcdefghijklmnopqrst" for _ in range(1000))
+
+
+def assert_evenly_spread(rows):
+    assert rows.shape[0] == 128 and (np.diff(middles := np.median(rows, axis=1)) >= 0).all()
+    assert set(np.bincount(middles.astype(int))[ord("a") :]) <= {5, 6, 7, 8} and middles[-1] == ord("t")
+
+
+@pytest.mark.parametrize("form", ["".join, list, iter, lambda lines: (list(x.encode()) for x in lines)])
+def test_only_what_is_used_of_a_large_calibration_is_tokenised(form, rows):
+    jaxllm.quantize(load("qwen3"), calibration=form(letters()), tokenizer=Bytes())
+    assert_evenly_spread(rows[0])
+
+
+def test_a_small_calibration_is_used_whole(rows):
+    ids = np.random.default_rng(0).integers(32, 127, 16384)
+    text = bytes(ids.tolist()).decode()
+    jaxllm.quantize(load("qwen3"), calibration=[text[:9000], "", ids[9000:]], tokenizer=Bytes())
+    np.testing.assert_array_equal(rows[0].ravel(), ids)
+
+
+def test_the_command_does_not_hold_a_large_calibration_file(tmp_path, monkeypatch):
+    (tmp_path / "text").write_text("".join(letters()))
+    seen = []
+    monkeypatch.setattr("jaxllm.cli.quantize.load", lambda *_, **__: None)
+    monkeypatch.setattr("jaxllm.cli.quantize.save", lambda *_, **__: None)
+    monkeypatch.setattr(quantizing, "quantize", lambda _, to, text, **__: seen.append("".join(text)))
+    tracemalloc.start()
+    try:
+        result = CliRunner().invoke(command, [str(tmp_path / "out"), f"--calibration={tmp_path / 'text'}"])
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert result.exit_code == 0 and peak < 5_000_000
+    assert set(seen[0]) == set("abcdefghijklmnopqrst\n")

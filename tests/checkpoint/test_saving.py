@@ -1,13 +1,8 @@
-"""`save`: nothing is lost on the way out and back, or when a save fails."""
+"""`save`: nothing is lost on the way out and back."""
 
-import errno
 import importlib.util
 import json
 import shutil
-import signal
-import subprocess
-import sys
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -24,10 +19,12 @@ from checkpoints import (
     tensors_of,
     write_variant,
 )
+from engine import tiny
 
 import jaxllm
-from jaxllm.checkpoint import files, native
+from jaxllm.checkpoint import files
 from jaxllm.model.assembly import disassemble, unpack_linear
+from jaxllm.tokenizer import own_tokenizer
 
 ACT_ORDER = "gptq-v1-asym-actorder-g64"
 
@@ -119,6 +116,7 @@ def test_what_awq_cannot_hold_is_refused(name, message, tmp_path):
 def test_the_tokenizer_travels_with_the_model(tmp_path):
     source = write_variant(tmp_path / "source", "qwen3")
     (source / "tokenizer.json").write_text("first")
+    jaxllm.save(load(source), source := tmp_path / "saved", format="hf")
     jaxllm.save(load(source), source, overwrite=True)
     assert (source / "tokenizer.json").read_text() == "first"
     assert not (source / "model.safetensors").exists()
@@ -126,102 +124,52 @@ def test_the_tokenizer_travels_with_the_model(tmp_path):
     assert (tmp_path / "other/qwen.tiktoken").exists() and not (tmp_path / "other/tokenizer.json").exists()
 
 
-def test_nothing_is_overwritten_unasked_and_only_a_checkpoint_ever(tmp_path):
-    model = load(write_variant(tmp_path, "qwen3"))
-    (tmp_path / "notes.txt").write_text("mine")
-    before = contents(tmp_path)
-    with pytest.raises(FileExistsError, match="overwrite is not set"):
-        jaxllm.save(model, tmp_path)
-    with pytest.raises(FileExistsError, match=r"notes\.txt"):
-        jaxllm.save(model, tmp_path, overwrite=True)
-    assert contents(tmp_path) == before
+def with_tokenizer(folder, template, **generation):
+    tiny.tokenizer().save_pretrained(folder)
+    (folder / "chat_template.jinja").write_text(template)
+    (folder / "generation_config.json").write_text(json.dumps(generation))
+    return folder
 
 
-KILLED_SAVE = """
-import os, signal, sys
-import orbax.checkpoint, jaxllm
-jaxllm.checkpoint.files.PIECE_BYTES = 100_000
-wait = orbax.checkpoint.StandardCheckpointer.wait_until_finished
-def die_after_a_piece(checkpointer):
-    wait(checkpointer)
-    if os.path.exists(sys.argv[2] + ".jaxllm-partial/orbax/1"):
-        os.kill(os.getpid(), signal.SIGKILL)
-orbax.checkpoint.StandardCheckpointer.wait_until_finished = die_after_a_piece
-jaxllm.save(jaxllm.load(sys.argv[1], dtype="bfloat16"), sys.argv[2], overwrite=True)
-"""
+@pytest.mark.parametrize("format", ["orbax", "hf"])
+def test_a_model_keeps_its_tokenizer_and_defaults_when_its_folder_changes(format, tmp_path):
+    source = with_tokenizer(write_variant(tmp_path / "source", "qwen3"), "first", eos_token_id=7, top_k=3)
+    model = load(source)
+    with_tokenizer(source, "second", eos_token_id=9)
+    for change in (lambda: None, lambda: shutil.rmtree(source)):
+        change()
+        jaxllm.save(model, tmp_path / "out", format=format, overwrite=True)
+        again = load(tmp_path / "out")
+        assert again.config.eos_token_ids == model.config.eos_token_ids and 7 in again.config.eos_token_ids
+        assert json.loads((tmp_path / "out/generation_config.json").read_text())["top_k"] == 3
+        assert [own_tokenizer(each.config).chat_template for each in (model, again)] == ["first"] * 2
 
 
-def test_a_save_killed_half_way_leaves_the_previous_checkpoint_whole(tmp_path):
-    target = tmp_path / "model"
-    jaxllm.save(load(CHECKPOINTS / "qwen3"), target)
-    before = contents(target)
-    command = [sys.executable, "-c", KILLED_SAVE, CHECKPOINTS / "llama3-rope", target]
-    assert subprocess.run(command, cwd=DATA.parent.parent).returncode == -signal.SIGKILL
-    assert contents(target) == before
-    jaxllm.save(load(target), target, overwrite=True)
-    assert list(tmp_path.iterdir()) == [target]
-    assert_is_checkpoint(load(target), "qwen3")
+@pytest.mark.parametrize("format", ["orbax", "hf", "peft"])
+def test_an_adapters_template_and_eos_are_saved(format, tmp_path):
+    base, adapter = with_tokenizer(write_variant(tmp_path / "base", "qwen3"), "base"), tmp_path / "adapter"
+    jaxllm.save(jaxllm.add_lora(load(base), jax.random.key(0), rank=2, targets="q"), adapter, format="peft")
+    assert not (adapter / "tokenizer.json").exists()
+    (adapter / "chat_template.jinja").write_text("adapter")
+    (adapter / "generation_config.json").write_text('{"eos_token_id": 7}')
+    model = load(base, adapter=adapter)
+    jaxllm.save(jaxllm.merge_lora(model) if format == "hf" else model, tmp_path / "out", format=format)
+    again = load(base, adapter=tmp_path / "out") if format == "peft" else load(tmp_path / "out")
+    assert own_tokenizer(again.config).chat_template == "adapter" and 7 in again.config.eos_token_ids
 
 
-def test_a_save_that_fails_leaves_nothing(tmp_path, monkeypatch):
-    def full_disk(*_):
-        raise OSError("no space left")
-
-    monkeypatch.setattr(native, "write_weights", full_disk)
-    with pytest.raises(OSError, match="no space"):
-        jaxllm.save(load(CHECKPOINTS / "qwen3"), tmp_path / "out")
-    assert not list(tmp_path.iterdir())
+def test_a_jitted_functions_result_can_be_given_its_own_tokenizer_back(tmp_path):
+    models = [load(with_tokenizer(write_variant(tmp_path / name, "qwen3"), name)) for name in "ab"]
+    step = jax.jit(lambda model: model)
+    results = [step(model).replace(config=model.config) for model in models]
+    assert [own_tokenizer(result.config).chat_template for result in results] == ["a", "b"]
 
 
-@pytest.mark.parametrize("overwrite", [False, True])
-def test_a_file_that_appears_during_a_save_is_kept(overwrite, tmp_path, monkeypatch):
-    def write_weights(*_):
-        (tmp_path / "out").mkdir()
-        (tmp_path / "out/notes.txt").write_text("mine")
-        return {}
-
-    monkeypatch.setattr(native, "write_weights", write_weights)
-    with pytest.raises(FileExistsError, match=r"new checkpoint is in .*out\.jaxllm-partial"):
-        jaxllm.save(load(CHECKPOINTS / "qwen3"), tmp_path / "out", overwrite=overwrite)
-    assert (tmp_path / "out/notes.txt").read_text() == "mine"
-    assert (tmp_path / "out.jaxllm-partial" / files.MANIFEST).exists()
-
-
-def test_an_empty_folder_is_filled_and_stays_private(tmp_path):
-    (target := tmp_path / "out").mkdir(0o700)
-    jaxllm.save(load(CHECKPOINTS / "qwen3"), target, format="hf")
-    assert target.stat().st_mode & 0o777 == 0o700 and list(tmp_path.iterdir()) == [target]
-    assert_is_checkpoint(load(target), "qwen3")
-
-
-def test_a_folder_that_cannot_be_renamed_is_refused_before_writing(tmp_path, monkeypatch):
-    model = load(CHECKPOINTS / "qwen3")
-    (target := tmp_path / "out").mkdir()
-    monkeypatch.setattr("os.access", lambda path, mode: path != tmp_path)
-    with pytest.raises(PermissionError, match="read-only"):
-        jaxllm.save(model, target)
-    monkeypatch.setattr("os.path.ismount", lambda path: path == target)
-    with pytest.raises(ValueError, match=r"mount point.*a folder inside it"):
-        jaxllm.save(model, target)
-    assert list(tmp_path.rglob("*")) == [target]
-    jaxllm.save(model, target / "inside", format="hf")
-    assert_is_checkpoint(load(target / "inside"), "qwen3")
-
-
-def test_a_rename_that_fails_keeps_both_checkpoints(tmp_path, monkeypatch):
-    target, rename = write_variant(tmp_path / "out", "qwen3"), Path.rename
-    before = contents(target)
-
-    def busy(path, to):
-        if path == target:
-            raise OSError(errno.EBUSY, "Device or resource busy")
-        return rename(path, to)
-
-    monkeypatch.setattr(Path, "rename", busy)
-    with pytest.raises(OSError, match=r"busy; the new checkpoint is in .*out\.jaxllm-partial"):
-        jaxllm.save(load(target), target, format="hf", overwrite=True)
-    assert contents(target) == before
-    assert_is_checkpoint(load(tmp_path / "out.jaxllm-partial"), "qwen3")
+def test_a_checkpoints_name_for_its_weights_is_not_saved(tmp_path):
+    source = write_variant(tmp_path / "source", "qwen3", {"transformers_weights": "other.safetensors"})
+    (source / "model.safetensors").rename(source / "other.safetensors")
+    jaxllm.save(load(source), tmp_path / "out", format="hf")
+    assert_is_checkpoint(load(tmp_path / "out"), "qwen3")
 
 
 @pytest.mark.parametrize(

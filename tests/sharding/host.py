@@ -2,6 +2,9 @@
 
 import functools
 import json
+import os
+import socket
+import subprocess
 import sys
 from pathlib import Path
 
@@ -33,10 +36,24 @@ def results():
     }
 
 
-if __name__ == "__main__":
-    from jaxlib import _jax
+def run_on_two_hosts(script, outputs):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = str(probe.getsockname()[1])
+    environment = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
+    environment["PYTHONPATH"] = str(Path(__file__).parents[2])
+    hosts = [
+        subprocess.Popen([sys.executable, script, port, str(index), output], env=environment)
+        for index, output in enumerate(outputs)
+    ]
+    try:
+        assert [process.wait(600) for process in hosts] == [0, 0]
+    finally:
+        for process in hosts:
+            process.kill()
 
-    from jaxllm.model.devices import from_every_device
+
+def join():
+    from jaxlib import _jax
 
     # Gloo would otherwise listen on the address of the machine's name.
     _jax.make_gloo_tcp_collectives = functools.partial(_jax.make_gloo_tcp_collectives, hostname="127.0.0.1")
@@ -46,7 +63,13 @@ if __name__ == "__main__":
     jax.distributed.initialize(
         address, 2, index, cluster_detection_method="deactivate", coordinator_bind_address=address
     )
+
+
+if __name__ == "__main__":
+    from jaxllm.model.devices import from_every_device
+
+    join()
     found = results()
-    found["told"] = from_every_device(jaxllm.make_mesh(model=4), 2**40 + index)
+    found["told"] = from_every_device(jaxllm.make_mesh(model=4), 2**40 + jax.process_index())
     Path(sys.argv[3]).write_text(json.dumps(found))
     multihost_utils.sync_global_devices("written")
