@@ -14,6 +14,7 @@ from jaxllm.inputs import check_count, integers
 from jaxllm.model.devices import out_of_memory, total_bytes
 from jaxllm.model.parameters import Model
 from jaxllm.model.placement import Placement, with_auto_axes
+from jaxllm.model.rope import Stretch
 from jaxllm.model.transformer import local_kv_heads, on_shards
 from pallas_kernels.attention import KVPages, empty_pages
 
@@ -71,11 +72,33 @@ def copy_pages(pages: Pages, sources: Int32[Array, " copies"], targets: Int32[Ar
     return jax.tree.map(copy, pages)
 
 
+class RopeHistory(struct.PyTreeNode):
+    """What a cache also keeps if its rows can outgrow the length that RoPE was trained on."""
+
+    rope_lengths: Int32[Array, " batch"]  # By which each row's frequencies were last chosen.
+    tokens: Int32[Array, "batch trained_len"]  # To compute a row again with other frequencies.
+
+    def appended(
+        self,
+        stretch: Stretch,
+        tokens: Int32[Array, "batch length"],
+        cached: Int32[Array, " batch"],
+        new: Int32[Array, " batch"],
+    ) -> tuple["RopeHistory", Int32[Array, " batch"]]:
+        """With `new` more tokens; and how many of each row's cached ones LongRoPE must compute again."""
+        unchanged = (new == 0) | (cached > 0) & stretch.keeps_the_prompts
+        lengths = jnp.where(unchanged, self.rope_lengths, cached + new)
+        stale = (lengths > stretch.trained_len) != (self.rope_lengths > stretch.trained_len)
+        places = jnp.arange(len(tokens))[:, None], cached[:, None] + jnp.arange(tokens.shape[1])
+        return RopeHistory(lengths, self.tokens.at[places].set(tokens, mode="drop")), stale * cached
+
+
 class Cache(struct.PyTreeNode):
     """The keys and values of a batch. Each row owns a run of consecutive pages."""
 
     pages: Pages
     lengths: Int32[Array, " batch"]
+    rope_history: RopeHistory | None
     max_len: int = struct.field(pytree_node=False)
     placement: Placement = struct.field(pytree_node=False)
 
@@ -101,8 +124,13 @@ def init_cache(model: Model, batch: int, max_len: int, *, kv_dtype: str | None =
     axis = model.placement.row_axis(batch)
     pages = allocate_pages(model, batch * -(-max_len // PAGE_SIZE), PAGE_SIZE, kv_dtype, axis)
     jax.block_until_ready(pages)  # Or a lack of memory would be reported by whatever reads them.
-    lengths = jax.device_put(np.zeros(batch, np.int32), NamedSharding(model.mesh, PartitionSpec(axis)))
-    return Cache(pages, lengths, max_len, model.placement)
+
+    def zeros(*shape: int) -> Array:
+        return jax.device_put(np.zeros(shape, np.int32), NamedSharding(model.mesh, PartitionSpec(axis)))
+
+    trained_len = stretch.trained_len if (stretch := model.config.stretch) else max_len
+    history = RopeHistory(zeros(batch), zeros(batch, trained_len)) if max_len > trained_len else None
+    return Cache(pages, zeros(batch), history, max_len, model.placement)
 
 
 @jax.jit
@@ -111,19 +139,18 @@ def _take(cache: Cache, rows: Int32[Array, " rows"]) -> Cache:
     axis = placement.row_axis(rows.shape[0])
     specs = pages_spec(placement, axis), PartitionSpec(axis)
 
-    def take(pages: Pages, lengths: Array, rows: Array) -> tuple[Pages, Array]:
-        def of_pool(pool: Array) -> Array:
-            return (
-                pool.reshape(batch, -1, *pool.shape[1:])
-                .at[rows]
-                .get(mode="clip")
-                .reshape(-1, *pool.shape[1:])
-            )
+    def take(cache: Cache, rows: Array) -> tuple[Pages, tuple[Array, RopeHistory | None]]:
+        def of_rows(array: Array) -> Array:
+            taken = array.reshape(batch, -1, *array.shape[1:]).at[rows].get(mode="clip")
+            return taken.reshape(-1, *array.shape[1:])
 
         # A row that does not exist comes out full, so that its next step gives NaN.
-        lengths = lengths.at[rows].get(mode="fill", fill_value=cache.max_len, wrap_negative_indices=False)
+        lengths = cache.lengths.at[rows].get(
+            mode="fill", fill_value=cache.max_len, wrap_negative_indices=False
+        )
+        pages, history = jax.tree.map(of_rows, (cache.pages, cache.rope_history))
         shardings = tuple(NamedSharding(placement.automatic.mesh, spec) for spec in specs)
-        return jax.lax.with_sharding_constraint((jax.tree.map(of_pool, pages), lengths), shardings)
+        return jax.lax.with_sharding_constraint((pages, (lengths, history)), shardings)
 
-    pages, lengths = with_auto_axes(take, placement.mesh, specs)(cache.pages, cache.lengths, rows)
-    return cache.replace(pages=pages, lengths=lengths)
+    pages, (lengths, history) = with_auto_axes(take, placement.mesh, specs)(cache, rows)
+    return cache.replace(pages=pages, lengths=lengths, rope_history=history)

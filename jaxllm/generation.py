@@ -16,11 +16,11 @@ from jaxllm.cache import PAGE_SIZE, Pages, copy_pages, local_pages
 from jaxllm.inputs import check_count, check_key, integers, padded_prompts
 from jaxllm.model.assembly import for_inference
 from jaxllm.model.devices import check_room
-from jaxllm.model.hooks import Hook, HookFunction, with_state
+from jaxllm.model.hooks import Hook, HookFunction, anywhere, with_state
 from jaxllm.model.parameters import Model
 from jaxllm.model.transformer import on_shards
 from jaxllm.sampling import PerRow, draw, traced_options
-from jaxllm.steps import append_rows
+from jaxllm.steps import append_rows, recompute_rows
 
 PAD_ID = 0
 
@@ -79,7 +79,7 @@ def generate(
     if stop_token_ids is not None and np.shape(stop_token_ids) != (0,):
         stops = integers("stop_token_ids", stop_token_ids, (None,), 0, config.vocab_size - 1)
     eos = () if ignore_eos else config.eos_token_ids
-    tap = Hook.of(hook, hook_state, model.placement.row_axis(len(ids)))
+    tap = Hook.of(hook, hook_state, model, ids.shape, (len(ids) * n, 1))
     return with_state(*_generate(model, ids, counts, key, options, stops, tap, eos, max_tokens, n, kv_dtype))
 
 
@@ -121,7 +121,7 @@ def _generate(
         logits = jnp.where(fits[:, None], logits, jnp.nan).repeat(n, axis=0)
         prompts, lengths, per_row = jax.tree.map(lambda x: x.repeat(n, axis=0), (prompts, lengths, per_row))
         out, hook = _decode_loop(
-            model, pages, page_table, logits, lengths, keys, per_row, stop_ids, hook, max_tokens, n
+            model, pages, page_table, logits, prompts, lengths, keys, per_row, stop_ids, hook, max_tokens, n
         )
         return out._replace(sequences=_join(prompts, lengths, out.tokens)), hook
 
@@ -149,7 +149,7 @@ def _prefill_and_fork(
     check_room(model.mesh, (model, pages), "pass fewer prompts, lower n or max_tokens, or set kv_dtype")
     prompt_table = jnp.arange(batch * shared, dtype=jnp.int32).reshape(batch, shared)
     logits, pages = append_rows(
-        model, pages, prompt_table, prompts, jnp.zeros_like(lengths), lengths, lengths + max_tokens, hook=hook
+        model, pages, prompt_table, prompts, jnp.zeros_like(lengths), lengths, lengths, hook=hook
     )
 
     first_shared = prompt_table[:, :1].repeat(n, axis=0)
@@ -165,6 +165,7 @@ def _decode_loop(
     pages: Pages,
     page_table: Int32[Array, "rows pages"],
     logits: Float32[Array, "rows vocab"],
+    prompts: Int32[Array, "rows length"],
     prompt_lengths: Int32[Array, " rows"],
     keys: Key[Array, " rows"],
     options: list,
@@ -190,18 +191,21 @@ def _decode_loop(
 
     def unfinished(state: Loop) -> Array:
         step, _, out, hook = state
-        running = ~(out.stopped | out.failed).all()
-        if hook and hook.row_axis:  # The replicas meet in the hook, so they must take the same steps.
-            running = lax.psum(running.astype(jnp.int32), hook.row_axis) > 0
-        return (step < max_tokens) & running
+        return (step < max_tokens) & anywhere(~(out.stopped | out.failed).all(), hook)
 
     def advance(state: Loop) -> Loop:
         step, pages, out, hook = state
         last = lax.dynamic_slice_in_dim(out.tokens, step - 1, 1, axis=1)
         new = (~(out.stopped | out.failed)).astype(jnp.int32)
-        cached, horizons = prompt_lengths + step - 1, prompt_lengths + max_tokens
+        cached, stretch = prompt_lengths + step - 1, model.config.stretch
+        if stretch and stretch.recomputes and prompts.shape[1] + max_tokens - 1 > stretch.trained_len:
+            sequences, stale = (
+                _join(prompts, prompt_lengths, out.tokens),
+                new * (cached == stretch.trained_len),
+            )
+            pages = recompute_rows(model, pages, page_table, sequences, stale * cached, cached + 1, hook)
         logits, pages = append_rows(
-            model, pages, page_table, last, cached, new, horizons, shares_pages=n > 1, hook=hook
+            model, pages, page_table, last, cached, new, prompt_lengths, shares_pages=n > 1, hook=hook
         )
         return step + 1, pages, record(step, logits, out), hook
 

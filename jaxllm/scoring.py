@@ -64,7 +64,7 @@ def _checked(
 ) -> Any:
     ids, counts = padded_prompts(tokens, lengths, model.config.vocab_size, None, shortest=0)
     check_count("the length of tokens", ids.shape[1], model.config.max_len)
-    tap = Hook.of(hook, hook_state, model.placement.row_axis(len(ids)))
+    tap = Hook.of(hook, hook_state, model, ids.shape)
     return with_state(*_run(model, ids, counts, tap, scores, bool(remat)))
 
 

@@ -1,5 +1,6 @@
 """The ragged step, and `prefill` and `decode` on top of it."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Float32, Int32
@@ -15,12 +17,14 @@ from jaxllm.cache import Cache, Pages, pages_spec
 from jaxllm.inputs import as_array, padded_prompts
 from jaxllm.model.contexts import Paged
 from jaxllm.model.devices import out_of_memory
-from jaxllm.model.hooks import AfterBlock, Hook, HookFunction, with_state
+from jaxllm.model.hooks import AfterBlock, Hook, HookFunction, anywhere, with_state
 from jaxllm.model.parameters import Model
 from jaxllm.model.transformer import enter, on_shards, transform, unembed
 from pallas_kernels.attention import RaggedBatch, locate_rows
 from pallas_kernels.backend import TOKEN_MULTIPLE
 from pallas_kernels.padding import pad_to, round_up
+
+_RECOMPUTED_AT_ONCE = 512  # Tokens of a row.
 
 
 def ragged_step(
@@ -28,18 +32,18 @@ def ragged_step(
     pages: Pages,
     tokens: Int32[Array, " tokens"],
     batch: RaggedBatch,
-    horizons: Int32[Array, " sequences"],
+    rope_lengths: Int32[Array, " sequences"],
     after_block: AfterBlock | None = None,
     before_blocks: Callable[[Array], Array] = lambda embedded: embedded,
 ) -> tuple[Float[Array, "tokens hidden"], Pages]:
     """Runs a flat run of tokens and appends them to their sequences' pages, inside `shard_map`.
 
-    `horizons` are the lengths that the sequences may reach, which some kinds of RoPE need.
+    `rope_lengths` are those of the sequences' prompts, which some kinds of RoPE need.
     """
     # Padded once here, and not before each of the kernel's calls.
     padded = pad_to(tokens, round_up(len(tokens), TOKEN_MULTIPLE[model.kernels]))
     rows = locate_rows(batch, len(padded))
-    context = Paged(rows.position, batch, model.kernels, horizons[rows.sequence])
+    context = Paged(rows.position, batch, model.kernels, rope_lengths[rows.sequence])
     x = before_blocks(enter(model, padded, rows.position))
     hidden, pages = transform(model, x, context, pages, after_block)
     return hidden[: len(tokens)], pages
@@ -52,7 +56,7 @@ def append_rows(
     tokens: Int32[Array, "batch length"],
     cached: Int32[Array, " batch"],
     new: Int32[Array, " batch"],
-    horizons: Int32[Array, " batch"],
+    rope_lengths: Int32[Array, " batch"],
     all_logits: bool = False,
     shares_pages: bool = False,
     hook: Hook | None = None,
@@ -63,12 +67,41 @@ def append_rows(
     batch = RaggedBatch(page_table, starts, cached, new, length, shares_pages)
     real = jnp.arange(length) < new[:, None]
     after_block = hook.at(jnp.where(real, cached[:, None] + jnp.arange(length), -1)) if hook else None
-    hidden, pages = ragged_step(model, pages, tokens.reshape(-1), batch, horizons, after_block)
+    hidden, pages = ragged_step(model, pages, tokens.reshape(-1), batch, rope_lengths, after_block)
     if all_logits:
         logits = unembed(model, hidden).reshape(rows, length, -1)
     else:
         logits, real = unembed(model, hidden[starts + jnp.maximum(new - 1, 0)]), new > 0
     return jnp.where(real[..., None], logits, 0), pages
+
+
+def recompute_rows(
+    model: Model,
+    pages: Pages,
+    page_table: Int32[Array, "batch pages"],
+    tokens: Int32[Array, "batch length"],
+    lengths: Int32[Array, " batch"],
+    rope_lengths: Int32[Array, " batch"],
+    hook: Hook | None,
+) -> Pages:
+    """Fills the pages anew with each row's first `lengths` tokens, as LongRoPE needs when it changes sides.
+
+    Rows take turns, unless a hook must see them all. It steers as ever, but its state stays as it is.
+    """
+    size = min(_RECOMPUTED_AT_ONCE, tokens.shape[1])
+
+    def advance(state: tuple[Pages, Array]) -> tuple[Pages, Array]:
+        pages, done = state
+        rows = jnp.arange(len(done)) if hook else jnp.argmax(done < lengths)[None]
+        chunk = tokens.at[rows[:, None], done[rows, None] + jnp.arange(size)].get(mode="clip")
+        new, copy = jnp.minimum(lengths - done, size)[rows], hook and dataclasses.replace(hook)
+        _, pages = append_rows(
+            model, pages, page_table[rows], chunk, done[rows], new, rope_lengths[rows], hook=copy
+        )
+        return pages, done.at[rows].add(new)
+
+    start = pages, jnp.zeros_like(lengths)
+    return lax.while_loop(lambda state: anywhere((state[1] < lengths).any(), hook), advance, start)[0]
 
 
 def prefill(
@@ -125,7 +158,7 @@ def _step(
     on_host = isinstance(tokens, np.ndarray) and not isinstance(cache.lengths, jax.core.Tracer)
     if on_host and not model.mesh.is_multi_process:  # Placed like `sample`'s, or the step compiles twice.
         tokens = jax.device_put(tokens, cache.lengths.sharding)
-    tap = Hook.of(hook, hook_state, model.placement.row_axis(len(tokens)))
+    tap = Hook.of(hook, hook_state, model, (len(tokens), tokens.size // len(tokens)))
     return with_state(*_append(model, cache.pages, cache.replace(pages=()), tokens, counts, tap, all_logits))
 
 
@@ -144,27 +177,28 @@ def _append(
         raise ValueError("the cache was made for another model, mesh or dtype")
 
     def run(
-        model: Model, pages: Pages, cached: Array, tokens: Array, new: Array, hook: Hook | None
-    ) -> tuple[Array, Pages, Array, Hook | None]:
-        rows, length = tokens.shape
+        model: Model, pages: Pages, cache: Cache, tokens: Array, new: Array, hook: Hook | None
+    ) -> tuple[Array, Pages, Cache, Hook | None]:
+        (rows, length), cached = tokens.shape, cache.lengths
         fits = (new >= 0) & (new <= length) & (cached + new <= cache.max_len)
         new = jnp.where(fits, new, 0)
         page_table = jnp.arange(pages[0].entries.shape[0], dtype=jnp.int32).reshape(rows, -1)
-        horizons = jnp.full(rows, cache.max_len, jnp.int32)
+        history, rope_lengths = cache.rope_history, cached + new
+        if history and (stretch := model.config.stretch):
+            history, stale = history.appended(stretch, tokens, cached, new)
+            rope_lengths = history.rope_lengths
+            if stretch.recomputes:
+                pages = recompute_rows(model, pages, page_table, history.tokens, stale, rope_lengths, hook)
         logits, pages = append_rows(
-            model, pages, page_table, tokens, cached, new, horizons, all_logits, hook=hook
+            model, pages, page_table, tokens, cached, new, rope_lengths, all_logits, hook=hook
         )
         logits = jnp.where(fits.reshape(-1, *[1] * (logits.ndim - 1)), logits, jnp.nan)
-        return logits, pages, cached + new, hook
+        return logits, pages, cache.replace(lengths=cached + new, rope_history=history), hook
 
     axis = model.placement.row_axis(tokens.shape[0])
     pool, rows, whole = pages_spec(model.placement, axis), PartitionSpec(axis), PartitionSpec()
     sharded = on_shards(run, model, (pool, rows, rows, rows, whole), (rows, pool, rows, whole))
-    logits, pages, lengths, hook = sharded(
-        pages,
-        cache.lengths,
-        tokens.reshape(tokens.shape[0], -1).astype(jnp.int32),
-        counts.astype(jnp.int32),
-        hook,
+    logits, pages, cache, hook = sharded(
+        pages, cache, tokens.reshape(tokens.shape[0], -1).astype(jnp.int32), counts.astype(jnp.int32), hook
     )
-    return (logits, cache.replace(pages=pages, lengths=lengths)), hook
+    return (logits, cache.replace(pages=pages)), hook

@@ -3,6 +3,7 @@
 import dataclasses
 import heapq
 from collections.abc import Collection
+from contextlib import ExitStack
 from typing import NamedTuple
 
 from jaxllm.engine.core import Engine
@@ -84,20 +85,19 @@ class Search:
     def _beam(self, tokens: list[int], parent: Beam | None) -> Beam:
         # Enough that `width` extensions go on even if every EOS is among the best.
         top_count = self.width + len(self.eos)
-        return Beam(self.index, self.prompt, tokens, top_count, len(self.prompt) + self.max_tokens, parent)
+        return Beam(self.index, self.prompt, tokens, top_count, parent)
 
 
 def run_searches(engine: Engine, searches: list[Search]) -> None:
     """Advances the searches together, a token at a time, until each has its `finished` hypotheses."""
     parents: list[Beam] = []
-    try:
+    with engine.same_weights() as version, ExitStack() as stack:
+        stack.callback(lambda: engine.cancel(parents))
         while beams := [beam for search in searches for beam in search.beams]:
             replaced, parents = parents, parents + beams
-            for _ in engine.run([beams], len(beams), replaced):
+            for _ in engine.run([beams], len(beams), replaced, version):
                 pass
             parents = beams
             for search in searches:
                 if search.beams:
                     search.advance()
-    finally:
-        engine.cancel(parents)

@@ -51,7 +51,7 @@ def _leader(pairs: Sequence[Pair], group: list[int]) -> Request:
         return continuations[0]
     shared = pairs[group[0]][0][:-1]
     leader = Scoring(group[0], shared, first=len(shared) - 1)
-    leader.forks, leader.horizon = continuations, continuations[0].horizon
+    leader.forks, leader.rope_length = continuations, continuations[0].rope_length
     return leader
 
 

@@ -1,13 +1,15 @@
 """The engine as its callers see it: requests in, updates out, and the weights and memory that it holds."""
 
+import contextlib
 import dataclasses
-import functools
 import random
 import secrets
-from collections.abc import Collection, Generator, Iterable, Sequence
+import threading
+from collections.abc import Collection, Generator, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxllm.engine.compiler import describe_arrays
 from jaxllm.engine.costs import Costs
@@ -24,7 +26,7 @@ from jaxllm.engine.runner import Runner
 from jaxllm.engine.scheduler import Counters
 from jaxllm.engine.speculation import Drafter, Speculator
 from jaxllm.engine.turns import Turns
-from jaxllm.model.assembly import for_inference
+from jaxllm.model.assembly import for_inference, placed
 from jaxllm.model.devices import device_memory, from_every_device, out_of_memory
 from jaxllm.model.parameters import Model
 
@@ -52,9 +54,9 @@ class Engine:
         self, model: Model, options: EngineOptions, vocab: int, eos: tuple[int, ...], speculate: Speculate
     ) -> None:
         options.check_against(model)
-        model = for_inference(_not_donated(model))
+        model = for_inference(placed(_not_donated(model)))
         self._speculate = (
-            checked_draft(speculate, model, vocab) if isinstance(speculate, Model) else speculate
+            checked_draft(placed(speculate), model, vocab) if isinstance(speculate, Model) else speculate
         )
         self._speculator: Speculator | None = None
         self.vocab = vocab  # Ids from this one up are never drawn.
@@ -65,10 +67,10 @@ class Engine:
             describe_arrays(model),
         )
         self._options = options
-        config = model.config
-        self._inbox = Inbox(functools.cache(lambda horizon: repr(config.frequency_sets(horizon)).encode()))
+        self._inbox = Inbox(model.config.stretch)
         self._seeds = random.Random(from_every_device(model.mesh, secrets.randbits(64))[0][0])
-        self._turns = Turns()
+        self._turns, self._updating = Turns(), threading.Lock()
+        self._pinned: list[int] = []  # See `same_weights`.
         self._parts: tuple[Replicas, Runner] | None = None
         self._launched: Launched | None = None
 
@@ -107,14 +109,18 @@ class Engine:
         return self._seeds.getrandbits(64)
 
     def run(
-        self, batches: Iterable[Sequence[Request]], count: int, replaced: Sequence[Request] = ()
+        self,
+        batches: Iterable[Sequence[Request]],
+        count: int,
+        replaced: Sequence[Request] = (),
+        version: int | None = None,
     ) -> Generator[list[Update], None, None]:
         """Yields the updates of `count` requests, forks included, after each step until all have finished.
 
         Closing it cancels them. The `replaced` beams give up their pages once the first batch shares them.
         """
         replicas, runner = self._started()
-        call = Call(iter(batches), count)
+        call = Call(iter(batches), count, version)
         try:
             self.submit(call, replaced)
             while call.remaining:
@@ -124,6 +130,16 @@ class Engine:
                 yield call.take()
         finally:
             self.close(call)
+
+    @contextlib.contextmanager
+    def same_weights(self) -> Iterator[int]:
+        """Gives a `version` for the `run`s that make up one call, so that no update comes between them."""
+        with self._turns.take():
+            self._pinned.append(version := self._inbox.asked_version)
+        try:
+            yield version
+        finally:
+            self._pinned.remove(version)
 
     def submit(self, call: Call, replaced: Sequence[Request] = ()) -> None:
         """Never waits: the call starts with the next step that anyone takes."""
@@ -140,7 +156,7 @@ class Engine:
         replicas, runner = self._started()
         with self._turns.take():
             self._step(replicas, runner)
-            return self._busy(replicas)
+            return self._busy(replicas) or self._inbox.holds_calls
 
     def cancel(self, requests: Collection[Request]) -> None:
         self._inbox.cancel(requests)
@@ -161,27 +177,40 @@ class Engine:
         elif self._speculator:  # Its steps depend on the tokens, so they cannot be rehearsed.
             runner.compiler.compile(runner.shapes.generating({each.features for each in requests}, *sizes))
         else:
-            steps = rehearse(replicas.limits, batches)
+            steps = rehearse(replicas.limits, self.model.config.stretch, batches)
             runner.compiler.compile(program for step in steps for program in runner.shapes.needed(step))
 
     def update(self, model: Model | None) -> None:
-        """Finishes the requests under way, then changes the weights; None lets go of them and of the pool."""
+        """Finishes the calls made so far, then changes the weights; None lets go of them and of the pool."""
         if model is not None:
             model = self._like_the_first(for_inference(_not_donated(model)))
-        with self._turns.take():
-            if self._parts:
-                replicas, runner = self._parts
-                if self._model is not None:  # A call made since a release has no weights to finish on.
-                    self._inbox.read(replicas)
-                    while self._busy(replicas):
-                        self._step(replicas, runner)
-                    replicas.clear()
-                if model is None:
-                    self._release(runner)
-                else:
-                    with out_of_memory(_NO_ROOM_FOR_THE_POOL):
-                        runner.borrow(model)
-            self._model = model
+        with self._updating, self._inbox.holding_new_calls():
+            while True:
+                with self._turns.take():
+                    if not self._finish_earlier_calls():
+                        return self._swap(model)
+
+    def _finish_earlier_calls(self) -> bool:
+        """Takes a step towards that, if there are any. A call made since a release has no weights to use."""
+        if self._parts is None or self._model is None:
+            return False
+        replicas, runner = self._parts
+        self._inbox.read(replicas)
+        if busy := self._busy(replicas):
+            self._step(replicas, runner)
+        return busy or any(version < self._inbox.asked_version for version in tuple(self._pinned))
+
+    def _swap(self, model: Model | None) -> None:
+        if self._parts:
+            replicas, runner = self._parts
+            if self._model is not None:
+                replicas.clear()
+            if model is None:
+                self._release(runner)
+            else:
+                with out_of_memory(_NO_ROOM_FOR_THE_POOL):
+                    runner.borrow(model)
+        self._model = model
 
     def _like_the_first(self, model: Model) -> Model:
         """A training step's results are sharded as XLA saw fit, so some arrays may have to move."""
@@ -192,10 +221,13 @@ class Engine:
             )
         in_place = True
         for (path, new), old in zip(jax.tree.leaves_with_path(model), arrays, strict=True):
-            if not isinstance(new, jax.Array) or (new.shape, new.dtype) != (old.shape, old.dtype):
+            if not isinstance(new, jax.Array | np.ndarray) or (new.shape, new.dtype) != (
+                old.shape,
+                old.dtype,
+            ):
                 name = f"model{jax.tree_util.keystr(path)}"
-                raise ValueError(f"{name} must be a JAX array of {old.dtype}{list(old.shape)}, as before")
-            in_place &= new.sharding.is_equivalent_to(old.sharding, new.ndim)
+                raise ValueError(f"{name} must be an array of {old.dtype}{list(old.shape)}, as before")
+            in_place &= isinstance(new, jax.Array) and new.sharding.is_equivalent_to(old.sharding, new.ndim)
         return model if in_place else jax.device_put(model, tree.unflatten(old.sharding for old in arrays))
 
     def _started(self) -> tuple[Replicas, Runner]:

@@ -47,7 +47,7 @@ class Shadow(Generation):
         options = request.sampling
         plain = Sampling(temperature=options.temperature, top_p=options.top_p, min_p=options.min_p)
         super().__init__(request.index, request.prompt, plain, request.max_length, key=request.key)
-        self.tokens, self.horizon = request.tokens, request.horizon
+        self.tokens = request.tokens
         self.guesses: list[int] = []
         self.length = 0  # The request's, when it was last guessed for.
         self._read = len(self.tokens)
@@ -99,6 +99,7 @@ class DraftModel:
             shadows = {self._shadows[request]: count for request, count in own.items()}
             for shadow, request in zip(shadows, own, strict=True):
                 shadow.pages, shadow.length = request.pages, request.length
+                shadow.rope_length = request.rope_length
             plans.append(draft_plans(scheduler, shadows))
         # A replica that has less to do idles at the end: a draw must be in the step just before its use.
         steps = itertools.zip_longest(*plans, fillvalue=Plan())

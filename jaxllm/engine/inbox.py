@@ -1,12 +1,14 @@
 """How requests reach the scheduler, and leave it early."""
 
+import contextlib
 import copy
 from collections import deque
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from jaxllm.engine.limits import Limits
 from jaxllm.engine.replicas import Replicas, Step, count_sequences
 from jaxllm.engine.request import Request, Update
+from jaxllm.model.rope import Stretch
 
 
 class Call:
@@ -14,8 +16,9 @@ class Call:
     the device need not wait for a huge call to be set up, nor other callers for it to end.
     """
 
-    def __init__(self, batches: Iterator[Sequence[Request]], count: int) -> None:
+    def __init__(self, batches: Iterator[Sequence[Request]], count: int, version: int | None = None) -> None:
         self.batches, self.unmade, self.closed = batches, count, False
+        self.version = version  # Of the weights that it waits for; by default, the newest asked for.
         self.remaining = count  # Those whose last update has not been taken.
         self.unfinished: dict[Request, None] = {}
         self.outbox: deque[Update] = deque()
@@ -35,25 +38,45 @@ class Call:
 class Inbox:
     """Callers may `submit` and `cancel` without a turn, even from a finaliser during a step."""
 
-    def __init__(self, salt: Callable[[int], bytes]) -> None:
-        self._salt = salt
+    def __init__(self, stretch: Stretch | None) -> None:
+        self._stretch = stretch
         self._changes: deque[tuple[Call | None, Collection[Request]]] = deque()  # To start, and to remove.
         self._unmade: deque[Call] = deque()
         self._overtaken = 0  # New calls' requests since one of those had a turn: they keep the queue long.
+        self.asked_version = self._version = 0  # Of the weights. They differ while an update waits.
+        self._held: list[tuple[Call, Collection[Request]]] = []
 
     @property
     def has_more(self) -> bool:
         return bool(self._unmade)
 
+    @property
+    def holds_calls(self) -> bool:
+        return bool(self._held)
+
+    @contextlib.contextmanager
+    def holding_new_calls(self) -> Iterator[None]:
+        self.asked_version += 1
+        try:
+            yield
+        finally:
+            self._version = self.asked_version
+
     def submit(self, call: Call, replaced: Sequence[Request]) -> None:
+        call.version = self.asked_version if call.version is None else call.version
         self._changes.append((call, replaced))
 
     def cancel(self, requests: Collection[Request]) -> None:
         self._changes.append((None, requests))
 
     def read(self, replicas: Replicas) -> None:
+        self._changes.extendleft(reversed(self._held))
+        self._held.clear()
         while self._changes:
             call, removed = self._changes.popleft()
+            if call and (call.version or 0) > self._version:
+                self._held.append((call, removed))
+                continue
             if call:
                 self._overtaken += call.unmade if self._unmade else 0
                 self._add_batch(call, replicas)
@@ -71,7 +94,8 @@ class Inbox:
             return
         batch = next(call.batches)
         for request in [each for leader in batch for each in (leader, *leader.forks)]:
-            request.outbox, request.salt = call.outbox, self._salt(request.horizon)
+            request.outbox = call.outbox
+            request.choose_frequencies(self._stretch)
             call.unfinished[request] = None
             call.unmade -= 1
         replicas.add(batch)
@@ -79,9 +103,9 @@ class Inbox:
             self._unmade.append(call)
 
 
-def rehearse(limits: Limits, batches: Sequence[Sequence[Request]]) -> Iterator[Step]:
+def rehearse(limits: Limits, stretch: Stretch | None, batches: Sequence[Sequence[Request]]) -> Iterator[Step]:
     """The steps that an idle engine would take if every sample ran to its greatest length."""
-    inbox, replicas = Inbox(lambda horizon: b""), Replicas(limits)
+    inbox, replicas = Inbox(stretch), Replicas(limits)
     inbox.submit(Call(iter(batches), sum(map(count_sequences, batches))), ())
     inbox.read(replicas)
     previous: Step = []

@@ -44,7 +44,7 @@ class Body(NamedTuple):
         return sequences <= self.sequences and tokens <= self.tokens
 
     def unpack(self, packed: Any) -> tuple[Any, ...]:
-        """Tokens, each sequence's (start, cached, new, horizon), and the page table."""
+        """Tokens, each sequence's (start, cached, new, rope_length), and the page table."""
         end = self.tokens + 4 * self.sequences
         table = packed[end:-1].reshape(self.sequences, self.table_width)
         return packed[: self.tokens], packed[self.tokens : end].reshape(4, -1), table
@@ -72,7 +72,7 @@ class Body(NamedTuple):
             table[sequence, : len(request.pages)] = request.pages
         tokens[: len(flat)] = flat
         requests, cached, new, starts = zip(*plan.chunks, strict=True)
-        spans[:, : len(plan.chunks)] = starts, cached, new, [request.horizon for request in requests]
+        spans[:, : len(plan.chunks)] = starts, cached, new, [request.rope_length for request in requests]
 
 
 DRAW = np.dtype(

@@ -78,13 +78,13 @@ def body(
                 return embedded
             return jnp.where(resumes, pad_to(hidden.states[: shape.tokens], *embedded.shape), embedded)
 
-        tokens, (starts, cached, new, horizons), table = shape.unpack(packed[0])
+        tokens, (starts, cached, new, rope_lengths), table = shape.unpack(packed[0])
         newest, right = previous[jnp.maximum(-1 - tokens, 0)].T
         cached += jnp.where(tokens < 0, right, 0)[starts]
         tokens = jnp.where(tokens < 0, newest, tokens)
         batch = RaggedBatch(table, starts, cached, new, shape.max_new, shape.shares_pages)
         states, pool = ragged_step(
-            model, trees[1].unflatten(pages), tokens, batch, horizons, None, first_input
+            model, trees[1].unflatten(pages), tokens, batch, rope_lengths, None, first_input
         )
         rows = Hidden(states, locate_rows(batch, len(tokens)).position)
         write = functools.partial(lax.dynamic_update_slice_in_dim, start_index=0, axis=0)

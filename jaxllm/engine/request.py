@@ -7,6 +7,7 @@ from collections.abc import Collection
 from typing import Literal, NamedTuple
 
 from jaxllm.engine.options import Features, Sampling
+from jaxllm.model.rope import Stretch
 from jaxllm.tokenizer.detokenizer import Detokenizer
 
 FinishReason = Literal["stop", "length"]
@@ -21,7 +22,9 @@ class Request:
         self.index = index  # Of the prompt, in its call.
         self.prompt = prompt
         self.max_length = max_length
-        self.horizon = max_length  # The length by which some kinds of RoPE choose their frequencies.
+        self.stretch: Stretch | None = None
+        self.rope_length = len(prompt)  # By which some kinds of RoPE choose their frequencies.
+        self.pause_length = max_length  # Here it ends, or must be computed again with other frequencies.
         self.salt = b""  # Names those frequencies, since keys turned by others cannot be shared.
         self.tokens = list(prompt)  # Those that the host knows.
         self.length = len(prompt)  # Also counts drawn tokens that are still on the device.
@@ -41,6 +44,17 @@ class Request:
     def occupied(self) -> int:
         """The slots of `pages` that may hold a token."""
         return self.cached + len(self.unconfirmed)
+
+    def choose_frequencies(self, stretch: Stretch | None) -> None:
+        """For its present length, while it has no pages."""
+        self.stretch, self.pause_length = stretch, self.max_length
+        if stretch is None:
+            return
+        if stretch.recomputes:
+            self.rope_length = max(self.rope_length, self.length)
+            if self.rope_length <= stretch.trained_len:
+                self.pause_length = min(self.max_length, stretch.trained_len + 1)
+        self.salt, self._digests = str(stretch.frequency_set(self.rope_length)).encode(), []
 
     def digest(self, page: int, page_size: int) -> bytes:
         """A name for everything that decides the keys and values in a full page."""
@@ -71,7 +85,6 @@ class Scoring(Request):
 
     def __init__(self, index: int, prompt: list[int], first: int = 0, last: int | None = None) -> None:
         super().__init__(index, prompt, len(prompt) + 1)
-        self.horizon = len(prompt)
         self.first, self.last = first, last
         self.logprobs = array("f")
         self.best, self.best_logprobs = array("i"), array("f")  # Of the likeliest token in each one's place.
@@ -158,20 +171,14 @@ class Beam(Generation):
     """Wants the likeliest next tokens. It keeps its pages afterwards, for the beams that extend it."""
 
     def __init__(
-        self,
-        index: int,
-        prompt: list[int],
-        tokens: list[int],
-        top_count: int,
-        horizon: int,
-        parent: "Beam | None",
+        self, index: int, prompt: list[int], tokens: list[int], top_count: int, parent: "Beam | None"
     ) -> None:
         super().__init__(index, prompt, _ONE_TOKEN, len(prompt) + 1)
         self.tokens += tokens
         self.length += len(tokens)
-        self.max_length += len(tokens)
+        self.pause_length = self.max_length = self.length + 1
         self.features, self.top_count = Features.ALL, top_count
-        self.horizon, self.parent = horizon, parent
+        self.parent = parent
 
     def accept(self, token: int, logprob: float, sampling_logprob: float) -> None:
         self.finish()  # The search chooses from `top_logprobs`; the drawn token is of no use.

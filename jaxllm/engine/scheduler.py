@@ -149,7 +149,9 @@ class Scheduler:
         budget = self.limits.max_batch_tokens
         preemptions = self.counters.preemptions
         for request in list(self.running):
-            due = request.cached < request.length < request.max_length - len(request.unconfirmed)
+            if len(request.tokens) == request.pause_length and request in self.running:
+                self._requeue(request)
+            due = request.cached < request.length < request.pause_length - len(request.unconfirmed)
             if due and plan.tokens < budget and request in self.running and self._grow(request, plan):
                 self._place(request, plan)
         worthwhile = self._worthwhile_tokens(plan.tokens)
@@ -183,7 +185,7 @@ class Scheduler:
         size = self.limits.page_size
         plenty = self.pool.available >= len(self.running) * -(-MAX_DRAFTS // size)
         slots = MAX_DRAFTS if plenty else len(request.pages) * size - request.occupied
-        return min(slots, MAX_DRAFTS, request.max_length - 1 - request.occupied)
+        return min(slots, MAX_DRAFTS, request.pause_length - 1 - request.occupied)
 
     def reserve(self, counts: dict[Generation, int]) -> None:
         """Pages for guesses. Those of wrong ones stay with the request, which will soon need them."""
@@ -198,6 +200,8 @@ class Scheduler:
         batch = len(self.running) + len(request.forks)
         if self.running and batch >= self.limits.max_batch:
             return False
+        if request.length == request.pause_length:
+            request.choose_frequencies(request.stretch)
         # The last token is always computed, for its logits; a scored prompt needs those of earlier ones too.
         reusable = (request.first if isinstance(request, Scoring) else request.length - 1) // size
         found = pool.match(request.digest(page, size) for page in range(reusable))
@@ -239,11 +243,14 @@ class Scheduler:
         if self.parked:
             self.remove(victim := next(iter(self.parked)))
             return victim
-        victim, _ = self.running.popitem()
-        self._release(victim)
-        self._wait_first(victim)
+        self._requeue(victim := next(reversed(self.running)))
         self.counters.preemptions += 1
         return victim
+
+    def _requeue(self, request: Request) -> None:
+        del self.running[request]
+        self._release(request)
+        self._wait_first(request)
 
     def _place(self, request: Request, plan: Plan) -> None:
         start = request.cached
@@ -274,7 +281,7 @@ class Scheduler:
         forks, context.forks = context.forks, []
         for fork in forks:
             missing = -(-fork.length // self.limits.page_size) - len(context.pages)
-            possible = not fork.finished and fork.salt == context.salt and missing <= self.pool.available
+            possible = not fork.finished and missing <= self.pool.available
             if possible and self._fork(context, fork):
                 fork.pages.extend(self.pool.allocate() for _ in range(missing))
             else:
@@ -286,7 +293,7 @@ class Scheduler:
 
     def _fork(self, parent: Request, child: Request) -> bool:
         """Start `child` on its parent's pages. Whoever writes to a shared one first copies it."""
-        if len(self.running) >= self.limits.max_batch:
+        if len(self.running) >= self.limits.max_batch or child.salt != parent.salt:
             return False
         self.pool.share(parent.pages)
         child.pages = parent.pages[:]

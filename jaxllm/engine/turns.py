@@ -12,13 +12,15 @@ class Turns:
     def __init__(self) -> None:
         self._changed = threading.Condition()
         self._taken = False
+        self._queue: list[object] = []  # Those in `take`, who go first and in order.
 
     @contextlib.contextmanager
-    def try_take(self, *, patient: bool) -> Iterator[bool]:
+    def try_take(self, *, patient: bool, ticket: object = None) -> Iterator[bool]:
         """Yields whether this thread has the turn. If not, and `patient`, another's turn has just ended."""
         with _interrupts_held():
             with self._changed:
-                mine, self._taken = not self._taken, True
+                mine = not self._taken and next(iter(self._queue), None) is ticket
+                self._taken |= mine
                 if patient and not mine:
                     self._changed.wait()
             try:
@@ -31,11 +33,17 @@ class Turns:
 
     @contextlib.contextmanager
     def take(self) -> Iterator[None]:
-        while True:
-            with self.try_take(patient=True) as mine:
-                if mine:
-                    yield
-                    return
+        self._queue.append(ticket := object())
+        try:
+            while True:
+                with self.try_take(patient=True, ticket=ticket) as mine:
+                    if mine:
+                        yield
+                        return
+        finally:
+            with self._changed:
+                self._queue.remove(ticket)
+                self._changed.notify_all()
 
 
 @contextlib.contextmanager

@@ -62,13 +62,29 @@ def for_inference(model: Model) -> Model:
     return replace_parts(model, rounded).replace(placement=placement)
 
 
+def placed(model: Model) -> Model:
+    """With every array on its shards, as after `jax.device_get` they are not. No other is copied."""
+    check_whole(model)
+    shardings = _shardings(model)
+
+    def in_place(array: Any, sharding: jax.NamedSharding) -> bool:
+        return isinstance(array, jax.Array) and array.sharding.is_equivalent_to(sharding, array.ndim)
+
+    return (
+        model if jax.tree.all(jax.tree.map(in_place, model, shardings)) else jax.device_put(model, shardings)
+    )
+
+
 def retyped(model: Model, placement: Placement) -> Model:
     """The same buffers under a placement whose mesh differs at most in its axis types."""
     if placement == model.placement:
         return model
     model = model.replace(placement=placement)
-    shardings = jax.tree.map(functools.partial(jax.NamedSharding, placement.mesh), partition_specs(model))
-    return jax.device_put(model, shardings)
+    return jax.device_put(model, _shardings(model))
+
+
+def _shardings(model: Model) -> Model:
+    return jax.tree.map(functools.partial(jax.NamedSharding, model.mesh), partition_specs(model))
 
 
 def specs_by_path(config: Config, placement: Placement) -> dict[str, Spec]:

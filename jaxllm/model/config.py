@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-from jaxllm.model.rope import Rope
+from jaxllm.model.rope import Rope, Stretch
 from pallas_kernels.attention import Scoring
 
 
@@ -61,6 +61,12 @@ class Config:
         """Where this was read from."""
         return self.origin.folder if self.origin else None
 
-    def frequency_sets(self, horizon: int) -> tuple[int, ...]:
-        """Equal for two horizons only if their sequences turn keys alike, and so may share pages."""
-        return tuple(layer.rope.frequency_set(horizon) for layer in self.layers if layer.rope)
+    @property
+    def stretch(self) -> Stretch | None:
+        """How RoPE depends on a sequence's length. All layers where it does have one kind and length."""
+        return next((layer.rope.stretch for layer in self.layers if layer.rope and layer.rope.stretch), None)
+
+    def __post_init__(self) -> None:
+        stretches = [layer.rope.stretch for layer in self.layers if layer.rope and layer.rope.stretch]
+        if len({(each.kind, each.trained_len) for each in stretches}) > 1:
+            raise ValueError("layers whose RoPE depends on the length in different ways are not supported")

@@ -19,7 +19,7 @@ class Paged(struct.PyTreeNode):
     positions: Int32[Array, " tokens"]
     batch: RaggedBatch
     kernels: Backend = struct.field(pytree_node=False)
-    horizons: Int32[Array, " tokens"]
+    rope_lengths: Int32[Array, " tokens"]
 
     def attend(
         self, q: Array, k: Array, v: Array, preparation: Preparation, state: KVPages, scoring: Scoring
@@ -37,7 +37,7 @@ class WholeSequences(struct.PyTreeNode):
         return jnp.tile(jnp.arange(self.width, dtype=jnp.int32), len(self.lengths))
 
     @property
-    def horizons(self) -> Int32[Array, " tokens"]:
+    def rope_lengths(self) -> Int32[Array, " tokens"]:
         return self.lengths.repeat(self.width)
 
     def attend(

@@ -1,14 +1,17 @@
 """A caller's function that reads or steers the residual stream after each block."""
 
 import dataclasses
-import inspect
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int32
+from jaxtyping import Array, Bool, Float, Int32
+
+from jaxllm.model.fingerprint import Fingerprinted, fingerprint
+from jaxllm.model.layers import residual_dtype
+from jaxllm.model.parameters import Model
 
 Stream = Float[Array, "batch length hidden"]
 Positions = Int32[Array, "batch length"]  # -1 where a row has no token.
@@ -26,14 +29,26 @@ class Hook:
     row_axis: tuple[str, ...] | None = dataclasses.field(metadata={"static": True})
 
     @staticmethod
-    def of(function: HookFunction | None, state: Any, row_axis: tuple[str, ...] | None) -> "Hook | None":
+    def of(
+        function: HookFunction | None, state: Any, model: Model, *shapes: tuple[int, ...]
+    ) -> "Hook | None":
+        """For passes over tokens of these `shapes`. It is traced here, so that `jit` sees it as it is now."""
         if function is None and state is None:
             return None
         if not callable(function):
             raise ValueError(f"hook must be a function of (state, layer, x, positions), not {function!r}")
-        # jit compares it with earlier ones. A method goes by its object's identity, not by its arrays.
-        method = function if inspect.ismethod(function) else function.__call__  # type: ignore[operator]
-        return Hook(state, method, row_axis)
+
+        def every_call(state: Any, passes: list[tuple[Stream, Positions]]) -> tuple[list[Stream], Any]:
+            hook, layers = Hook(state, function, None), range(len(model.layers))
+            return [hook._call(layer, *given) for given in passes for layer in layers], hook.state
+
+        hidden, dtype, like = model.config.hidden_size, residual_dtype(model.placement), jax.ShapeDtypeStruct
+        passes = [(like((*shape, hidden), dtype), like(shape, jnp.int32)) for shape in shapes]
+        unsharded = jax.tree.map(
+            lambda leaf: like((t := jax.typeof(leaf)).shape, t.dtype, weak_type=t.weak_type), state
+        )
+        key = fingerprint(every_call, unsharded, passes)
+        return Hook(state, Fingerprinted(function, key), model.placement.row_axis(shapes[0][0]))
 
     def without_gradient(self) -> "Hook":
         """Nor does one come from what the function closes over."""
@@ -73,6 +88,11 @@ class Hook:
 
     def _of_all_replicas(self, rows: Array) -> Array:
         return lax.all_gather(rows, self.row_axis, tiled=True) if self.row_axis else rows
+
+
+def anywhere(flag: Bool[Array, ""], hook: Hook | None) -> Bool[Array, ""]:
+    """A loop's condition. Replicas meet in a hook, so with one they must all take the same steps."""
+    return lax.psum(flag.astype(jnp.int32), hook.row_axis) > 0 if hook and hook.row_axis else flag
 
 
 def with_state(result: Any, hook: Hook | None) -> Any:

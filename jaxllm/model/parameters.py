@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from flax import struct
+from flax import serialization, struct
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Float32, Int32
 
@@ -13,6 +13,15 @@ from jaxllm.model.config import Config, LayerConfig
 from jaxllm.model.placement import Axis, Placement
 from pallas_kernels.backend import Backend
 from pallas_kernels.matmul import PackedWeight, Weight
+
+# The kernels do not depend on Flax, so it learns of their weight here.
+serialization.register_serialization_state(
+    PackedWeight,
+    lambda weight: serialization.to_state_dict(weight.arrays),
+    lambda weight, state: dataclasses.replace(
+        weight, arrays=serialization.from_state_dict(weight.arrays, state)
+    ),
+)
 
 
 class Lora(struct.PyTreeNode):

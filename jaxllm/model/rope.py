@@ -1,7 +1,7 @@
 """Rotary position embeddings.
 
-Some kinds choose their frequencies by a sequence's length. Cached keys cannot be turned again, so the choice
-is made once, from the sequence's horizon: the length that it may reach.
+Some kinds choose their frequencies by a sequence's length. As in transformers, a prompt's tokens all go by
+the prompt's length, here its `rope_length`, and a later token by the length that the sequence has reached.
 """
 
 import dataclasses
@@ -15,22 +15,40 @@ from jaxtyping import Array, Float32, Int32
 
 @dataclasses.dataclass(frozen=True)
 class Stretch:
-    """The frequencies of a sequence whose horizon is beyond `trained_len`."""
+    """The frequencies of a sequence that is longer than `trained_len`.
+
+    "ntk" changes them a little with every token, and leaves earlier keys as they are. "stepped_ntk" keeps the
+    prompt's. "longrope" has two sets that do not mix, so a sequence that changes sides is computed again.
+    """
 
     kind: Literal["longrope", "ntk", "stepped_ntk"]
     trained_len: int
     factor: float = 1.0
     long_frequencies: tuple[float, ...] = dataclasses.field(default=(), repr=False)
 
+    @property
+    def recomputes(self) -> bool:
+        return self.kind == "longrope"
+
+    @property
+    def keeps_the_prompts(self) -> bool:
+        return self.kind == "stepped_ntk"
+
+    def frequency_set(self, rope_length: int) -> int:
+        """Equal for two sequences only if they rotate their keys alike, and so may share pages."""
+        if rope_length <= self.trained_len:
+            return 0
+        return 1 if self.kind == "longrope" else rope_length
+
     def frequencies(
-        self, plain: Float32[np.ndarray, " pairs"], horizons: Int32[Array, "tokens 1"]
+        self, plain: Float32[np.ndarray, " pairs"], lengths: Int32[Array, "tokens 1"]
     ) -> Float32[Array, "tokens pairs"]:
         if self.kind == "longrope":
-            return jnp.where(horizons > self.trained_len, np.float32(self.long_frequencies), plain)
+            return jnp.where(lengths > self.trained_len, np.float32(self.long_frequencies), plain)
         if self.kind == "ntk":
-            alpha = 1 + self.factor * jnp.maximum(horizons - self.trained_len, 0) / self.trained_len
+            alpha = 1 + self.factor * jnp.maximum(lengths - self.trained_len, 0) / self.trained_len
         else:  # 1, then 3, 7, 15... with each doubling of the length.
-            alpha = (2 << (32 - lax.clz(jnp.maximum(horizons - 1, 0) // self.trained_len))) - 1.0
+            alpha = (2 << (32 - lax.clz(jnp.maximum(lengths - 1, 0) // self.trained_len))) - 1.0
         return plain * alpha ** -np.linspace(0, 1, len(plain), dtype=np.float32)
 
 
@@ -45,18 +63,13 @@ class Rope:
     amplitude: float = 1.0
     stretch: Stretch | None = None
 
-    def frequency_set(self, horizon: int) -> int:
-        if self.stretch is None or horizon <= self.stretch.trained_len:
-            return 0
-        return 1 if self.stretch.kind == "longrope" else horizon
-
-
-def turns(
-    positions: Int32[Array, " tokens"], horizons: Int32[Array, " tokens"], rope: Rope
-) -> Float32[Array, "tokens 2*pairs"]:
-    """The cosines, then the sines, by which each token's queries and keys turn."""
-    frequencies: Any = np.array(rope.frequencies, np.float32)
-    if rope.stretch is not None:
-        frequencies = rope.stretch.frequencies(frequencies, horizons[:, None])
-    angles = positions[:, None].astype(jnp.float32) * frequencies
-    return jnp.concatenate([jnp.cos(angles), jnp.sin(angles)], axis=-1) * rope.amplitude
+    def cos_sin(
+        self, positions: Int32[Array, " tokens"], rope_lengths: Int32[Array, " tokens"]
+    ) -> Float32[Array, "tokens 2*pairs"]:
+        """The cosines, then the sines, by which each token's queries and keys turn."""
+        frequencies: Any = np.array(self.frequencies, np.float32)
+        if stretch := self.stretch:
+            lengths = rope_lengths if stretch.keeps_the_prompts else jnp.maximum(rope_lengths, positions + 1)
+            frequencies = stretch.frequencies(frequencies, lengths[:, None])
+        angles = positions[:, None].astype(jnp.float32) * frequencies
+        return jnp.concatenate([jnp.cos(angles), jnp.sin(angles)], axis=-1) * self.amplitude

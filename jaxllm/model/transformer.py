@@ -29,7 +29,6 @@ from jaxllm.model.layers import (
 )
 from jaxllm.model.parameters import Layer, Linear, Model, Norm, check_whole, partition_specs
 from jaxllm.model.placement import Axis, Placement
-from jaxllm.model.rope import turns
 from pallas_kernels.attention import Preparation, Scoring
 from pallas_kernels.matmul import Normed
 
@@ -43,8 +42,8 @@ class Context(Protocol):
     def positions(self) -> Int32[Array, " tokens"]: ...
 
     @property
-    def horizons(self) -> Int32[Array, " tokens"]:
-        """The length that each token's sequence may reach, for RoPE that depends on it."""
+    def rope_lengths(self) -> Int32[Array, " tokens"]:
+        """The length of each token's prompt, for RoPE that depends on it."""
         ...
 
     def attend(
@@ -232,7 +231,7 @@ def _preparation(layer: Layer, context: Context, spec: LayerConfig, config: Conf
     base = spec.log_n_base
     return Preparation(
         norms=(layer.q_norm.scale, layer.k_norm.scale) if layer.q_norm and layer.k_norm else None,
-        turns=turns(context.positions, context.horizons, spec.rope) if spec.rope else None,
+        turns=spec.rope.cos_sin(context.positions, context.rope_lengths) if spec.rope else None,
         query_factors=jnp.maximum(jnp.log1p(context.positions) / math.log(base), 1) if base else None,
         eps=config.norm_eps,
     )

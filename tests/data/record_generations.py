@@ -1,12 +1,18 @@
 """Writes generations.json: what transformers generates, in float32. Needs PyTorch, which the tests do not."""
 
 import json
+import sys
+import tempfile
 from pathlib import Path
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 HERE = Path(__file__).parent
+sys.path[:0] = [str(HERE.parent), str(HERE.parent.parent)]
+
+from checkpoints import LONG_TOKENS, references, write_variant  # noqa: E402
+
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS = ["The capital of France is", "def fibonacci(n):\n", "Once upon a time, in a village by the sea,"]
 CONVERSATION = [{"role": "user", "content": "What is 2 + 2? Answer briefly."}]
@@ -51,6 +57,21 @@ def beams(model, ids, eos, width, max_tokens, length_penalty=1.0):
     }
 
 
+def past_the_trained_length(variant, trained_len):
+    """Prompts that end before it, at it and after it. Dynamic NTK has state, so each gets a new model."""
+
+    def model():
+        with tempfile.TemporaryDirectory() as folder:
+            write_variant(Path(folder), **references()["variants"][variant]["recipe"])
+            return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+    prompts = [LONG_TOKENS[:length] for length in (26, trained_len, trained_len + 6)]
+    return {
+        "greedy": [greedy(model(), ids, 48, eos_token_id=None) for ids in prompts],
+        "beams": beams(model(), LONG_TOKENS[: trained_len - 4], [2], 2, 10),
+    }
+
+
 def main():
     tokenizer = AutoTokenizer.from_pretrained(SMOLLM2)
     smol = AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32)
@@ -69,6 +90,8 @@ def main():
         "tiny_beams": [
             beams(tiny, ids, many_eos, 4, 20, penalty) for penalty in (1.0, 0.0, 2.0) for ids in tiny_prompts
         ],
+        "longrope": past_the_trained_length("longrope", 64),
+        "dynamic": past_the_trained_length("dynamic", 40),
     }
     lines = ",\n".join(f"{json.dumps(name)}: {json.dumps(value)}" for name, value in record.items())
     (HERE / "generations.json").write_text(f"{{\n{lines}\n}}\n")

@@ -54,9 +54,7 @@ def test_only_the_greedy_continuation_is_greedy():
 
 def test_choices_on_either_side_of_a_change_of_rope_frequencies_share_nothing():
     model = jaxllm.load(tiny.DATA / "checkpoints" / "phi3-longrope", dtype="float32")
-    sets = model.config.frequency_sets
-    longest = next(length for length in range(1, MAX_LEN) if sets(length) != sets(length + 1))
-    assert_scores(tiny.engine(model), questions([longest - 1], [1, 3]))
+    assert_scores(tiny.engine(model), questions([model.config.stretch.trained_len - 1], [1, 3]))
 
 
 def test_the_last_token_may_lie_past_max_len_and_no_other():

@@ -9,7 +9,9 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
+import numpy as np
 import pytest
+from flax import serialization
 
 import jaxllm
 from engine import tiny
@@ -66,7 +68,7 @@ def test_a_small_call_does_not_wait_for_a_huge_score(monkeypatch):
 
 def test_a_steady_flow_of_small_calls_does_not_starve_a_large_one():
     limits = tiny.engine().limits
-    inbox, replicas = Inbox(lambda _: b""), Replicas(limits)
+    inbox, replicas = Inbox(None), Replicas(limits)
 
     def call(batches, size):
         requests = [[Scoring(0, [5]) for _ in range(size)] for _ in range(batches)]
@@ -205,6 +207,44 @@ def test_update_takes_new_weights_without_compiling_or_a_stale_cache():
         llm.update(other.replace(embedding=other.embedding[:-1]))
     with pytest.raises(ValueError, match="same configuration"):
         llm.update(other.replace(layers=other.layers[:1]))
+
+
+@pytest.mark.parametrize("kind", ["generate", "beam_search"])
+def test_update_waits_for_earlier_calls_and_later_ones_wait_for_it(kind, monkeypatch):
+    llm, (prompt,) = tiny.engine(), tiny.prompts(5)
+    other = jax.tree.map(lambda array: array * 0.9, tiny.model())
+    with ThreadPoolExecutor(1) as thread:
+        updates, later = [], []
+
+        def update_then_submit():
+            updates.append(thread.submit(llm.update, other))
+            time.sleep(0.5)  # For it to begin. This thread has the turn, so it cannot end.
+            later.append(llm.submit([prompt], max_tokens=100, streamed=False, **GREEDY))
+
+        after_launch(monkeypatch, 2, update_then_submit)
+        if kind == "generate":
+            tiny.assert_right(llm.generate([prompt], max_tokens=8, **GREEDY))
+        else:
+            tiny.assert_right(llm.beam_search([prompt], width=2, max_tokens=8)[0], greedy=False)
+        updates[0].result()
+    (job,) = later
+    assert not job.has_news
+    while llm.step():
+        pass
+    tiny.assert_right([piece.completion for piece in job.take()], source=other)
+
+
+@pytest.mark.parametrize("options", [{}, {"quantize": "int4", "mesh": "auto"}], ids=["float", "int4"])
+def test_a_model_runs_after_a_stay_on_the_host(options, tmp_path):
+    model, prompts = jaxllm.load(tiny.CHECKPOINT, dtype="float32", **options), tiny.prompts(5)
+    restored = serialization.from_bytes(model, serialization.to_bytes(model))
+    llm = tiny.engine(jax.device_get(model), speculate=restored)
+    tiny.assert_right(llm.generate(prompts, max_tokens=3, **GREEDY), source=model)
+    llm.update(restored)
+    tiny.assert_right(llm.generate(prompts, max_tokens=3, **GREEDY), source=restored)
+    jaxllm.save(jaxllm.add_lora(restored, jax.random.key(0), rank=2), tmp_path / "saved")
+    merged = jaxllm.merge_lora(jax.device_get(jaxllm.load(tmp_path / "saved", dtype="float32")))
+    np.testing.assert_allclose(tiny.logits(prompts[0], merged), tiny.logits(prompts[0], model), atol=1e-4)
 
 
 def device_bytes():

@@ -1,6 +1,7 @@
 """The scheduler and the pool against a pretend device whose pages hold token ids."""
 
 import functools
+import math
 import random
 from collections import Counter
 from types import SimpleNamespace
@@ -20,6 +21,7 @@ from jaxllm.engine.request import Beam, Generation, Scoring
 from jaxllm.engine.scheduler import Scheduler
 from jaxllm.engine.shapes import Shapes
 from jaxllm.engine.speculation import Speculator
+from jaxllm.model.rope import Stretch
 
 STOP = 0
 
@@ -29,9 +31,10 @@ def next_token(context, key):
 
 
 class Device:
-    """Each slot of a page holds the whole context of its token, as keys and values do."""
+    """Each slot of a page holds the whole context of its token and its side of LongRoPE, as keys do."""
 
-    def __init__(self, limits, draw=next_token):
+    def __init__(self, limits, draw=next_token, stretch=None):
+        self.trained_len = stretch.trained_len if stretch else math.inf
         self.limits, self.size, self.draw = limits, limits.page_size, draw
         self.shapes = Shapes(limits, 7, can_share=False)
         self.pages = [[None] * self.size for _ in range(limits.pages)]
@@ -58,13 +61,17 @@ class Device:
                 page, slot = self.place(request, position)
                 assert (page, slot) not in written or isinstance(request, Shadow)
                 written.add((page, slot))
-                self.pages[page][slot] = contexts[-1]
+                self.pages[page][slot] = (
+                    contexts[-1],
+                    max(request.rope_length, position + 1) > self.trained_len,
+                )
         for request, start, size, row in chunks:
             if body.max_new <= 8:  # Then attention itself writes, so no one may need another's new token.
                 assert not written & {self.place(request, position) for position in range(start)}
+            long = max(request.rope_length, start + size) > self.trained_len
             for position in range(start + size):
                 page, slot = self.place(request, position)
-                assert self.pages[page][slot] == contexts[row + size - 1][: position + 1]
+                assert self.pages[page][slot] == (contexts[row + size - 1][: position + 1], long)
         tokens, before, self.drawn = [], self.drawn, {}
         for request, row in plan.draws.items():
             ahead = moved.get(request, 0)
@@ -133,7 +140,7 @@ def check_no_shared_write(plan, everyone, before, size):
     for request, start, count, _ in plan.chunks:
         written = set(request.pages[start // size : (start + count - 1) // size + 1])
         for other in everyone:
-            assert other is request or not written & set(other.pages) & before.get(other, set())
+            assert other is request or not written & set(other.pages) & before.get((other, other.salt), set())
 
 
 def arrivals(rng, limits, stems):
@@ -148,7 +155,7 @@ def arrivals(rng, limits, stems):
         context.forks = [Scoring(0, (prompt + each)[: limits.max_len], len(prompt), 1) for each in endings]
         return [context, *context.forks]
     if kind < 0.3:
-        return [Beam(0, prompt, [], 2, limits.max_len, None)]
+        return [Beam(0, prompt, [], 2, None)]
     sampling = Sampling(max_tokens=rng.randint(1, 12))
     samples = [
         Generation(0, prompt, sampling, limits.max_len, key=rng.randrange(99), eos=[STOP] * rng.randint(0, 1))
@@ -170,7 +177,8 @@ def simulate(seed, speculate):
         prefix_cache=rng.random() < 0.8,
         speculates=speculate,
     )
-    replicas, device = Replicas(limits), Device(limits)
+    stretch = Stretch("longrope", rng.randint(4, 16)) if seed % 5 == 0 else None
+    replicas, device = Replicas(limits), Device(limits, stretch=stretch)
     (scheduler,), speculator = replicas.schedulers, None
     if speculate:
         drafter = [MoodyDraft(replicas, rng), LuckyNgrams(rng), Ngrams()][seed % 3]
@@ -191,6 +199,8 @@ def simulate(seed, speculate):
     for step in range(3000):
         if step < 40 and rng.random() < 0.4:
             everyone += (new := arrivals(rng, limits, stems))
+            for request in new:
+                request.choose_frequencies(stretch)
             scheduler.add(new[0])
         if everyone and step < 60 and rng.random() < 0.15:
             victim = rng.choice(everyone)
@@ -200,11 +210,12 @@ def simulate(seed, speculate):
             tokens = parent.tokens[len(parent.prompt) :]
             if len(tokens) < 3 and len(parent.tokens) + 2 <= limits.max_len:
                 for token in rng.sample(range(7), 2):
-                    everyone.append(Beam(0, parent.prompt, [*tokens, token], 2, limits.max_len, parent))
+                    everyone.append(Beam(0, parent.prompt, [*tokens, token], 2, parent))
+                    everyone[-1].choose_frequencies(stretch)
                     scheduler.add(everyone[-1])
             scheduler.remove(parent)
 
-        before = {request: set(request.pages) for request in everyone}
+        before = {(request, request.salt): set(request.pages) for request in everyone}
         unread = advance(replicas, speculator, functools.partial(launch, before), unread)
         check_pool(scheduler, everyone)
         if step >= 40 and not (scheduler.running or scheduler.waiting or scheduler.parked):

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from checkpoints import CHECKPOINTS, on_mesh
+from engine import tiny
 
 import jaxllm
 
@@ -100,18 +101,70 @@ def test_generate_takes_no_gradient_from_what_a_hook_closes_over():
 @dataclasses.dataclass
 class Steer:
     vector: np.ndarray
-    calls: int = 0
 
     def __call__(self, state, layer, x, positions):
-        self.calls += 1
-        return x + self.vector, state
+        return x + self.vector * (layer == 0), state
 
 
-def test_a_hook_may_be_an_object_that_holds_arrays_and_each_is_traced_once():
-    first, second, third = (Steer(DIRECTION * n) for n in range(3))
-    for hook in (first, second, first, third.__call__, third.__call__):
-        jax.eval_shape(lambda hook=hook: jaxllm.forward(load(), TOKENS, hook=hook))
-    assert first.calls == second.calls == third.calls == len(load().layers)
+def through(name, model, **hook):
+    """The function's first result."""
+    if name == "generate":
+        out = jaxllm.generate(model, TOKENS, LENGTHS, KEY, max_tokens=2, temperature=0, **hook)
+        return (out[0] if hook else out).logprobs
+    if name == "prefill":
+        return jaxllm.prefill(model, jaxllm.init_cache(model, 2, 16), TOKENS, LENGTHS, **hook)[0]
+    out = jaxllm.score(model, TOKENS, LENGTHS, **hook)
+    return out[0] if hook else out
+
+
+@pytest.mark.parametrize("name", ["score", "prefill", "generate"])
+def test_a_call_sees_the_hook_as_it_is_now_and_an_unchanged_one_compiles_nothing(name):
+    def steer(state, layer, x, positions):
+        return x + alpha * jax.nn.relu(DIRECTION) * (layer == 0), state
+
+    for alpha in (0, 1, 5):
+        desired = through(name, with_bias(alpha * np.maximum(DIRECTION, 0)))
+        assert_same(through(name, load(), hook=steer), desired)
+    with tiny.no_compilation():
+        assert_same(through(name, load(), hook=steer), desired)
+        assert_same(through(name, load(), hook=lambda *given: steer(*given)), desired)
+
+
+def test_an_objects_arrays_may_be_replaced_or_changed_in_place():
+    hook = Steer(DIRECTION.copy())
+    for change in (
+        lambda: None,
+        lambda: hook.vector.fill(0.5),
+        lambda: setattr(hook, "vector", jnp.ones(128)),
+    ):
+        change()
+        assert_same(through("score", load(), hook=hook), through("score", with_bias(np.array(hook.vector))))
+
+
+def test_a_callback_reaches_the_list_that_the_hook_has_now():
+    def watch(state, layer, x, positions):
+        jax.debug.callback(seen.append, x.sum())
+        jax.debug.callback(lambda total: also.append(total), x.sum())
+        return x, state
+
+    also = []
+    for _ in range(2):
+        seen = []
+        jax.block_until_ready(through("score", load(), hook=watch))
+        with tiny.no_compilation():
+            jax.block_until_ready(through("score", load(), hook=watch))
+        assert len(seen) == 4
+    assert len(also) == 8
+
+
+def test_a_custom_derivative_is_the_one_that_the_hook_has_now():
+    def total(vector, strength):
+        scaled = jax.custom_vjp(lambda x: x)
+        scaled.defvjp(lambda x: (x, None), lambda _, cotangent: (strength * cotangent,))
+        hook = {"hook": lambda vector, layer, x, _: (x + scaled(vector), vector), "hook_state": vector}
+        return through("score", load(), **hook).sum()
+
+    assert_same(-2 * jax.grad(total)(DIRECTION, 1.0), jax.grad(total)(DIRECTION, -2.0))
 
 
 @pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")
