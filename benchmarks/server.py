@@ -36,9 +36,10 @@ RANDOM = np.random.default_rng(0)
 class Drawn:
     """Random tokens that are ready at a given time, as a device's would be."""
 
-    def __init__(self, rows, ready):
-        self.results, self.ready = np.zeros((rows, 3), np.int32), ready
-        self.results[:, 0] = RANDOM.integers(SMOLLM2_VOCAB, size=rows)
+    def __init__(self, rows, top, ready):
+        self.results, self.ready = np.zeros((rows, 3 + 2 * top), np.int32), ready
+        self.results[:, : 1 + top] = RANDOM.integers(SMOLLM2_VOCAB, size=(rows, 1 + top))
+        self.results[:, 1 + top :] = (-RANDOM.random((rows, 2 + top), np.float32)).view(np.int32)
 
     def copy_to_host_async(self):
         pass
@@ -56,7 +57,10 @@ def replace_the_device(step_seconds):
         def head(weights, history, *inputs):
             nonlocal busy_until
             busy_until = max(busy_until, time.perf_counter()) + step_seconds
-            return history, None, Drawn(shape.rows, busy_until)
+            return history, None, Drawn(shape.rows, shape.top, busy_until)
+
+        if isinstance(shape, str):  # It changes the pages or the history.
+            return lambda state, *inputs: state
 
         return engine_host.idle_program(compiler, shape) if isinstance(shape, Body) else head
 

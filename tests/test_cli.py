@@ -2,33 +2,22 @@ import dataclasses
 import json
 import math
 import os
-import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import jax
 import pytest
-from click.testing import CliRunner
+from commands import checkpoint, results_of, run
 from engine import tiny
 
 from jaxllm.bench import WORKLOADS
-from jaxllm.cli import main
 from jaxllm.engine.generations import Generations
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    folder = shutil.copytree(tiny.CHECKPOINT, tmp_path_factory.mktemp("cli") / "model")
-    tiny.tokenizer().save_pretrained(folder)
-    return folder
-
-
-@pytest.fixture
-def run(monkeypatch):
-    """Runs a command in this process, without turning on its compilation cache."""
-    monkeypatch.setattr(main, "callback", None)
-    return lambda *arguments, **options: CliRunner().invoke(main, list(map(str, arguments)), **options)
+    return checkpoint(tmp_path_factory.mktemp("cli"))
 
 
 def test_a_process_generates_the_tokens_of_transformers_and_caches_its_programs(tmp_path):
@@ -70,7 +59,7 @@ def test_the_command_reads_a_tokenizer_without_importing_pytorch(folder, tmp_pat
     assert "transformers" in imported and "torch" not in imported
 
 
-def test_generate_streams_text_and_flags_override_the_config(run, folder, tmp_path):
+def test_generate_streams_text_and_flags_override_the_config(folder, tmp_path):
     config = tmp_path / "options.toml"
     config.write_text(
         f"model = '{folder}'\nmax-tokens = 3\nstop = 'AAAAA'\nignore_eos = true\nlogit_bias = {{65 = 100}}"
@@ -89,7 +78,7 @@ def test_generate_streams_text_and_flags_override_the_config(run, folder, tmp_pa
 
 
 @pytest.mark.parametrize("source", ["hi", "--input=-"])
-def test_a_logprob_of_minus_infinity_stays_json(run, folder, monkeypatch, source):
+def test_a_logprob_of_minus_infinity_stays_json(folder, monkeypatch, source):
     real, impossible = Generations._completion, {"logprobs": [-math.inf], "top_logprobs": [{5: -math.inf}]}
     monkeypatch.setattr(
         Generations, "_completion", lambda *own: dataclasses.replace(real(*own), **impossible)
@@ -100,23 +89,23 @@ def test_a_logprob_of_minus_infinity_stays_json(run, folder, monkeypatch, source
     assert list(map(json.loads(out).get, impossible)) == [[-9999], [{"5": -9999}]]
 
 
-def test_text_is_written_unchanged_and_as_utf8_whatever_the_locale(run, folder):
+def test_text_is_written_unchanged_and_as_utf8_whatever_the_locale(folder):
     text = "\x1b[1m谢".encode()
     options = tiny.spelling(list(text))
     flags = [f"--logit-bias={token}={bias}" for token, bias in options.pop("logit_bias").items()]
     flags += [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
     for n in (1, 2):
         command = ["generate", "x", f"--model={folder}", f"-n{n}", *flags, *tiny.FLAGS]
-        assert CliRunner(charset="latin-1").invoke(main, command).stdout_bytes.count(text) == n
+        assert run(*command, charset="latin-1").stdout_bytes.count(text) == n
 
 
-def test_speculate_reaches_the_engine(run, folder):
+def test_speculate_reaches_the_engine(folder):
     command = ["generate", "hi", "--model", folder, "--max-tokens=4", "--logit-bias=65=100", *tiny.FLAGS]
     assert run(*command, "--speculate=ngram").stdout == "AAAA\n"
     assert "speculate must be" in run(*command, "--speculate=./absent").stderr
 
 
-def test_a_config_and_a_prompt_saved_on_windows(run, folder, tmp_path):
+def test_a_config_and_a_prompt_saved_on_windows(folder, tmp_path):
     config = tmp_path / "options.toml"
     config.write_text(f"model = '{folder}'\njson = true\nmax_tokens = 1\n", "utf-8-sig", newline="\r\n")
     result = run("generate", "-", "--config", config, *tiny.FLAGS, input="a\r\nb".encode("utf-8-sig"))
@@ -127,13 +116,7 @@ def test_a_config_and_a_prompt_saved_on_windows(run, folder, tmp_path):
     assert "must be a list" in run("chat", "--config", config).stderr
 
 
-def results_of(result):
-    assert result.exit_code == 0, result.stderr
-    results = map(json.loads, result.stdout_bytes.splitlines())
-    return sorted(results, key=lambda each: (each["index"], each["sample"]))
-
-
-def test_input_as_text_gives_the_same_however_it_was_saved(run, folder):
+def test_input_as_text_gives_the_same_however_it_was_saved(folder):
     prompts = ["one ", "谢\u2028谢", "one "]
     command = [
         "generate",
@@ -153,7 +136,7 @@ def test_input_as_text_gives_the_same_however_it_was_saved(run, folder):
     assert results_of(run(*command, input=("\r\n \r\n".join(prompts) + "\r\n").encode("utf-8-sig"))) == clean
 
 
-def test_input_as_json_lines_has_options_for_each_line_and_is_written_as_it_finishes(run, folder, tmp_path):
+def test_input_as_json_lines_has_options_for_each_line_and_is_written_as_it_finishes(folder, tmp_path):
     messages = [{"role": "user", "content": "hi"}]
     lines = [
         {"messages": messages, "max_tokens": 9, "seed": 3, "id": "é"},
@@ -188,7 +171,7 @@ def test_input_as_json_lines_has_options_for_each_line_and_is_written_as_it_fini
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_bad_line_of_input_is_named(run, folder, line, cause):
+def test_a_bad_line_of_input_is_named(folder, line, cause):
     result = run(
         "generate", "--input=-", "--model", folder, *tiny.FLAGS, input=b'{"prompt": "hi"}\n\n' + line
     )
@@ -196,14 +179,14 @@ def test_a_bad_line_of_input_is_named(run, folder, line, cause):
 
 
 @pytest.mark.parametrize("indent", [None, 2])
-def test_a_json_array_is_not_taken_for_text(run, indent):
+def test_a_json_array_is_not_taken_for_text(indent):
     result = run(
         "generate", "--input=-", "--model=./absent", input=json.dumps([{"prompt": "hi"}], indent=indent)
     )
     assert "line 1: " in result.stderr and "one JSON object" in result.stderr
 
 
-def test_an_unknown_setting_is_named_with_its_line_and_the_right_name(run, tmp_path):
+def test_an_unknown_setting_is_named_with_its_line_and_the_right_name(tmp_path):
     (config := tmp_path / "options.toml").write_text("# Mine\n\nport = 1\ntemprature = 0\n")
     error = run("generate", "hi", "--config", config).stderr
     assert "line 4: unknown option 'temprature' (did you mean 'temperature'?)" in error
@@ -228,18 +211,18 @@ def test_an_unknown_setting_is_named_with_its_line_and_the_right_name(run, tmp_p
         "group_size = 32",
     ],
 )
-def test_a_setting_out_of_range_is_named_with_its_line(run, folder, tmp_path, setting):
+def test_a_setting_out_of_range_is_named_with_its_line(folder, tmp_path, setting):
     (config := tmp_path / "options.toml").write_text(f"model = '{folder}'\n\n{setting}\n")
     assert f"Error: {config}, line 3: " in run("generate", "hi", "--config", config).stderr
 
 
-def test_the_file_is_not_blamed_for_a_flag_that_overrides_it(run, tmp_path):
+def test_the_file_is_not_blamed_for_a_flag_that_overrides_it(tmp_path):
     (config := tmp_path / "options.toml").write_text("top_p = 0.5")
     assert "Error: top_p must be" in run("chat", "--config", config, "--top-p=2").stderr
 
 
 @pytest.mark.parametrize("command", [["generate", "hi"], ["chat"], ["serve", "--port=0"]], ids=str)
-def test_the_adapter_reaches_load(run, monkeypatch, command):
+def test_the_adapter_reaches_load(monkeypatch, command):
     def load(source, *, adapter):
         raise ValueError(f"{source} with {adapter}")
 
@@ -247,7 +230,7 @@ def test_the_adapter_reaches_load(run, monkeypatch, command):
     assert "base with mine" in run(*command, "--model=base", "--adapter=mine").stderr
 
 
-def test_info_counts_a_draft_model(run):
+def test_info_counts_a_draft_model():
     alone, ngram, drafted = (
         json.loads(run("info", "--model", tiny.CHECKPOINT, "--json", *more).stdout)
         for more in ([], ["--speculate=ngram"], ["--speculate", tiny.CHECKPOINT])
@@ -260,7 +243,7 @@ def test_info_counts_a_draft_model(run):
     assert [each["limits"]["speculates"] for each in (alone, ngram, drafted)] == [False, True, True]
 
 
-def test_chat_remembers_its_turns(run, folder):
+def test_chat_remembers_its_turns(folder):
     llm = tiny.engine(tokenizer=tiny.tokenizer())
     messages, expected = [{"role": "system", "content": "be brief"}], ""
     for line in ("one", "two"):
@@ -272,7 +255,7 @@ def test_chat_remembers_its_turns(run, folder):
     assert run("chat", *options, input="one\n\ntwo\n").stdout_bytes == expected.encode()
 
 
-def test_quantize_saves_a_checkpoint_and_keeps_it(run, folder, tmp_path):
+def test_quantize_saves_a_checkpoint_and_keeps_it(folder, tmp_path):
     arguments = ["quantize", tmp_path / "out", "--model", folder, "--group-size=32", "--format=hf"]
     assert run(*arguments).exit_code == 0
     saved = json.loads((tmp_path / "out" / "config.json").read_text())["quantization_config"]
@@ -299,12 +282,12 @@ def test_quantize_saves_a_checkpoint_and_keeps_it(run, folder, tmp_path):
         (["bench", "fastest"], "the workloads are"),
     ],
 )
-def test_an_error_is_a_message_and_not_a_traceback(run, arguments, cause):
+def test_an_error_is_a_message_and_not_a_traceback(arguments, cause):
     result = run(*arguments)
     assert isinstance(result.exception, SystemExit) and result.exit_code != 0 and cause in result.stderr
 
 
-def test_bench_runs_every_kind_of_workload_on_another_shape(run, monkeypatch):
+def test_bench_runs_every_kind_of_workload_on_another_shape(monkeypatch):
     cleared = []
     monkeypatch.setattr(jax, "clear_caches", lambda: cleared.append(True))  # Other tests need their programs.
     names = ["cold-start", "single", "rollouts", "first-token", "batch-16"]

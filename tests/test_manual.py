@@ -10,7 +10,7 @@ import jax
 import pytest
 import safetensors.numpy
 from engine import tiny
-from test_server import in_a_thread
+from servers import in_a_thread
 
 import jaxllm
 

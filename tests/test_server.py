@@ -1,9 +1,9 @@
 """The official client against a real `jaxllm serve`, and what needs a look inside against one in a thread."""
 
 import asyncio
+import collections
 import contextlib
-import dataclasses
-import http.client
+import functools
 import json
 import math
 import os
@@ -22,14 +22,13 @@ import pytest
 import uvicorn
 from click.testing import CliRunner
 from engine import tiny
-from prometheus_client.parser import text_string_to_metric_families
 from scipy import special
+from servers import HELLO, Server, chat, complete, in_a_thread
 from tokenizers import Tokenizer, decoders, models
 
 from jaxllm.cli import main
 from jaxllm.engine.results import Piece
 from jaxllm.engine.runner import Runner
-from jaxllm.server.app import create_app
 from jaxllm.server.bodies import ChatBody, CompletionBody
 from jaxllm.server.replies import ChatReply, CompletionReply
 from jaxllm.server.running import _Server, listen
@@ -40,50 +39,7 @@ from jaxllm.server.spelling import Spelling
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 
 KEY, BODY_LIMIT = "a-key", 50_000
-HELLO = [{"role": "user", "content": "hello"}]
 ENDLESS = {"max_tokens": 120, "extra_body": {"ignore_eos": True}}
-
-
-@dataclasses.dataclass
-class Server:
-    port: int
-    key: str | None = None
-
-    def client(self, kind=openai.OpenAI):
-        return kind(base_url=f"http://127.0.0.1:{self.port}/v1", api_key=self.key or "none", max_retries=0)
-
-    def send(self, path, body=None, **headers):
-        connection = http.client.HTTPConnection("127.0.0.1", self.port)
-        headers = {**({"authorization": f"Bearer {self.key}"} if self.key else {}), **headers}
-        body = json.dumps(body) if isinstance(body, dict) else body
-        connection.request("GET" if body is None else "POST", path, body, headers)
-        return connection
-
-    def ask(self, path, body=None, **headers):
-        with contextlib.closing(self.send(path, body, **headers)) as connection:
-            response = connection.getresponse()
-            return response.status, response.read().decode()
-
-    def refusal(self, path, body=None, **headers):
-        status, text = self.ask(path, body, **headers)
-        error = json.loads(text)["error"]
-        assert set(error) == {"message", "type", "param", "code"}
-        return f"{status} {error['message']}"
-
-    def metrics(self):
-        families = text_string_to_metric_families(self.ask("/metrics")[1])
-        samples = [sample for family in families for sample in family.samples]
-        return {"".join([each.name[len("jaxllm_") :], *each.labels.values()]): each.value for each in samples}
-
-    def wait_for(self, **expected):
-        for _ in range(3000):
-            if expected.items() <= (metrics := self.metrics()).items():
-                return metrics
-            time.sleep(0.02)
-        pytest.fail(f"{expected} never came: {metrics}")
-
-    def wait_until_idle(self):
-        return self.wait_for(queued=0, running=0, waiting=0, pages_in_use=0)
 
 
 @pytest.fixture(scope="module")
@@ -119,31 +75,6 @@ def server(tmp_path_factory):
 def client(server):
     with server.client() as client:
         yield client
-
-
-@contextlib.contextmanager
-def in_a_thread(llm, **options):
-    settings = Settings(**{"served_model_name": "org/tiny", "port": 0, **options})
-    config = uvicorn.Config(
-        create_app(llm, settings), log_config=None, ws="none", timeout_graceful_shutdown=0
-    )
-    running = uvicorn.Server(config)
-    with listen(settings) as listener:
-        port, thread = listener.getsockname()[1], threading.Thread(target=running.run, args=[[listener]])
-        thread.start()
-        try:
-            yield Server(port)
-        finally:
-            running.should_exit = True
-            thread.join()
-
-
-def complete(client, prompt, **options):
-    return client.completions.create(model="org/tiny", prompt=prompt, **options)
-
-
-def chat(client, messages=HELLO, **options):
-    return client.chat.completions.create(model="org/tiny", messages=messages, **options)
 
 
 def test_models_and_health(server, client):
@@ -293,6 +224,7 @@ def test_64_streams_beside_bad_requests_and_clients_that_hang_up(server, llm):
         ({"prompt": ["fine", "x" * 200], "stream": True}, "prompt 1 has 201 tokens"),
         ({"prompt": "x" * 200, "echo": True, "stream": True}, "prompt 0 has 201 tokens"),
         ({"prompt": [[5]] * 17, "n": 128}, "the queue holds 2,048"),
+        ({"n": 2, "best_of": 3}, "only where it equals n"),
         ({"n": 129}, "n: Input should be less"),
         ({"max_tokens": 0}, "max_tokens must be"),
         ({"max_tokens": 10**400}, "max_tokens must be"),
@@ -332,6 +264,49 @@ def test_nulls_and_values_without_effect_are_taken(client):
     nulls = dict.fromkeys(["temperature", "n", "audio", "stream_options"])
     assert chat(client, max_tokens=3, seed=0, **idle, **nulls).choices[0].message == first
     assert chat(client, [*HELLO, first.model_dump(), *HELLO], max_tokens=1).usage.completion_tokens == 1
+
+
+def test_fields_for_a_providers_records_and_best_of_n_are_taken(client):
+    extra = {"metadata": {"run": "7"}, "prompt_cache_retention": "24h", "best_of": 2}
+    for ask in (chat, functools.partial(complete, prompt="hi")):
+        plain, with_extra = (ask(client, n=2, max_tokens=3, seed=0, extra_body=each) for each in ({}, extra))
+        assert plain.choices == with_extra.choices
+
+
+def test_continuous_usage_counts_each_choice_so_far(client):
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    extra = {"return_token_ids": True, "ignore_eos": True}
+    *chunks, last = complete(
+        client, [[5], [6, 7, 8]], n=2, max_tokens=5, stream=True, stream_options=options, extra_body=extra
+    )
+    drawn = collections.Counter()
+    for chunk in chunks:
+        (choice,), usage = chunk.choices, chunk.usage
+        drawn[choice.index] += len(choice.token_ids)
+        assert (usage.prompt_tokens, usage.completion_tokens) == (
+            [1, 1, 3, 3][choice.index],
+            drawn[choice.index],
+        )
+    assert (last.usage.prompt_tokens, last.usage.completion_tokens, drawn.total()) == (4, 20, 20)
+    chunks = chat(client, max_tokens=3, stream=True, stream_options=options, extra_body=extra)
+    counts = [chunk.usage.completion_tokens for chunk in chunks]
+    assert counts == sorted(counts) and (counts[0], counts[-2]) == (0, 3)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"prompt": ["fine", "x" * 200]},
+        {"prompt": "x" * 200, "echo": True, "max_tokens": 0},
+        {"messages": [{"role": "user", "content": "x" * 200}], "stream": True},
+        {"messages": HELLO * 200},
+    ],
+    ids=["prompt", "echo", "chat", "many messages"],
+)
+def test_an_overlong_prompt_has_openais_code(server, fields):
+    status, text = server.ask(f"/v1/{'chat/' * ('messages' in fields)}completions", fields)
+    error = json.loads(text)["error"]
+    assert (status, error["code"], error["param"]) == (400, "context_length_exceeded", next(iter(fields)))
 
 
 def test_the_size_of_a_body_is_limited_however_it_is_sent(server):
@@ -421,7 +396,9 @@ def test_a_logprob_of_minus_infinity_stays_json():
         (ChatReply, ChatBody(messages=HELLO, logprobs=True)),
     ]:
         reply = kind(body, "tiny", Spelling(None), [[5]])
-        assert json.dumps(reply.chunks([reply.part(piece)]), allow_nan=False).count("-9999") >= 2
+        assert (
+            json.dumps(reply.chunks([reply.part(piece)]), allow_nan=False, default=list).count("-9999") >= 2
+        )
 
 
 def test_sentencepiece_tokens_keep_their_space_and_their_bytes():

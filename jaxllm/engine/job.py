@@ -1,5 +1,6 @@
 """A call that never waits, for an event loop. Some other thread takes the steps."""
 
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from typing import Generic, TypeVar
 
@@ -37,6 +38,11 @@ class Job(Generic[Result]):
     def done(self) -> bool:
         return not self._call.remaining
 
+    @property
+    def tokens_held(self) -> int:
+        """How many have been drawn for the sequences whose ending has not been taken."""
+        return sum(len(request.tokens) - len(request.prompt) for request in list(self._call.unfinished))
+
     def take(self) -> list[Result]:
         """One result for each sequence that has advanced since the last time, however far."""
         latest = {update.request: update for update in self._call.take()}
@@ -45,3 +51,7 @@ class Job(Generic[Result]):
     def close(self) -> None:
         """Cancels what is unfinished. Its pages are freed by the next step."""
         self._engine.close(self._call)
+        # An unread update and its request refer to each other, and would last until a full collection.
+        for request in list(self._call.unfinished):
+            request.outbox = deque(maxlen=0)
+        self._call.outbox.clear()

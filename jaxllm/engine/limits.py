@@ -1,10 +1,11 @@
 """The engine's sizes: what the user asked for, and what the device's memory makes of the rest."""
 
 import dataclasses
-from typing import Literal
+from collections.abc import Mapping
+from typing import Any, Literal
 
 from jaxllm.cache import PAGE_SIZE, page_bytes
-from jaxllm.engine.options import check_integer
+from jaxllm.engine.options import Sampling, check_integer
 from jaxllm.model.parameters import Model
 from pallas_kernels.attention import FEW_TOKENS
 
@@ -19,6 +20,14 @@ BUCKETS = (1, 4, 8, 16, 32, 64, 128, *(size << shift for shift in range(16) for 
 MAX_DRAFTS = FEW_TOKENS - 1  # Guesses for one sequence in a step, which attention takes in one launch.
 # The tokens of each step that checks guesses, and its sequences. Fewer sequences get more of the chip each.
 _CHECKS = {8: 1, 16: 4, 32: 8, 64: 32, 128: 64, 256: 128}
+
+
+class ContextLengthError(ValueError):
+    """The prompt at `index` in its call is too long, alone or with its completion."""
+
+    def __init__(self, message: str, index: int) -> None:
+        super().__init__(message)
+        self.index = index
 
 
 def check_sizes(max_batch: int, max_batch_tokens: int) -> dict[int, int]:
@@ -92,12 +101,20 @@ class Limits:
         if length + min(new, 1) > self.max_len:
             room = ", which must leave room for a new one" if new else ""
             why = "; that is all the cache holds, see cache_tokens" if held == self.max_len else ""
-            raise ValueError(f"prompt {index} has {length} tokens, but max_len is {self.max_len}{room}{why}")
-        if needed > held:
-            raise ValueError(
-                f"prompt {index} and its completion need {needed} tokens, but the cache holds {held}; "
-                "lower max_tokens or raise cache_tokens"
+            raise ContextLengthError(
+                f"prompt {index} has {length} tokens, but max_len is {self.max_len}{room}{why}", index
             )
+        if needed > held:
+            raise ContextLengthError(
+                f"prompt {index} and its completion need {needed} tokens, but the cache holds {held}; "
+                "lower max_tokens or raise cache_tokens",
+                index,
+            )
+
+    def chat_sampling(self, length: int, options: Mapping[str, Any]) -> Sampling:
+        """Unless the `options` limit it, a reply may take all the room after a prompt of this `length`."""
+        room = min(self.max_len, self.cache_tokens) - length
+        return Sampling(**{"max_tokens": max(room, options.get("min_tokens", 0), 1), **options})
 
     @staticmethod
     def choose(

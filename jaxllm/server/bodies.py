@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from jaxllm.engine.options import MAX_TOP_LOGPROBS, SAMPLING_NAMES, Sampling, suggestion
+from jaxllm.engine.options import MAX_TOP_LOGPROBS, SAMPLING_NAMES, suggestion
 from jaxllm.server.errors import ApiError
 from jaxllm.tokenizer import check_template_variables
 
@@ -41,21 +41,28 @@ class _Fields(BaseModel):
 
 
 class StreamOptions(_Fields):
-    without_effect: ClassVar = {"include_obfuscation": (False,), "continuous_usage_stats": (False,)}
+    without_effect: ClassVar = {"include_obfuscation": (False,)}
 
     include_usage: bool = False
+    continuous_usage_stats: bool = False
 
 
 class Body(_Fields):
-    """What both endpoints take. None leaves a sampling option to `Sampling`, which also checks the ranges."""
+    """What both endpoints take. None leaves a sampling option to the server. `Sampling` checks the ranges."""
 
-    without_effect: ClassVar = {"user": _ANY_VALUE, "best_of": (1,), "use_beam_search": (False,)}
+    without_effect: ClassVar = {
+        **dict.fromkeys(["user", "safety_identifier", "metadata"], _ANY_VALUE),
+        **dict.fromkeys(["prompt_cache_key", "prompt_cache_retention"], _ANY_VALUE),
+        "use_beam_search": (False,),
+    }
 
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
     n: int = Field(1, ge=1, le=MAX_N)
+    best_of: int = 1
+    max_tokens: int | None = None
     temperature: float | None = None
     top_k: int | None = None
     top_p: float | None = None
@@ -83,6 +90,12 @@ class Body(_Fields):
             raise ApiError(400, f"logit_bias may have at most {MAX_BIASES:,} entries", param="logit_bias")
         return given
 
+    @model_validator(mode="after")
+    def _check_best_of(self) -> Self:
+        if self.best_of not in (1, self.n):
+            raise ApiError(400, "best_of is implemented only where it equals n", param="best_of")
+        return self
+
     @classmethod
     def parse(cls, text: bytes) -> Self:
         try:
@@ -101,18 +114,20 @@ class Body(_Fields):
         """In bytes, as it was sent."""
         return self._size
 
-    def sampling(self, max_tokens: int, top_logprobs: int | None) -> Sampling:
-        options = {name: getattr(self, name, None) for name in SAMPLING_NAMES}
-        options["logit_bias"] = {int(token): bias for token, bias in (self.logit_bias or {}).items()} or None
-        options |= {"max_tokens": max_tokens, "top_logprobs": top_logprobs, "stop": self.stop or None}
-        return Sampling(**{name: value for name, value in options.items() if value is not None})
+    def sampling(self) -> dict[str, Any]:
+        """The options that the request gives. An empty one overrides the server's default too."""
+        options = {name: value for name in SAMPLING_NAMES if (value := getattr(self, name, None)) is not None}
+        if self.logit_bias is not None:
+            options["logit_bias"] = {int(token): bias for token, bias in self.logit_bias.items()} or None
+        if self.stop is not None:
+            options["stop"] = self.stop or None
+        return options
 
 
 class CompletionBody(Body):
     without_effect: ClassVar = {**Body.without_effect, "suffix": ("",), "add_special_tokens": (True,)}
 
     prompt: str | _List[int] | _List[str] | _List[_List[int]]
-    max_tokens: int = 16
     logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
     echo: bool = False
 
@@ -120,6 +135,13 @@ class CompletionBody(Body):
     def prompts(self) -> list[Any]:
         several = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
         return list(self.prompt) if several else [self.prompt]
+
+    @property
+    def only_echoes(self) -> bool:
+        return self.echo and self.max_tokens == 0
+
+    def sampling(self) -> dict[str, Any]:
+        return super().sampling() | {"top_logprobs": self.logprobs}
 
     @model_validator(mode="after")
     def _check_echo(self) -> Self:
@@ -148,18 +170,16 @@ class Message(_Fields):
 class ChatBody(Body):
     without_effect: ClassVar = {
         **Body.without_effect,
-        **dict.fromkeys(["safety_identifier", "prompt_cache_key", "parallel_tool_calls"], _ANY_VALUE),
         **dict.fromkeys(["tools", "functions"], ([],)),
         **dict.fromkeys(["tool_choice", "function_call"], ("none", "auto")),
         **dict.fromkeys(["store", "echo", "add_special_tokens"], (False,)),
-        "metadata": ({},),
+        "parallel_tool_calls": _ANY_VALUE,
         "modalities": (["text"],),
         "response_format": ({"type": "text"},),
         "service_tier": ("auto", "default"),
     }
 
     messages: _List[Message] = Field(min_length=1)
-    max_tokens: int | None = None
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
@@ -168,6 +188,11 @@ class ChatBody(Body):
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
 
     def template_options(self, tokenizer: Any | None) -> dict[str, Any]:
+        if "allow_special_tokens" in self.chat_template_kwargs:
+            message = (
+                "allow_special_tokens is not for a request to set; the server has --allow-special-tokens"
+            )
+            raise ApiError(400, message, param="chat_template_kwargs")
         check_template_variables(tokenizer, self.chat_template_kwargs)
         own = self.model_dump(include={"add_generation_prompt", "continue_final_message"}, exclude_none=True)
         return self.chat_template_kwargs | own

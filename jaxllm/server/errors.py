@@ -7,6 +7,7 @@ from typing import Any
 from fastapi.responses import Response
 from starlette.exceptions import HTTPException
 
+from jaxllm.engine.limits import ContextLengthError
 from jaxllm.server.wire import json_response
 
 _LONGEST_MESSAGE = 2000  # A message can quote the request.
@@ -27,13 +28,17 @@ class ApiError(Exception):
 
     @staticmethod
     def of(error: BaseException) -> "ApiError":
-        """Throughout the package, a `ValueError` is the caller's fault."""
+        """A new error, with no traceback. Throughout the package, a `ValueError` is the caller's fault."""
         if isinstance(error, ApiError):
-            return error
+            return ApiError(
+                error.status, str(error), code=error.code, param=error.param, headers=error.headers
+            )
         if isinstance(error, HTTPException):
             return ApiError(error.status_code, error.detail, headers=error.headers)
         if isinstance(error, asyncio.CancelledError):  # How uvicorn ends what outlasts its shutdown.
             return ApiError(503, "the server was stopped before this request ended")
+        if isinstance(error, ContextLengthError):
+            return ApiError(400, str(error), code="context_length_exceeded")
         if isinstance(error, ValueError):
             return ApiError(400, str(error))
         return ApiError(500, f"{type(error).__name__}: {error}")

@@ -25,6 +25,7 @@ class Metrics(Collector):
             "jaxllm_requests", "Requests for completions, by outcome.", ["status"], registry=registry
         )
         self.queued = Gauge("jaxllm_queued", "Sequences accepted and not yet answered.", registry=registry)
+        self.memory = Gauge("jaxllm_request_memory_bytes", "Held by requests under way.", registry=registry)
         self.first_token_seconds, self.request_seconds = (
             Histogram(f"jaxllm_{name}_seconds", text, buckets=_SECONDS, registry=registry)
             for name, text in [

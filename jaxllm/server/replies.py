@@ -2,7 +2,9 @@
 
 import abc
 import dataclasses
+import functools
 import itertools
+import operator
 import time
 import uuid
 from collections import Counter
@@ -14,6 +16,8 @@ from jaxllm.server.bodies import Body, ChatBody, CompletionBody
 from jaxllm.server.spelling import Spelling
 
 Json = dict[str, Any]
+
+_LOGPROBS_IN_AN_EVENT = 32  # With their alternatives, each can take two kilobytes.
 
 
 class Position(NamedTuple):
@@ -33,11 +37,27 @@ class Part:
     top_logprobs: list[dict[int, float]] | None = None
     finish_reason: str | None = None
     stop_reason: int | str | None = None
+    drawn: int = 0  # The tokens of the completion, up to the end of this part.
 
     def then(self, later: "Part") -> "Part":
         tops = (self.top_logprobs or []) + (later.top_logprobs or [])
         joined = self.text + later.text, self.tokens + later.tokens, [*self.logprobs, *later.logprobs], tops
         return Part(self.index, *joined, later.finish_reason, later.stop_reason)
+
+    def split(self, size: int) -> Iterator["Part"]:
+        """Into parts of at most `size` tokens. The last has the text, as text may lag behind its tokens."""
+        for start in range(0, len(self.tokens) or 1, size):
+            own, later = slice(start, start + size), len(self.tokens) - start - size
+            tops = self.top_logprobs and self.top_logprobs[own]
+            part = Part(self.index, "", self.tokens[own], self.logprobs[own], tops)
+            part.drawn = max(self.drawn - max(later, 0), 0)
+            if later <= 0:
+                part.text, part.finish_reason, part.stop_reason = (
+                    self.text,
+                    self.finish_reason,
+                    self.stop_reason,
+                )
+            yield part
 
     def positions(self) -> Iterator[Position]:
         for token, logprob, top in zip(
@@ -48,7 +68,7 @@ class Part:
 
 
 class Reply(abc.ABC):
-    """One response, whole or in chunks."""
+    """One response, whole or in chunks. Its long lists are iterators, to be read as it is written."""
 
     _has_logprobs: bool
 
@@ -62,31 +82,35 @@ class Reply(abc.ABC):
             "created": int(time.time()),
             "model": model,
         }
-        self._prompt_tokens = sum(map(len, prompts))
-        self._completion_tokens = self._cached_tokens = 0
+        self._prompt_tokens = [len(prompt) for prompt in prompts]
+        self._drawn: Counter[int] = Counter()
+        self._cached_tokens = 0
+        self.unsent_tokens = 0  # Of finished completions, which the engine no longer holds.
 
     def part(self, piece: Piece) -> Part:
         """Also counts the piece towards the usage."""
         part = Part(piece.sample, piece.text, piece.tokens, piece.logprobs, piece.top_logprobs)
+        part.drawn = self._drawn[piece.sample] = self._drawn[piece.sample] + len(piece.tokens)
         if completion := piece.completion:
             part.finish_reason, part.stop_reason = completion.finish_reason, completion.stop_reason
-            self._completion_tokens += len(completion.tokens)
+            self.unsent_tokens += part.drawn
             self._cached_tokens += 0 if piece.sample % self._body.n else completion.cached_tokens
         return part
 
     def whole(self, parts: Iterable[Part]) -> Json:
         """A choice has one part, or its prompt and then one."""
-        choices: dict[int, Part] = {}
-        for part in parts:
-            choices[part.index] = choices[part.index].then(part) if part.index in choices else part
-        listed = [self._choice(choices[index]) for index in sorted(choices)]
+        index = operator.attrgetter("index")
+        choices = itertools.groupby(sorted(parts, key=index), index)
+        listed = (self._choice(functools.reduce(Part.then, own)) for _, own in choices)
         return {**self._envelope, "choices": listed, "usage": self._usage()}
 
-    def chunks(self, parts: Iterable[Part]) -> list[Json]:
+    def chunks(self, parts: Iterable[Part]) -> Iterator[Json]:
         always = self._body.return_token_ids or self._has_logprobs
-        return [
-            self._chunk(self._choice(part)) for part in parts if part.text or part.finish_reason or always
-        ]
+        for part in parts:
+            if part.text or part.finish_reason or always:
+                for some in part.split(_LOGPROBS_IN_AN_EVENT) if self._has_logprobs else [part]:
+                    yield self._chunk(self._choice(some), some.drawn)
+        self.unsent_tokens = 0
 
     def first_chunks(self) -> list[Json]:
         return []
@@ -95,9 +119,13 @@ class Reply(abc.ABC):
         wanted = self._body.stream_options.include_usage
         return [{**self._envelope, "choices": [], "usage": self._usage()}] if wanted else []
 
-    def _chunk(self, choice: Json) -> Json:
-        usage = {"usage": None} if self._body.stream_options.include_usage else {}
-        return {**self._envelope, "choices": [choice], **usage}
+    def _chunk(self, choice: Json, drawn: int) -> Json:
+        chunk: Json = {**self._envelope, "choices": [choice]}
+        if self._body.stream_options.continuous_usage_stats:  # As in vLLM, of this choice alone.
+            chunk["usage"] = _counts(self._prompt_tokens[choice["index"] // self._body.n], drawn)
+        elif self._body.stream_options.include_usage:
+            chunk["usage"] = None
+        return chunk
 
     def _choice(self, part: Part) -> Json:
         choice = {
@@ -113,18 +141,18 @@ class Reply(abc.ABC):
         return choice
 
     def _usage(self) -> Json:
-        return {
-            "prompt_tokens": self._prompt_tokens,
-            "completion_tokens": self._completion_tokens,
-            "total_tokens": self._prompt_tokens + self._completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": self._cached_tokens},
-        }
+        counts = _counts(sum(self._prompt_tokens), self._drawn.total())
+        return {**counts, "prompt_tokens_details": {"cached_tokens": self._cached_tokens}}
 
     @abc.abstractmethod
     def _content(self, part: Part) -> Json: ...
 
     @abc.abstractmethod
     def _logprobs(self, part: Part) -> Json: ...
+
+
+def _counts(prompt: int, completion: int) -> Json:
+    return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
 
 
 class CompletionReply(Reply):
@@ -150,16 +178,18 @@ class CompletionReply(Reply):
         return {"text": part.text}
 
     def _logprobs(self, part: Part) -> Json:
-        text = self._spelling.text
-        columns: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
-        for token, logprob, likeliest in part.positions():
-            top = None if logprob is None else self._spelling.by_text(likeliest | {token: logprob})
-            columns["tokens"].append(text(token))
-            columns["token_logprobs"].append(logprob)
-            columns["top_logprobs"].append(top)
-            columns["text_offset"].append(self._offsets[part.index])
-            self._offsets[part.index] += self._spelling.characters(token)
-        return columns
+        lengths = map(self._spelling.characters, part.tokens)
+        *offsets, self._offsets[part.index] = itertools.accumulate(lengths, initial=self._offsets[part.index])
+        tops = (
+            None if logprob is None else self._spelling.by_text(likeliest | {token: logprob})
+            for token, logprob, likeliest in part.positions()
+        )
+        return {
+            "tokens": [self._spelling.text(token) for token in part.tokens],
+            "token_logprobs": [logprob and for_json(logprob) for logprob in part.logprobs],
+            "top_logprobs": tops,
+            "text_offset": offsets,
+        }
 
 
 class ChatReply(Reply):
@@ -171,7 +201,7 @@ class ChatReply(Reply):
     def first_chunks(self) -> list[Json]:
         """They hold no token: the official client counts the logprobs of a choice's first chunk twice."""
         opening = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
-        return [self._chunk({"index": index, **opening}) for index in range(self._body.n)]
+        return [self._chunk({"index": index, **opening}, 0) for index in range(self._body.n)]
 
     def _content(self, part: Part) -> Json:
         if self._body.stream:
@@ -184,8 +214,8 @@ class ChatReply(Reply):
             return {"token": spelling.text(token), "logprob": logprob, "bytes": list(spelling.bytes(token))}
 
         return {
-            "content": [
+            "content": (
                 {**entry(token, logprob), "top_logprobs": [entry(*pair) for pair in likeliest.items()]}
                 for token, logprob, likeliest in part.positions()
-            ]
+            )
         }

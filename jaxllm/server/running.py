@@ -1,14 +1,17 @@
 """The server as a process: its socket, and uvicorn."""
 
+import asyncio
 import contextlib
 import gc
 import signal
 import socket
 import sys
 from types import FrameType
+from typing import Any
 
 import jax
 import uvicorn
+from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
 from jaxllm.llm import LLM
 from jaxllm.server.access import is_loopback
@@ -16,6 +19,7 @@ from jaxllm.server.app import create_app
 from jaxllm.server.settings import Settings
 
 _BACKLOG = 2048
+_SEND_BUFFER = 2**17  # Left alone it grows to megabytes, and a slow reader then looks like a stalled one.
 _SECONDS_TO_FINISH = 10  # For the requests under way, after Ctrl-C or SIGTERM.
 _SECONDS_IDLE = 75  # Longer than clients keep a connection, or one could be closed just as they use it.
 
@@ -27,7 +31,8 @@ def listen(settings: Settings) -> socket.socket:
         listener = socket.create_server((settings.host, settings.port), family=family, backlog=_BACKLOG)
     except OSError as error:
         raise ValueError(f"cannot listen on port {settings.port} of {settings.host}: {error}") from error
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Its connections inherit this.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Its connections inherit these.
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER)
     return listener
 
 
@@ -37,6 +42,7 @@ def serve(llm: LLM, settings: Settings, listener: socket.socket) -> None:
         raise ValueError("the server runs on one host, and this JAX program spans several")
     config = uvicorn.Config(
         create_app(llm, settings),
+        http=dropping_stalled_readers(settings.client_timeout),
         loop="asyncio",  # Its writes let go of the GIL, so the engine's thread seldom waits for long.
         ws="none",
         lifespan="on",
@@ -54,6 +60,25 @@ def serve(llm: LLM, settings: Settings, listener: socket.socket) -> None:
     print(f"Serving {settings.served_model_name} at http://{address}/v1", file=sys.stderr, flush=True)
     with contextlib.suppress(KeyboardInterrupt):
         _Server(config).run([listener])
+
+
+def dropping_stalled_readers(seconds: float) -> type[asyncio.Protocol]:
+    """uvicorn's protocol, which on its own waits for ever to write, even to a connection that it closed."""
+
+    class Protocol(AutoHTTPProtocol):  # type: ignore[valid-type, misc]
+        def connection_made(self, transport: Any) -> None:
+            super().connection_made(transport)
+            transport.set_write_buffer_limits(0)  # So that the last bytes of a response count too.
+
+        def pause_writing(self) -> None:
+            super().pause_writing()
+            self._drop = asyncio.get_running_loop().call_later(seconds, self.transport.abort)
+
+        def resume_writing(self) -> None:
+            self._drop.cancel()
+            super().resume_writing()
+
+    return Protocol
 
 
 class _Server(uvicorn.Server):
