@@ -419,6 +419,9 @@ def test_the_command_refuses_before_it_loads_a_model(monkeypatch):
     with listen(Settings(served_model_name="other", port=0)) as taken:
         assert "cannot listen on port" in error(f"--port={taken.getsockname()[1]}")
     assert "API key must be" in error("--api-key=", "--port=0")
+    monkeypatch.setenv("JAXLLM_API_KEY", "")
+    assert "JAXLLM_API_KEY is empty" in error("--port=0")
+    assert "no folder" in error("--port=0", "--api-key=a-key")
     monkeypatch.delattr("jaxllm.server.running")
     monkeypatch.delitem(sys.modules, "jaxllm.server.running")
     monkeypatch.setitem(sys.modules, "uvicorn", None)

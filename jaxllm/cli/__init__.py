@@ -2,6 +2,7 @@
 
 import gc
 import os
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,18 @@ from jaxllm.cli.config import with_its_place
 
 
 class _Commands(click.Group):
+    def resolve_command(self, context: click.Context, arguments: list[str]) -> Any:
+        """Of a flag that is repeated, click would keep the last value and drop the others."""
+        name, command, rest = super().resolve_command(context, arguments)
+        if command and not context.resilient_parsing:
+            trial = click.Context(command, context, name, resilient_parsing=True)
+            _, _, used = command.make_parser(trial).parse_args(list(rest))
+            for option, times in Counter(used).items():
+                if times > 1 and not option.multiple:
+                    flags = "/".join([*option.opts, *option.secondary_opts])
+                    raise click.UsageError(f"{flags} is given {times} times, and takes one value", trial)
+        return name, command, rest
+
     def invoke(self, context: click.Context) -> Any:
         try:
             return super().invoke(context)

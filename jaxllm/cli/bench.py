@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from jaxllm.cli.options import engine_options, given, take
+from jaxllm.cli.options import engine_options, given, on_command_line, take
 
 
 @click.command()
@@ -26,6 +26,8 @@ def bench(names: tuple[str, ...], as_json: bool, **options: Any) -> None:
     if unknown := [name for name in names if name not in WORKLOADS]:
         raise click.UsageError(f"unknown workload {unknown[0]!r}; the workloads are {', '.join(WORKLOADS)}")
     if not names:
+        if any(map(on_command_line, ["as_json", *options])):
+            raise click.UsageError("these flags need a workload's name; `jaxllm bench` alone lists them")
         for name, workload in WORKLOADS.items():
             click.echo(f"{name:16}{workload}")
     options = given(options)

@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from jaxllm.cli.chatting import Chats, checked_sampling, opening
 from jaxllm.cli.options import given, llm_options, sampling_options, take_sampling
 from jaxllm.cli.text import print_stream, read_lines
 from jaxllm.llm import LLM
@@ -14,11 +15,14 @@ from jaxllm.llm import LLM
 @click.option("--system", help="A system message.")
 @llm_options
 @sampling_options
-def chat(system: str | None, model: str, **options: Any) -> None:
+def chat(
+    system: str | None, model: str, generation_config: bool, allow_special_tokens: bool, **options: Any
+) -> None:
     """Talk to the model, a line at a time. Ctrl-C stops a reply; Ctrl-D leaves."""
-    sampling = take_sampling(options)
+    checked_sampling(flags := take_sampling(options), chat=True)
     llm = LLM(model, **given(options))
-    messages = [{"role": "system", "content": system}] if system else []
+    chats = Chats(llm, flags, generation_config, allow_special_tokens)
+    messages = opening(system)
     lines = read_lines(sys.stdin.buffer)
     while True:
         click.echo("> ", nl=False, err=True)
@@ -29,8 +33,10 @@ def chat(system: str | None, model: str, **options: Any) -> None:
             continue
         asked = [*messages, {"role": "user", "content": line.strip()}]
         try:
-            reply = print_stream(llm.stream(asked, sampling=sampling))
+            (prompt,) = chats.encode([asked])
+            reply = print_stream(llm.stream(prompt, sampling=chats.sampling(prompt)))
         except KeyboardInterrupt:
             click.echo("\n[stopped; this turn is forgotten]", err=True)
         else:
-            messages = [*asked, {"role": "assistant", "content": reply}]
+            chats.say_if_cut(reply)
+            messages = [*asked, {"role": "assistant", "content": reply.text}]

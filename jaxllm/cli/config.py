@@ -12,6 +12,15 @@ from jaxllm.engine.options import suggestion
 _PLACES = "jaxllm.config"  # In click's `meta`: the command's context, and where the file sets each option.
 # How the library's messages start when they refuse an option's value.
 _REFUSAL = re.compile(r"(?:prompt \d+: )?(?:a [a-z ]+ (?:in|of) )?(\w+)(?: must | may | is | needs |=)")
+# The options that a command lacks although they bear on what it gives, so that it may not pass over them.
+_LACKED = {
+    "generate": ["calibration", "head"],
+    "chat": ["calibration", "head", "n"],
+    "serve": ["calibration", "head", "n", "system"],
+    "quantize": ["adapter"],
+    "info": ["adapter", "head"],
+    "bench": ["adapter", "head"],
+}
 
 
 def read_config(context: click.Context, _: click.Parameter, file: BinaryIO | None) -> None:
@@ -37,8 +46,14 @@ def read_config(context: click.Context, _: click.Parameter, file: BinaryIO | Non
         where = _where(name_of(file), text, key)
         if not (option := options.get(key.replace("-", "_"))):
             raise click.BadParameter(f"{where}: unknown option {key!r}{suggestion(key, options)}")
+        if option.name in places:
+            raise click.BadParameter(f"{where}: {key} is set twice; see {places[option.name]}")
+        asks_nothing = value is False or (key, value) == ("n", 1)
+        if key in _LACKED[name := str(context.command.name)] and not asks_nothing:
+            message = f"`{name}` cannot apply {key}, and would give another result without it; leave it out"
+            raise click.BadParameter(f"{where}: {message}")
         if isinstance(value, dict) and option.name == "logit_bias":
-            value = [f"{name}={entry}" for name, entry in value.items()]
+            value = [f"{token}={bias}" for token, bias in value.items()]
         if isinstance(value, dict) or (isinstance(value, list) and not option.multiple):
             expected = "a list, not a table" if option.multiple else "one value, not a list or a table"
             raise click.BadParameter(f"{where}: {key} must be {expected}")

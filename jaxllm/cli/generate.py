@@ -6,13 +6,13 @@ from typing import Any, BinaryIO
 
 import click
 
-from jaxllm.cli.options import given, llm_options, sampling_options, take_sampling
-from jaxllm.cli.prompt_file import FORMATS, Line, errors_by_line, interpret, read_prompts
+from jaxllm.cli.chatting import Chats, checked_sampling
+from jaxllm.cli.options import given, llm_options, on_command_line, sampling_options, take_sampling
+from jaxllm.cli.prompt_file import FORMATS, Line, Meaning, errors_by_line, read_prompts
 from jaxllm.cli.text import name_of, print_stream, read_text, write
 from jaxllm.engine.options import Sampling
 from jaxllm.engine.results import Completion, for_json
 from jaxllm.llm import LLM
-from jaxllm.tokenizer import encode_conversations
 
 
 @click.command()
@@ -20,6 +20,7 @@ from jaxllm.tokenizer import encode_conversations
 @click.option("--input", "file", type=click.File("rb"), help="A prompt on each line, as text or JSON.")
 @click.option("--input-format", type=click.Choice(FORMATS), help="Default: by its name and first line.")
 @click.option("--chat", is_flag=True, help="A prompt is a user's message, for the chat template.")
+@click.option("--system", help="A system message, for each conversation that has none.")
 @click.option("--ids", is_flag=True, help="A prompt is token ids, such as '1 5 9'; ids are printed too.")
 @click.option("--json", "as_json", is_flag=True, help="Print all of each completion, as a line of JSON.")
 @llm_options
@@ -31,9 +32,12 @@ def generate(
     file: BinaryIO | None,
     input_format: str | None,
     chat: bool,
+    system: str | None,
     ids: bool,
     as_json: bool,
     model: str,
+    generation_config: bool,
+    allow_special_tokens: bool,
     **options: Any,
 ) -> None:
     """Continue PROMPT, or each prompt of --input. For either, '-' is standard input."""
@@ -41,49 +45,72 @@ def generate(
         raise click.UsageError("give either PROMPT or --input FILE")
     if chat and ids:
         raise click.UsageError("--chat and --ids cannot be given together")
-    sampling = take_sampling(options)
-    if file is not None:
-        lines = read_prompts(file, input_format, sampling, chat, ids)
-        # On a terminal, a bar would run through the results.
-        llm = LLM(model, progress=not sys.stdout.isatty(), **given(options))
-        _continue_lines(llm, name_of(file), lines, ids, as_json)
-    elif prompt is not None:
-        asked = interpret(read_text(sys.stdin.buffer) if prompt == "-" else prompt, chat, ids)
-        _continue_one(LLM(model, **given(options)), asked, sampling, chat, ids, as_json)
+    if on_command_line("input_format") and file is None:
+        raise click.UsageError("--input-format needs --input")
+    if options["top_logprobs"] and file is None and not as_json:
+        raise click.UsageError("--top-logprobs needs --json")
+    flags, meaning = take_sampling(options), Meaning(chat, system, ids)
+    checked_sampling(flags, chat or file is not None)  # A file's lines are each checked again.
+    if file is None:
+        lines = [Line(1, meaning.of(read_text(sys.stdin.buffer) if prompt == "-" else str(prompt)), chat, {})]
+    else:
+        lines = read_prompts(file, input_format, flags, meaning)
+    has_chats = any(line.is_chat for line in lines)
+    if on_command_line("system") and not has_chats:
+        raise click.UsageError("--system needs --chat, or lines with messages")
+    # On a terminal, a bar would run through the results.
+    llm = LLM(model, progress=file is None or not sys.stdout.isatty(), **given(options))
+    chats = Chats(llm, flags, generation_config and has_chats, allow_special_tokens)
+    if file is None:
+        _continue_one(llm, chats, lines[0], flags, ids, as_json)
+    else:
+        _continue_lines(llm, chats, name_of(file), lines, flags, ids, as_json)
 
 
-def _continue_one(llm: LLM, prompt: Any, sampling: Sampling, chat: bool, ids: bool, as_json: bool) -> None:
-    if sampling.n == 1 and not (ids or as_json):
-        print_stream(llm.stream(prompt, sampling=sampling))
-        return
-    for sample, completion in enumerate((llm.chat if chat else llm.generate)([prompt], sampling=sampling)):
+def _continue_one(
+    llm: LLM, chats: Chats, line: Line, flags: dict[str, Any], ids: bool, as_json: bool
+) -> None:
+    prompt = chats.encode([line.prompt])[0] if line.is_chat else line.prompt
+    sampling = chats.sampling(prompt) if line.is_chat else Sampling(**flags)
+    streamed = sampling.n == 1 and not (ids or as_json)
+    if streamed:
+        completions = [print_stream(llm.stream(prompt, sampling=sampling))]
+    else:
+        completions = llm.generate([prompt], sampling=sampling)
+    for sample, completion in enumerate(completions):
         if as_json:
             _print_json(_all_fields(completion))
         elif ids:
             click.echo(" ".join(map(str, completion.tokens)))
-        else:
+        elif not streamed:
             write(f"--- {sample + 1} ---\n{completion.text}\n")
+        if line.is_chat and not as_json:
+            chats.say_if_cut(completion)
 
 
-def _continue_lines(llm: LLM, name: str, lines: list[Line], ids: bool, as_json: bool) -> None:
-    places = [(index, sample) for index, line in enumerate(lines) for sample in range(line.sampling.n)]
+def _continue_lines(
+    llm: LLM, chats: Chats, name: str, lines: list[Line], flags: dict[str, Any], ids: bool, as_json: bool
+) -> None:
+    conversations = [line for line in lines if line.is_chat]
+    with errors_by_line(name, conversations):
+        encoded = iter(chats.encode([line.prompt for line in conversations]) if conversations else ())
+    prompts = [next(encoded) if line.is_chat else line.prompt for line in lines]
+    samplings = [
+        chats.sampling(prompt, **line.options) if line.is_chat else Sampling(**flags | line.options)
+        for line, prompt in zip(lines, prompts, strict=True)
+    ]
+    places = [(index, sample) for index, sampling in enumerate(samplings) for sample in range(sampling.n)]
     shown = ["text", *(["tokens"] if ids or llm.tokenizer is None else []), "finish_reason"]
 
     def print_result(place: int, completion: Completion) -> None:
         index, sample = places[place]
         own_id = {} if lines[index].id is None else {"id": lines[index].id}
-        fields = (
-            _all_fields(completion) if as_json else {field: getattr(completion, field) for field in shown}
-        )
+        whole = as_json or completion.top_logprobs is not None
+        fields = _all_fields(completion) if whole else {field: getattr(completion, field) for field in shown}
         _print_json({"index": index, **own_id, "sample": sample, **fields})
 
-    chats = [line for line in lines if line.is_chat]
-    with errors_by_line(name, chats):
-        conversations = [line.prompt for line in chats]
-        encoded = iter(encode_conversations(llm.tokenizer, conversations, None, None) if chats else ())
-    prompts = [next(encoded) if line.is_chat else line.prompt for line in lines]
     with errors_by_line(name, lines):
-        llm.generate(prompts, sampling=[line.sampling for line in lines], on_result=print_result)
+        llm.generate(prompts, sampling=samplings, on_result=print_result)
 
 
 def _all_fields(completion: Completion) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from jaxllm.cli.config import read_config
-from jaxllm.engine.options import SAMPLING_NAMES, Sampling
+from jaxllm.engine.options import SAMPLING_NAMES
 from jaxllm.model.placement import make_mesh
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -84,22 +84,31 @@ llm_options = _options(
 )
 
 sampling_options = _options(
-    click.option("--max-tokens", type=int, help=f"Default: {Sampling.max_tokens}."),
+    click.option("--max-tokens", type=int, help="Default for a chat: all that fit."),
     click.option("--min-tokens", type=int),
-    click.option("--temperature", type=float, help=f"0 is greedy. Default: {Sampling.temperature}."),
-    click.option("--top-k", type=int),
-    click.option("--top-p", type=float),
-    click.option("--min-p", type=float),
-    click.option("--repetition-penalty", type=float),
+    click.option("--temperature", type=float, help="0 is greedy."),
+    click.option("--top-k", type=int, help="0 turns it off."),
+    click.option("--top-p", type=float, help="1 turns it off."),
+    click.option("--min-p", type=float, help="0 turns it off."),
+    click.option("--repetition-penalty", type=float, help="1 turns it off."),
     click.option("--presence-penalty", type=float),
     click.option("--frequency-penalty", type=float),
     click.option("--logit-bias", type=_parse_bias, multiple=True, metavar="ID=BIAS", help="May be repeated."),
     click.option("--seed", type=int),
     click.option("--stop", multiple=True, help="A stop string; may be repeated."),
     click.option("--stop-token-ids", type=int, multiple=True, help="A stop id; may be repeated."),
-    click.option("--include-stop-str-in-output", is_flag=True, default=None),
+    click.option("--include-stop-str-in-output/--no-include-stop-str-in-output", default=None),
     click.option("--skip-special-tokens/--no-skip-special-tokens", default=None),
-    click.option("--ignore-eos", is_flag=True, default=None),
+    click.option("--ignore-eos/--no-ignore-eos", default=None),
+    click.option(
+        "--generation-config/--no-generation-config",
+        default=True,
+        help="Chats and the server take their sampling defaults from the checkpoint. Default: on.",
+    ),
+    click.option(
+        "--allow-special-tokens/--no-allow-special-tokens",
+        help="In a message, a special token's spelling is that token, and not text. Default: off.",
+    ),
 )
 
 
@@ -107,11 +116,19 @@ def given(options: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None and value != ()}
 
 
+def on_command_line(name: str) -> bool:
+    """And not from `--config`, whose options may be meant for another command or mode."""
+    return click.get_current_context().get_parameter_source(name) is click.core.ParameterSource.COMMANDLINE
+
+
 def take(options: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
     return {name: options.pop(name) for name in names if name in options}
 
 
-def take_sampling(options: dict[str, Any]) -> Sampling:
-    """To be called before the model is loaded, which can take minutes."""
-    options["logit_bias"] = dict(options["logit_bias"]) or None
-    return Sampling(**given(take(options, SAMPLING_NAMES)))
+def take_sampling(options: dict[str, Any]) -> dict[str, Any]:
+    """The sampling options that flags or `--config` gave."""
+    biases = dict(options["logit_bias"])
+    if len(biases) < len(options["logit_bias"]):
+        raise click.UsageError("--logit-bias names a token more than once")
+    options["logit_bias"] = biases or None
+    return given(take(options, SAMPLING_NAMES))

@@ -5,10 +5,11 @@ import dataclasses
 import json
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
+from jaxllm.cli.chatting import checked_sampling, opening
 from jaxllm.cli.text import name_of, read_lines
-from jaxllm.engine.options import SAMPLING_NAMES, Sampling, check_names
+from jaxllm.engine.options import SAMPLING_NAMES, check_names
 
 FORMATS = ("text", "jsonl")
 
@@ -22,12 +23,27 @@ class Line:
     number: int
     prompt: Any  # Text, ids, or messages.
     is_chat: bool
-    sampling: Sampling
+    options: dict[str, Any]  # Its own sampling options.
     id: Any = None
 
 
-def read_prompts(file: BinaryIO, format: str | None, sampling: Sampling, chat: bool, ids: bool) -> list[Line]:
-    """Every line that is not blank. `chat` and `ids` say what a prompt given as a string is."""
+class Meaning(NamedTuple):
+    """What a prompt that is a string stands for, by `--chat`, `--system` and `--ids`."""
+
+    chat: bool
+    system: str | None
+    ids: bool
+
+    def of(self, text: str) -> Any:
+        if not self.ids:
+            return [*opening(self.system), {"role": "user", "content": text}] if self.chat else text
+        if not re.fullmatch(r"[\d\s,]*", text):
+            raise ValueError("with --ids, a prompt must be whole numbers")
+        return [int(token) for token in re.findall(r"\d+", text)]
+
+
+def read_prompts(file: BinaryIO, format: str | None, flags: dict[str, Any], meaning: Meaning) -> list[Line]:
+    """Every line that is not blank. `flags` are the command's sampling options."""
     name = name_of(file)
     lines: list[Line] = []
     for number, text in enumerate(read_lines(file), 1):
@@ -40,23 +56,15 @@ def read_prompts(file: BinaryIO, format: str | None, sampling: Sampling, chat: b
             fields: dict[str, Any] = (
                 _json_fields(text) if format == "jsonl" else {"prompt": text.removesuffix("\n")}
             )
-            if sampling.seed is not None:  # Or equal prompts would get equal completions.
-                fields.setdefault("seed", sampling.seed * 2**32 + len(lines))
-            lines.append(_line(number, fields, sampling, chat, ids))
+            if "seed" in flags:  # Or equal prompts would get equal completions.
+                fields.setdefault("seed", flags["seed"] * 2**32 + len(lines))
+            lines.append(line := _line(number, fields, meaning))
+            checked_sampling(flags | line.options, line.is_chat)
         except ValueError as error:
             raise ValueError(f"{name}, line {number}: {error}") from None
     if not lines:
         raise ValueError(f"{name} has no prompts")
     return lines
-
-
-def interpret(text: str, chat: bool, ids: bool) -> Any:
-    """A prompt as `--chat` and `--ids` mean it."""
-    if not ids:
-        return [{"role": "user", "content": text}] if chat else text
-    if not re.fullmatch(r"[\d\s,]*", text):
-        raise ValueError("with --ids, a prompt must be whole numbers")
-    return [int(token) for token in re.findall(r"\d+", text)]
 
 
 @contextlib.contextmanager
@@ -91,13 +99,16 @@ def _json_fields(text: str) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def _line(number: int, fields: dict[str, Any], sampling: Sampling, chat: bool, ids: bool) -> Line:
+def _line(number: int, fields: dict[str, Any], meaning: Meaning) -> Line:
     prompt, messages, id = (fields.pop(name, None) for name in ("prompt", "messages", "id"))
     if (prompt is None) == (messages is None):
         raise ValueError('a line needs either "prompt" or "messages"')
     if not isinstance(messages, list | None):
         raise ValueError('"messages" must be a list')
-    sampling = dataclasses.replace(sampling, **fields) if fields else sampling
     if isinstance(prompt, str):
-        return Line(number, interpret(prompt, chat, ids), chat, sampling, id)
-    return Line(number, messages if prompt is None else prompt, prompt is None, sampling, id)
+        return Line(number, meaning.of(prompt), meaning.chat, fields, id)
+    if messages is None:
+        return Line(number, prompt, False, fields, id)
+    roles = {str(message.get("role")) for message in messages if isinstance(message, dict)}
+    system = opening(meaning.system) if roles and not roles & {"system", "developer"} else []
+    return Line(number, [*system, *messages], True, fields, id)

@@ -3,11 +3,11 @@
 import io
 import re
 from collections.abc import Iterable, Iterator
-from typing import BinaryIO
+from typing import BinaryIO, cast
 
 import click
 
-from jaxllm.engine.results import Piece
+from jaxllm.engine.results import Completion, Piece
 
 _NOT_UTF8 = re.compile("[\0\udc80-\udcff]")  # Undecodable bytes, and the zeros of UTF-16.
 
@@ -33,10 +33,8 @@ def write(text: str) -> None:
     click.echo(text.encode(errors="backslashreplace"), nl=False)
 
 
-def print_stream(pieces: Iterable[Piece]) -> str:
-    text = ""
+def print_stream(pieces: Iterable[Piece]) -> Completion:
     for piece in pieces:
         write(piece.text)
-        text += piece.text
     write("\n")
-    return text
+    return cast(Completion, piece.completion)
