@@ -20,10 +20,12 @@ import numpy as np
 import safetensors.numpy
 
 import jaxllm
-from jaxllm.checkpoint.files import INDEX, in_pieces, write_json
-from jaxllm.checkpoint.modules import slots_by_path
-from jaxllm.model.parameters import NormSpec
+from jaxllm.checkpoint.configuration import read_blueprint
+from jaxllm.checkpoint.hf.slots import slots_by_path
+from jaxllm.checkpoint.tensors import in_pieces
+from jaxllm.hub.files import INDEX, write_json
 from jaxllm.model.placement import place
+from jaxllm.model.specs import ArraySpec
 
 GROUP_SIZE = 128
 AWQ = {"quant_method": "awq", "version": "gemm", "bits": 4, "group_size": GROUP_SIZE, "zero_point": True}
@@ -33,20 +35,23 @@ def random_tensors(config):
     random = np.random.default_rng(0)
     words = random.integers(-(2**31), 2**31, 2**20, np.int32)
     floats = random.uniform(0.001, 0.01, 2**20).astype(np.float16)
-    for path, slot in slots_by_path(config, place(config)).items():
-        if isinstance(slot.spec, NormSpec):
-            yield f"{slot.module}.weight", np.ones(slot.outputs, np.float16)
+    for path, slot in slots_by_path(place(read_blueprint(config))).items():
+        if isinstance(slot.spec, ArraySpec):
+            yield (
+                slot.name,
+                np.resize(floats, slot.spec.shape) if slot.spec.table else np.ones(slot.outputs, np.float16),
+            )
             continue
         outputs, inputs = slot.outputs, slot.spec.shape[1]
         if not path.startswith("layers."):
-            yield f"{slot.module}.weight", np.resize(floats, (outputs, inputs))
+            yield f"{slot.name}.weight", np.resize(floats, (outputs, inputs))
             continue
         groups = -(-inputs // GROUP_SIZE)
-        yield f"{slot.module}.qweight", np.resize(words, (inputs, outputs // 8))
-        yield f"{slot.module}.qzeros", np.resize(words, (groups, outputs // 8))
-        yield f"{slot.module}.scales", np.resize(floats, (groups, outputs))
+        yield f"{slot.name}.qweight", np.resize(words, (inputs, outputs // 8))
+        yield f"{slot.name}.qzeros", np.resize(words, (groups, outputs // 8))
+        yield f"{slot.name}.scales", np.resize(floats, (groups, outputs))
         if slot.spec.bias:
-            yield f"{slot.module}.bias", np.resize(floats, outputs)
+            yield f"{slot.name}.bias", np.resize(floats, outputs)
 
 
 def write(shape, folder):

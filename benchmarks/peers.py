@@ -100,9 +100,9 @@ def time_matmuls(model):
     layers = [
         [
             tuple(linear.weight for linear in group)
-            for group in ((a.q, a.k, a.v), (a.o,), (a.gate, a.up), (a.down,))
+            for group in ((a.q, a.k, a.v), (a.o,), (m.gate, m.up), (m.down,))
         ]
-        for a in model.layers
+        for a, m in ((layer.mixer, layer.ffn) for layer in model.layers)
     ]
     inputs = [(jax_normal(max(tokens, 8), model.config.hidden_size), layers) for tokens in TOKENS]
     shapes = [(sum(w.shape[0] for w in group), group[0].shape[1]) for layer in layers for group in layer]

@@ -14,9 +14,10 @@ import numpy as np
 
 import jaxllm
 from jaxllm.bench import WORKLOADS, run_workloads
-from jaxllm.model.assembly import specs_by_path
-from jaxllm.model.parameters import LinearSpec
+from jaxllm.checkpoint.configuration import read_blueprint
+from jaxllm.model.linear import LinearSpec
 from jaxllm.model.placement import place
+from jaxllm.model.specs import describe
 
 BYTES_A_SECOND, OPERATIONS_A_SECOND = 3.1e12, 790e12
 
@@ -41,15 +42,16 @@ def limit_seconds(workload):
         return np.maximum(size / BYTES_A_SECOND, operations / OPERATIONS_A_SECOND)
 
     config = jaxllm.read_config(workload.model)
-    specs = specs_by_path(config, place(config))
+    model = place(read_blueprint(config))
+    specs, mixers = describe(model, model.placement), [layer.mixer for layer in model.layers]
     weights = sum(
         math.prod(s.shape) for path, s in specs.items() if isinstance(s, LinearSpec) and path != "head"
     )
     weight_bytes = weights * (0.5 + 2.5 / (workload.group_size or 128))  # A 16-bit scale and a zero point.
     head = config.vocab_size * config.hidden_size
     head_bytes = (lambda dim: dim + 4) if workload.kv_dtype == "int8" else (lambda dim: 2 * dim)
-    key_bytes = sum(2 * layer.kv_heads * head_bytes(layer.head_dim) for layer in config.layers)
-    pair_operations = sum(4 * layer.heads * layer.head_dim for layer in config.layers)
+    key_bytes = sum(2 * mixer.kv_heads * head_bytes(mixer.head_dim) for mixer in mixers)
+    pair_operations = sum(4 * mixer.heads * mixer.head_dim for mixer in mixers)
 
     prompts, prompt, new = workload.prompts, workload.prompt_tokens, workload.new_tokens
     batch = prompts * workload.n

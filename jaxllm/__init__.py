@@ -6,10 +6,12 @@ from jaxllm.checkpoint.loading import init, load
 from jaxllm.checkpoint.saving import save
 from jaxllm.engine.options import Sampling
 from jaxllm.engine.results import Completion
+from jaxllm.families import register_family
 from jaxllm.generation import generate
 from jaxllm.llm import LLM
 from jaxllm.lora import add_lora, combine, merge_lora, split
 from jaxllm.model.placement import make_mesh
+from jaxllm.model.vocabulary import resize_vocabulary
 from jaxllm.quantization.quantizing import quantize
 from jaxllm.report import info
 from jaxllm.sampling import sample
@@ -34,6 +36,8 @@ __all__ = [
     "prefill",
     "quantize",
     "read_config",
+    "register_family",
+    "resize_vocabulary",
     "sample",
     "save",
     "score",

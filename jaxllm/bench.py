@@ -18,7 +18,7 @@ from jax.experimental.compilation_cache import compilation_cache
 from jaxllm.checkpoint.loading import init
 from jaxllm.generation import generate
 from jaxllm.llm import LLM
-from jaxllm.model.parameters import Model
+from jaxllm.model.transformer import Model
 
 LLAMA, QWEN = "llama-3.1-8b", "qwen3-8b"
 

@@ -1,6 +1,7 @@
 """The paged KV cache: pools of pages, and the cache of the pure functions on top of them."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,15 +13,14 @@ from jaxtyping import Array, Int32
 
 from jaxllm.inputs import check_count, integers
 from jaxllm.model.devices import out_of_memory, total_bytes
-from jaxllm.model.parameters import Model
-from jaxllm.model.placement import Placement, with_auto_axes
 from jaxllm.model.rope import Stretch
-from jaxllm.model.transformer import local_kv_heads, on_shards
-from pallas_kernels.attention import KVPages, empty_pages
+from jaxllm.model.sharding import Placement, with_auto_axes
+from jaxllm.model.transformer import Model, on_shards
+from pallas_kernels.attention import empty_pages
 
 PAGE_SIZE = 64
 
-Pages = tuple[KVPages, ...]  # A pool for each layer; a page id means the same tokens in all.
+Pages = tuple[Any, ...]  # A pool for each layer; a page id means the same tokens in all.
 
 
 def pages_spec(placement: Placement, row_axis: tuple[str, ...] | None = None) -> PartitionSpec:
@@ -37,10 +37,11 @@ def local_pages(model: Model, pages: int, page_size: int, kv_dtype: str | None) 
         # That XLA would widen the whole pool and narrow it again at every step.
         dtype = jnp.dtype(jnp.float32)
     return tuple(
-        empty_pages(
-            pages, local_kv_heads(spec, model.placement), page_size, spec.head_dim, dtype, model.kernels
+        spec
+        and empty_pages(
+            pages, spec.local_heads(model.placement), page_size, spec.head_dim, dtype, model.kernels
         )
-        for spec in model.config.layers
+        for spec in model.cache_specs
     )
 
 
@@ -128,7 +129,7 @@ def init_cache(model: Model, batch: int, max_len: int, *, kv_dtype: str | None =
     def zeros(*shape: int) -> Array:
         return jax.device_put(np.zeros(shape, np.int32), NamedSharding(model.mesh, PartitionSpec(axis)))
 
-    trained_len = stretch.trained_len if (stretch := model.config.stretch) else max_len
+    trained_len = stretch.trained_len if (stretch := model.stretch) else max_len
     history = RopeHistory(zeros(batch), zeros(batch, trained_len)) if max_len > trained_len else None
     return Cache(pages, zeros(batch), history, max_len, model.placement)
 

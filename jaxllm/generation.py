@@ -17,8 +17,7 @@ from jaxllm.inputs import check_count, check_key, integers, padded_prompts
 from jaxllm.model.assembly import for_inference
 from jaxllm.model.devices import check_room
 from jaxllm.model.hooks import Hook, HookFunction, anywhere, with_state
-from jaxllm.model.parameters import Model
-from jaxllm.model.transformer import on_shards
+from jaxllm.model.transformer import Model, on_shards
 from jaxllm.sampling import PerRow, draw, traced_options
 from jaxllm.steps import append_rows, recompute_rows
 
@@ -197,7 +196,7 @@ def _decode_loop(
         step, pages, out, hook = state
         last = lax.dynamic_slice_in_dim(out.tokens, step - 1, 1, axis=1)
         new = (~(out.stopped | out.failed)).astype(jnp.int32)
-        cached, stretch = prompt_lengths + step - 1, model.config.stretch
+        cached, stretch = prompt_lengths + step - 1, model.stretch
         if stretch and stretch.recomputes and prompts.shape[1] + max_tokens - 1 > stretch.trained_len:
             sequences, stale = (
                 _join(prompts, prompt_lengths, out.tokens),

@@ -10,8 +10,6 @@ import numpy as np
 from jaxtyping import Float32
 
 from jaxllm.cache import PAGE_SIZE
-from jaxllm.checkpoint.eos import eos_ids
-from jaxllm.checkpoint.hub import locate
 from jaxllm.checkpoint.loading import load
 from jaxllm.engine.beams import Search, run_searches
 from jaxllm.engine.continuations import Likelihood, Pair, likelihoods
@@ -22,7 +20,9 @@ from jaxllm.engine.limits import EngineOptions, Limits, Speculate
 from jaxllm.engine.options import MAX_TOKENS, Sampling, check_integer, check_names, check_number
 from jaxllm.engine.request import Scoring, Update
 from jaxllm.engine.results import Completion, Piece, Scores
-from jaxllm.model.parameters import Model, check_model
+from jaxllm.hub.download import locate
+from jaxllm.hub.eos import eos_ids
+from jaxllm.model.transformer import Model, check_model
 from jaxllm.progress import sequence_bar
 from jaxllm.tokenizer import (
     Conversation,

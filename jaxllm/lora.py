@@ -12,20 +12,13 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Array, Key
 
 from jaxllm.inputs import check_count, check_key
-from jaxllm.model.assembly import (
-    disassemble,
-    place_linear,
-    place_lora,
-    replace_parts,
-    specs_by_path,
-    unpack_linear,
-)
-from jaxllm.model.parameters import Linear, LinearSpec, Lora, Model, check_whole
-from jaxllm.model.placement import Placement, with_auto_axes
+from jaxllm.model.assembly import place_linear, place_lora, unpack_linear
+from jaxllm.model.linear import Linear, LinearSpec, Lora
 from jaxllm.model.random_weights import salt_of
+from jaxllm.model.sharding import Placement, with_auto_axes
+from jaxllm.model.specs import describe, weights, with_weights
+from jaxllm.model.transformer import Model, check_whole
 from pallas_kernels.matmul import PackedWeight
-
-PROJECTIONS = ("q", "k", "v", "o", "gate", "up", "down")
 
 
 def add_lora(
@@ -34,22 +27,29 @@ def add_lora(
     rank: int = 16,
     *,
     alpha: float | None = None,
-    targets: Collection[str] = PROJECTIONS,
+    targets: Collection[str] | None = None,
 ) -> Model:
-    """The same function and weights, with a float32 adapter beside each layer's projections in `targets`.
+    """The same function and weights, with a float32 adapter beside each layer's projections.
 
+    `targets` chooses among them by their fields' names, such as "q" or "down".
     An adapter's product is multiplied by `alpha / rank`, which is 1 by default.
     """
+    check_whole(model)
     check_key(key)
     check_count("rank", rank, model.config.hidden_size)
     if alpha is not None and not (isinstance(alpha, numbers.Real) and 0 < float(alpha) < math.inf):
         raise ValueError(f"alpha must be a positive number, not {alpha!r}")
-    targets = [targets] if isinstance(targets, str) else targets
-    specs = specs_by_path(model.config, model.placement)
-    chosen = {path: spec for path, spec in specs.items() if path.split(".")[-1] in targets}
-    if not chosen or not set(targets) <= set(PROJECTIONS):
-        own = [name for name in PROJECTIONS if getattr(model.layers[0], name)]
-        raise ValueError(f"targets must be some of {', '.join(own)}, not {targets!r}")
+    specs = describe(model, model.placement)
+    chosen = {
+        path: spec
+        for path, spec in specs.items()
+        if isinstance(spec, LinearSpec) and not spec.exact and path.startswith("layers.")
+    }
+    own = list(dict.fromkeys(path.split(".")[-1] for path in chosen))
+    names = own if targets is None else [targets] if isinstance(targets, str) else targets
+    chosen = {path: spec for path, spec in chosen.items() if path.split(".")[-1] in names}
+    if not chosen or not set(names) <= {*own, "gate"}:  # One list serves MLPs with a gate and without.
+        raise ValueError(f"targets must be some of {', '.join(own)}, not {names!r}")
     scale = 1.0 if alpha is None else float(alpha / rank)
     loras = {
         path: _new_adapter(key, salt_of(path), spec, int(rank), scale, model.placement)
@@ -61,8 +61,8 @@ def add_lora(
 def with_adapters(model: Model, loras: Mapping[str, Lora]) -> Model:
     if adapters(model):
         raise ValueError("the model already has adapters; merge_lora(model) first")
-    parts = disassemble(model)
-    return replace_parts(model, {path: parts[path][1].replace(lora=lora) for path, lora in loras.items()})
+    own = weights(model)
+    return with_weights(model, {path: own[path].replace(lora=lora) for path, lora in loras.items()})
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4, 5))
@@ -81,16 +81,19 @@ def _new_adapter(
 def merge_lora(model: Model) -> Model:
     """The same function with no adapters. A quantised projection that had one comes out in floats."""
     check_whole(model)
-    merged = {path: _merge(*pair, model.placement) for path, pair in adapters(model).items()}
-    return replace_parts(model, merged)
+    return with_weights(
+        model, {path: _merge(each, model.placement) for path, each in adapters(model).items()}
+    )
 
 
-@functools.partial(jax.jit, static_argnums=(0, 2))
-def _merge(spec: LinearSpec, linear: Linear, placement: Placement) -> Linear:
+@functools.partial(jax.jit, static_argnums=1)
+def _merge(linear: Linear, placement: Placement) -> Linear:
+    spec = linear.spec(placement)
+
     def merge(linear: Linear) -> Array:
         weight: Any = linear.weight
         if isinstance(weight, PackedWeight):
-            weight = unpack_linear(linear, spec, placement.automatic).dequantize(jnp.float32)
+            weight = unpack_linear(linear, placement.automatic).dequantize(jnp.float32)
         if linear.order is not None:
             weight = weight[:, jnp.argsort(linear.order)]
         assert linear.lora
@@ -98,16 +101,12 @@ def _merge(spec: LinearSpec, linear: Linear, placement: Placement) -> Linear:
         return place_linear(weight + change, spec, placement.automatic).weight  # type: ignore[return-value]
 
     layout: PartitionSpec = placement.spec(*spec.axes)
-    return Linear(with_auto_axes(merge, placement.mesh, layout)(linear), linear.bias)
+    return spec.linear(with_auto_axes(merge, placement.mesh, layout)(linear), bias=linear.bias)
 
 
-def adapters(model: Model) -> dict[str, tuple[LinearSpec, Linear]]:
+def adapters(model: Model) -> dict[str, Linear]:
     """The projections that have an adapter, by their paths."""
-    return {
-        path: (spec, part)
-        for path, (spec, part) in disassemble(model).items()
-        if isinstance(spec, LinearSpec) and part.lora
-    }
+    return {path: each for path, each in weights(model).items() if isinstance(each, Linear) and each.lora}
 
 
 def split(model: Model) -> tuple[Model, Model]:
@@ -119,7 +118,9 @@ def split(model: Model) -> tuple[Model, Model]:
 
     def side(trainable: bool) -> Model:
         def keep(node: Any) -> Any:
-            is_float = not isinstance(node, Lora | PackedWeight) and jnp.issubdtype(node.dtype, jnp.floating)
+            is_float = not isinstance(node, Lora | PackedWeight) and jnp.issubdtype(
+                jnp.result_type(node), jnp.floating
+            )
             trains = isinstance(node, Lora) if adapted else is_float
             return node if trains == trainable else None
 

@@ -7,7 +7,7 @@ from flax import nnx
 from jax.typing import ArrayLike
 
 from jaxllm.lora import adapters, combine, split
-from jaxllm.model.parameters import Model
+from jaxllm.model.transformer import Model
 from jaxllm.scoring import forward, score
 
 

@@ -8,17 +8,16 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from jaxllm.cache import page_bytes
-from jaxllm.checkpoint.configuration import ConfigSource, named_shapes, read_config
-from jaxllm.checkpoint.files import local_path
+from jaxllm.checkpoint.configuration import ConfigSource, named_shapes, read_blueprint, read_config
 from jaxllm.checkpoint.footprint import check_fits, stored_rounding, weight_bytes
-from jaxllm.checkpoint.hub import is_hub_id
 from jaxllm.checkpoint.peft import read_settings
-from jaxllm.checkpoint.sources import find_adapter, find_sources
 from jaxllm.engine.limits import EngineOptions, Limits, Speculate
 from jaxllm.engine.options import check_names
+from jaxllm.hub.download import is_hub_id
+from jaxllm.hub.files import local_path
+from jaxllm.hub.sources import find_adapter, find_sources
 from jaxllm.model.config import Config
 from jaxllm.model.devices import device_memory
-from jaxllm.model.parameters import describe
 from jaxllm.model.placement import place
 from jaxllm.quantization.rounding import ALREADY_QUANTIZED, choose_rounding
 from pallas_kernels.backend import Backend, unmet_need
@@ -83,20 +82,20 @@ def info(
     config = _configuration(source, revision, adapter)
     if (stored := stored_rounding(config)) and rounding:
         raise ValueError(ALREADY_QUANTIZED)
-    placement = place(config, mesh, dtype, kernels, param_dtype)
-    model, memory = describe(config, placement), device_memory(placement.mesh)
+    model = place(read_blueprint(config), mesh, dtype, kernels, param_dtype)
+    placement, memory = model.placement, device_memory(model.mesh)
     options.check_against(model)
-    size = weight_bytes(config, placement, stored or rounding)
+    size = weight_bytes(model, stored or rounding)
     token_bytes = page_bytes(model, options.page_size, options.kv_dtype) // options.page_size
     drafter: Speculate = "ngram" if speculate == "ngram" else None
     if speculate is not None and drafter is None:
         draft = _configuration(speculate, None, None)
-        drafter = describe(draft, own := place(draft, placement.mesh, placement.dtype, placement.kernels))
-        size += weight_bytes(draft, own, stored_rounding(draft))
+        drafter = place(read_blueprint(draft), placement.mesh, placement.dtype, placement.kernels)
+        size += weight_bytes(drafter, stored_rounding(draft))
         token_bytes += page_bytes(drafter, options.page_size, options.kv_dtype) // options.page_size
     limits = problem = None
     try:
-        check_fits(config, placement, stored_rounding(config), rounding, memory)
+        check_fits(model, stored_rounding(config), rounding, memory)
         limits = Limits.choose(model, options, memory and (memory[0], memory[1] - size), drafter)
     except ValueError as error:
         problem = str(error)

@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, Key, UInt32
 
 from jaxllm.inputs import check_key, on_device
-from jaxllm.model.placement import with_auto_axes
+from jaxllm.model.sharding import with_auto_axes
 
 PerRow = ArrayLike | list[float] | list[int] | tuple[float, ...]
 """One value for all rows, or one for each."""

@@ -12,11 +12,11 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Float32, Int32, Shaped
 
 from jaxllm.inputs import check_count, padded_prompts
-from jaxllm.model.contexts import WholeSequences
+from jaxllm.model.attention import WholeSequences
+from jaxllm.model.context import Context
 from jaxllm.model.devices import out_of_memory
 from jaxllm.model.hooks import Hook, HookFunction, with_state
-from jaxllm.model.parameters import Model
-from jaxllm.model.transformer import enter, on_shards, transform, unembed
+from jaxllm.model.transformer import Model, embed, on_shards, transform, unembed
 
 LOGITS_AT_ONCE = 2**26  # Each slice reads the head, and adds to its gradient, once more.
 
@@ -82,9 +82,12 @@ def _run(
         real = jnp.arange(length) < lengths[:, None]
         tokens = jnp.where(real, tokens, 0)
         after_block = hook.at(jnp.where(real, jnp.arange(length), -1)) if hook else None
-        context, states = WholeSequences(lengths, length, model.kernels), [None] * len(model.layers)
-        x = enter(model, tokens.reshape(-1), context.positions)
-        hidden, _ = transform(model, x, context, states, after_block, remat)
+        positions = jnp.tile(jnp.arange(length, dtype=jnp.int32), batch)
+        context = Context(positions, lengths.repeat(length), model.placement)
+        caches = [spec and WholeSequences(length, model.kernels) for spec in model.cache_specs]
+        hidden = transform(
+            model, embed(model, tokens.reshape(-1), positions), caches, context, after_block, remat
+        )
         if not scores:
             return unembed(model, hidden).reshape(batch, length, -1), hook
         logprobs = _logprobs(model, hidden, jnp.roll(tokens, -1, 1).reshape(-1)).reshape(batch, length)

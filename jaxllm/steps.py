@@ -15,11 +15,11 @@ from jaxtyping import Array, Float, Float32, Int32
 
 from jaxllm.cache import Cache, Pages, pages_spec
 from jaxllm.inputs import as_array, padded_prompts
-from jaxllm.model.contexts import Paged
+from jaxllm.model.attention import PagedKV
+from jaxllm.model.context import Context
 from jaxllm.model.devices import out_of_memory
-from jaxllm.model.hooks import AfterBlock, Hook, HookFunction, anywhere, with_state
-from jaxllm.model.parameters import Model
-from jaxllm.model.transformer import enter, on_shards, transform, unembed
+from jaxllm.model.hooks import Hook, HookFunction, anywhere, with_state
+from jaxllm.model.transformer import AfterBlock, Model, embed, on_shards, transform, unembed
 from pallas_kernels.attention import RaggedBatch, locate_rows
 from pallas_kernels.backend import TOKEN_MULTIPLE
 from pallas_kernels.padding import pad_to, round_up
@@ -43,10 +43,12 @@ def ragged_step(
     # Padded once here, and not before each of the kernel's calls.
     padded = pad_to(tokens, round_up(len(tokens), TOKEN_MULTIPLE[model.kernels]))
     rows = locate_rows(batch, len(padded))
-    context = Paged(rows.position, batch, model.kernels, rope_lengths[rows.sequence])
-    x = before_blocks(enter(model, padded, rows.position))
-    hidden, pages = transform(model, x, context, pages, after_block)
-    return hidden[: len(tokens)], pages
+    context = Context(rows.position, rope_lengths[rows.sequence], model.placement)
+    caches = [pool and PagedKV(pool, batch, model.kernels) for pool in pages]
+    hidden = transform(
+        model, before_blocks(embed(model, padded, rows.position)), caches, context, after_block
+    )
+    return hidden[: len(tokens)], tuple(cache and cache.pages for cache in caches)
 
 
 def append_rows(
@@ -184,7 +186,7 @@ def _append(
         new = jnp.where(fits, new, 0)
         page_table = jnp.arange(pages[0].entries.shape[0], dtype=jnp.int32).reshape(rows, -1)
         history, rope_lengths = cache.rope_history, cached + new
-        if history and (stretch := model.config.stretch):
+        if history and (stretch := model.stretch):
             history, stale = history.appended(stretch, tokens, cached, new)
             rope_lengths = history.rope_lengths
             if stretch.recomputes:

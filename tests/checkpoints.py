@@ -15,6 +15,7 @@ import safetensors.numpy
 import scipy.special
 
 import jaxllm
+from jaxllm.checkpoint.configuration import read_blueprint
 
 DATA = Path(__file__).parent / "data"
 CHECKPOINTS = DATA / "checkpoints"
@@ -41,6 +42,10 @@ def on_mesh(name, sizes=(1, 1), **options):
     if jax.device_count() < sizes[0] * sizes[1]:
         pytest.skip("needs more devices")
     return jaxllm.load(CHECKPOINTS / name, mesh=jaxllm.make_mesh(*sizes), **{"dtype": "float32"} | options)
+
+
+def blueprint_of(config):
+    return read_blueprint(jaxllm.read_config(config))
 
 
 def settings_of(name):

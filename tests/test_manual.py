@@ -42,7 +42,7 @@ def checkpoint(tmp_path_factory):
 @pytest.mark.parametrize("page", [page for page in PAGES if samples(page)], ids=lambda page: page.name)
 def test_the_samples_run(page, checkpoint, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("jaxllm.checkpoint.hub._download", lambda *_: checkpoint)
+    monkeypatch.setattr("jaxllm.hub.download._download", lambda *_: checkpoint)
     monkeypatch.setattr("jaxllm.checkpoint.configuration.named_shapes", lambda: named_shapes)
     monkeypatch.setattr("jax.distributed.initialize", lambda: None)
     named_shapes = dict.fromkeys((path.stem for path in (ROOT / "configs").iterdir()), checkpoint)

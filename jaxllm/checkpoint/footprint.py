@@ -8,14 +8,16 @@ from collections.abc import Iterator
 import jax
 import jax.numpy as jnp
 
-from jaxllm.checkpoint.files import MANIFEST, read_json
 from jaxllm.checkpoint.formats import read_format
-from jaxllm.checkpoint.weight_files import is_native
-from jaxllm.model.assembly import shard_group_size, specs_by_path
+from jaxllm.checkpoint.orbax.manifest import Manifest
+from jaxllm.hub.weight_files import is_native
+from jaxllm.model.assembly import shard_group_size
 from jaxllm.model.config import Config
 from jaxllm.model.devices import total_bytes
-from jaxllm.model.parameters import LinearSpec, NormSpec, Spec
-from jaxllm.model.placement import Placement
+from jaxllm.model.placement import imagined_on
+from jaxllm.model.sharding import Placement
+from jaxllm.model.specs import ArraySpec, Spec, describe
+from jaxllm.model.transformer import Model
 from jaxllm.quantization.rounding import BITS, Rounding, choose_rounding, round_to_nearest
 from pallas_kernels.matmul import pack
 
@@ -26,29 +28,26 @@ _WIDER_SPLITS = (2, 4, 8, 16, 32, 64)
 def stored_rounding(config: Config) -> Rounding | None:
     """The bits and groups of most of a quantised checkpoint's projections."""
     if config.folder and is_native(config.folder):
-        first = next(iter(read_json(config.folder / MANIFEST).get("quantized", {}).values()), None)
+        first = next(iter(Manifest.read(config.folder).quantized.values()), None)
         return Rounding(first["bits"], first["group_size"]) if first else None
     format = read_format(config.origin)
     return Rounding(*format.usual) if format else None
 
 
-def weight_bytes(config: Config, placement: Placement, rounding: Rounding | None) -> int:
-    """On each device. `rounding` applies to the layers' projections."""
-    return sum(
-        _part_bytes(spec, placement, rounding if path.startswith("layers.") else None)
-        for path, spec in specs_by_path(config, placement).items()
-    )
+def weight_bytes(blueprint: Model, rounding: Rounding | None) -> int:
+    """On each device."""
+    placement = blueprint.placement
+    return sum(_bytes(spec, placement, rounding) for spec in describe(blueprint, placement).values())
 
 
 @functools.lru_cache(maxsize=256)
-def _part_bytes(spec: Spec, placement: Placement, rounding: Rounding | None) -> int:
-    if isinstance(spec, NormSpec):
-        return 4 * spec.size * (1 + spec.bias)
-    shard = [size // placement.shards(axis) for size, axis in zip(spec.shape, spec.axes, strict=True)]
-    bias = 4 * shard[0] if isinstance(spec, LinearSpec) and spec.bias else 0
-    if rounding is None:
+def _bytes(spec: Spec, placement: Placement, rounding: Rounding | None) -> int:
+    shard = placement.sharding(*spec.axes).shard_shape(spec.shape)
+    if isinstance(spec, ArraySpec):
+        return math.prod(shard) * spec.held_as(placement).itemsize
+    bias = 4 * shard[0] if spec.bias else 0
+    if rounding is None or spec.exact:
         return math.prod(shard) * placement.param_dtype.itemsize + bias
-    assert isinstance(spec, LinearSpec)
     group = shard_group_size(rounding.group_for(spec.shape[1]), spec, placement)
     packed = jax.eval_shape(
         lambda: pack(round_to_nearest(jnp.zeros(shard), rounding.bits, group), placement.kernels)
@@ -57,8 +56,7 @@ def _part_bytes(spec: Spec, placement: Placement, rounding: Rounding | None) -> 
 
 
 def check_fits(
-    config: Config,
-    placement: Placement,
+    blueprint: Model,
     stored: Rounding | None,
     rounding: Rounding | None,
     memory: tuple[int, int] | None,
@@ -67,10 +65,10 @@ def check_fits(
     if memory is None:
         return
     free = memory[1]
-    if (needed := weight_bytes(config, placement, stored or rounding)) <= free:
+    if (needed := weight_bytes(blueprint, stored or rounding)) <= free:
         return
     fitting: dict[str, str] = {}
-    for kind, change, size in _smaller(config, placement, stored, rounding):
+    for kind, change, size in _smaller(blueprint, stored, rounding):
         if size <= _SHARE_FOR_WEIGHTS * free:
             fitting.setdefault(kind, f"{change} ({size / 1e9:.1f} GB)")
     raise ValueError(
@@ -81,15 +79,19 @@ def check_fits(
 
 
 def _smaller(
-    config: Config, placement: Placement, stored: Rounding | None, rounding: Rounding | None
+    blueprint: Model, stored: Rounding | None, rounding: Rounding | None
 ) -> Iterator[tuple[str, str, int]]:
     """Ways to take less memory, the mildest of each kind first: the kind, the option and the bytes."""
-    if placement.param_dtype == jnp.float32:
+    if (placement := blueprint.placement).param_dtype == jnp.float32:
         halved = dataclasses.replace(placement, param_dtype=jnp.dtype(jnp.bfloat16))
         option = "dtype" if placement.dtype == jnp.float32 else "param_dtype"
-        yield "dtype", f"a 16-bit {option}", weight_bytes(config, halved, stored or rounding)
+        yield (
+            "dtype",
+            f"a 16-bit {option}",
+            weight_bytes(blueprint.replace(placement=halved), stored or rounding),
+        )
     for name in () if stored else reversed(BITS):
-        yield "quantize", f"quantize={name!r}", weight_bytes(config, placement, choose_rounding(name, None))
+        yield "quantize", f"quantize={name!r}", weight_bytes(blueprint, choose_rounding(name, None))
     for shards in _WIDER_SPLITS:
-        size = weight_bytes(config, placement.imagined_on(shards, config), stored or rounding)
+        size = weight_bytes(imagined_on(blueprint, shards), stored or rounding)
         yield "mesh", f"mesh=make_mesh(model={shards})", size

@@ -11,26 +11,26 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 from jaxtyping import Array, Key
 
-from jaxllm.checkpoint import native
-from jaxllm.checkpoint.companions import remember_companions
-from jaxllm.checkpoint.configuration import ConfigSource, read_config
-from jaxllm.checkpoint.files import Tensor
+from jaxllm.checkpoint.configuration import ConfigSource, read_blueprint, read_config
 from jaxllm.checkpoint.footprint import check_fits, stored_rounding
-from jaxllm.checkpoint.formats import read_format
-from jaxllm.checkpoint.hub import fetch_adapter, fetch_weights
-from jaxllm.checkpoint.importing import import_model
+from jaxllm.checkpoint.hf.importing import import_model
+from jaxllm.checkpoint.orbax.weights import read_model
 from jaxllm.checkpoint.peft import read_adapters
 from jaxllm.checkpoint.replacing import reading
-from jaxllm.checkpoint.sources import find_adapter, find_sources, with_companions_of
-from jaxllm.checkpoint.weight_files import is_native, open_tensors
+from jaxllm.checkpoint.tensors import Tensor, open_tensors
+from jaxllm.families.settings import family_blueprint
+from jaxllm.hub.companions import remember_companions
+from jaxllm.hub.download import fetch_adapter, fetch_weights
+from jaxllm.hub.sources import find_adapter, find_sources, with_companions_of
+from jaxllm.hub.weight_files import is_native
 from jaxllm.inputs import check_key
 from jaxllm.lora import with_adapters
-from jaxllm.model.assembly import retyped
-from jaxllm.model.config import Config
+from jaxllm.model.assembly import placed
 from jaxllm.model.devices import device_memory
-from jaxllm.model.parameters import Model
-from jaxllm.model.placement import Placement, no_context_mesh, place
+from jaxllm.model.placement import place
 from jaxllm.model.random_weights import random_model
+from jaxllm.model.sharding import no_context_mesh
+from jaxllm.model.transformer import Model
 from jaxllm.quantization.finite import check_finite
 from jaxllm.quantization.rounding import Rounding, choose_rounding
 
@@ -50,11 +50,11 @@ def init(
     """Random weights. `config` is a shape's name, such as "qwen3-8b", a config.json, or its contents."""
     check_key(key)
     config = remember_companions(read_config(config))
-    placement = place(config, mesh, dtype, kernels, param_dtype)
+    blueprint = place(read_blueprint(config), mesh, dtype, kernels, param_dtype)
     rounding = choose_rounding(quantize, group_size)
     if not isinstance(jax.random.key_data(key) + 0, jax.core.Tracer):  # A trace takes no memory.
-        check_fits(config, placement, None, rounding, device_memory(placement.mesh))
-    return retyped(random_model(config, placement.automatic, key, rounding), placement)
+        check_fits(blueprint, None, rounding, device_memory(blueprint.mesh))
+    return placed(random_model(_automatic(blueprint), key, rounding), blueprint.placement)
 
 
 @no_context_mesh()
@@ -90,26 +90,29 @@ def load(
             raise ValueError(f"revision={revision!r} applies to a hub id, not to a mapping of tensors")
         config = with_companions_of(lora, read_config(base.folder if config is None else config))
         config = remember_companions(config)
-        placement = place(config, mesh, dtype, kernels, param_dtype)
-        # Before the weights, which can take minutes.
-        loras = (
-            read_adapters(fetch_adapter(lora.name, lora.folder), config, placement.automatic) if lora else {}
-        )
+        parts = read_blueprint(config) if base else family_blueprint(config)
+        target = place(parts, mesh, dtype, kernels, param_dtype)
+        blueprint = _automatic(target)
+        # These come before the weights, which can take minutes.
+        loras = read_adapters(fetch_adapter(lora.name, lora.folder), blueprint) if lora else {}
         if isinstance(source, Mapping):
-            model = import_model(config, _from_arrays(source), placement.automatic, rounding)
+            model = import_model(blueprint, _from_arrays(source), rounding)
         else:
-            check_fits(config, placement, stored_rounding(config), rounding, device_memory(placement.mesh))
-            model = _from_files(fetch_weights(base.name, base.folder), config, placement.automatic, rounding)
+            check_fits(blueprint, stored_rounding(config), rounding, device_memory(blueprint.mesh))
+            model = _from_files(fetch_weights(base.name, base.folder), blueprint, rounding)
     if rounding:
         check_finite(model)
-    return retyped(with_adapters(model, loras) if loras else model, placement)
+    return placed(with_adapters(model, loras) if loras else model, target.placement)
 
 
-def _from_files(folder: Path, config: Config, placement: Placement, rounding: Rounding | None) -> Model:
+def _automatic(blueprint: Model) -> Model:
+    return blueprint.replace(placement=blueprint.placement.automatic)
+
+
+def _from_files(folder: Path, blueprint: Model, rounding: Rounding | None) -> Model:
     if is_native(folder):
-        return native.read_model(folder, config, placement, rounding)
-    read_format(config.origin)  # Says more about a format that is refused than its tensors do.
-    return import_model(config, open_tensors(folder), placement, rounding)
+        return read_model(folder, blueprint, rounding)
+    return import_model(blueprint, open_tensors(folder), rounding)
 
 
 def _from_arrays(arrays: Mapping[str, Any]) -> dict[str, Tensor]:

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxllm.checkpoint.files import (
+from jaxllm.checkpoint.tensors import open_file
+from jaxllm.hub.files import (
     ADAPTER_CONFIG,
     ADAPTER_FILES,
     GENERATION_CONFIG,
@@ -18,11 +19,10 @@ from jaxllm.checkpoint.files import (
     ORBAX_FOLDER,
     TOKENIZER_FILES,
     WEIGHTS,
-    open_file,
     read_json,
     write_json,
 )
-from jaxllm.checkpoint.weight_files import stored_files
+from jaxllm.hub.weight_files import stored_files
 
 RECORD = "jaxllm-files.json"
 

@@ -11,23 +11,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxllm.checkpoint.families import FAMILIES
-from jaxllm.checkpoint.files import (
-    ADAPTER_CONFIG,
-    ADAPTER_WEIGHTS,
-    Tensors,
-    open_file,
-    read_json,
-    write_json,
-    write_tensors,
-)
-from jaxllm.checkpoint.importing import spellings
-from jaxllm.checkpoint.modules import Slot, slots_by_path
+from jaxllm.checkpoint.hf.slots import Slot, slots_by_path, spellings
+from jaxllm.checkpoint.tensors import Tensors, open_file, write_tensors
 from jaxllm.checkpoint.transfer import upload
+from jaxllm.families.family import FAMILIES
+from jaxllm.hub.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_json, write_json
 from jaxllm.inputs import check_count
-from jaxllm.model.config import Config
-from jaxllm.model.parameters import LinearSpec, Lora
-from jaxllm.model.placement import Placement
+from jaxllm.model.linear import LinearSpec, Lora
+from jaxllm.model.transformer import Model
 
 PREFIX = "base_model.model."
 
@@ -58,20 +49,20 @@ PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
 _PATTERNED = ("r", "rank_pattern"), ("lora_alpha", "alpha_pattern")
 
 
-def read_adapters(folder: Path, config: Config, placement: Placement) -> dict[str, Lora]:
+def read_adapters(folder: Path, blueprint: Model) -> dict[str, Lora]:
     """Each projection's adapter, by its path. Those of one fused module each get a copy of its A."""
-    settings = read_settings(folder)
+    settings, config, placement = read_settings(folder), blueprint.config, blueprint.placement
     stored = {
         # A PEFT model's own state_dict has the adapter's name in its keys.
         name.removeprefix(PREFIX).replace(".default.weight", ".weight"): tensor
         for name, tensor in open_file(folder / ADAPTER_WEIGHTS).items()
     }
-    names = spellings(stored)
+    names = spellings(stored, config.family)
     tensors = Tensors({usual: stored[name] for usual, name in names.items()})
     found = {}
-    for path, slot in slots_by_path(config, placement).items():
-        spec, module = slot.spec, slot.module
-        if isinstance(spec, LinearSpec) and path != "head" and f"{module}.lora_A.weight" in tensors:
+    for path, slot in slots_by_path(blueprint).items():
+        spec, module = slot.spec, slot.name
+        if isinstance(spec, LinearSpec) and not spec.exact and f"{module}.lora_A.weight" in tensors:
             spelled = names[f"{module}.lora_A.weight"].removesuffix(".lora_A.weight")
             if key := _left_out_by(spelled, settings):
                 raise ValueError(f"the adapter has weights for {spelled}, which its {key} leaves out")
@@ -86,7 +77,7 @@ def read_adapters(folder: Path, config: Config, placement: Placement) -> dict[st
     if tensors.untaken or not found:
         raise ValueError(
             f"the adapter has {min(tensors.untaken, default='no tensors')}, but only LoRA on the "
-            f"projections of this {config.family} model's {len(config.layers)} layers is supported"
+            f"projections of this {config.family} model's {len(blueprint.layers)} layers is supported"
         )
     return found
 
@@ -152,13 +143,14 @@ def _matches(pattern: str, module: str, key: str) -> bool:
         raise ValueError(f"{pattern!r} in the adapter's {key} is no regular expression") from error
 
 
-def write_adapters(loras: Mapping[str, Lora], config: Config, placement: Placement, folder: Path) -> None:
+def write_adapters(loras: Mapping[str, Lora], blueprint: Model, folder: Path) -> None:
     """`loras` must be whole on this host."""
-    slots, wrapped = slots_by_path(config, placement), _is_in_a_wrapper(config)
+    config = blueprint.config
+    slots, wrapped = slots_by_path(blueprint), config.origin.wrapped
     members: dict[str, list[tuple[Slot, Lora]]] = {}
     for path, lora in loras.items():
         slot = slots[path]
-        module = slot.module.replace("model.", "model.language_model.", 1) if wrapped else slot.module
+        module = slot.name.replace("model.", "model.language_model.", 1) if wrapped else slot.name
         members.setdefault(module, []).append((slot, jax.tree.map(np.asarray, lora)))
     modules = {module: _fused(parts) for module, parts in members.items()}
     sizes = {module: (len(lora.a), lora.scale * len(lora.a)) for module, lora in modules.items()}
@@ -177,13 +169,6 @@ def write_adapters(loras: Mapping[str, Lora], config: Config, placement: Placeme
         tensors |= {f"{PREFIX}{module}.lora_A.weight": lora.a, f"{PREFIX}{module}.lora_B.weight": lora.b}
     write_json(folder / ADAPTER_CONFIG, settings)
     write_tensors(folder / ADAPTER_WEIGHTS, tensors)
-
-
-def _is_in_a_wrapper(config: Config) -> bool:
-    """Whether transformers makes a multimodal model of the folder that this one was loaded from."""
-    if config.folder is None or not (file := config.folder / "config.json").exists():
-        return False
-    return read_json(file).get("model_type") == "gemma3"
 
 
 def _fused(members: list[tuple[Slot, Any]]) -> Any:

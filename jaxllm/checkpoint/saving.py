@@ -1,36 +1,38 @@
 """`save`: a whole checkpoint folder appears at once, or nothing changes."""
 
 import contextlib
-import json
+import dataclasses
 import os
 from collections.abc import Callable
 from pathlib import Path
 
 import jax
 
-from jaxllm.checkpoint import native, replacing
-from jaxllm.checkpoint.companions import files_in, read_companions, write_companions
-from jaxllm.checkpoint.configuration import read_config
-from jaxllm.checkpoint.exporting import Export
-from jaxllm.checkpoint.families import Settings
-from jaxllm.checkpoint.files import (
+from jaxllm.checkpoint import replacing
+from jaxllm.checkpoint.configuration import read_blueprint, read_config
+from jaxllm.checkpoint.hf.exporting import Export
+from jaxllm.checkpoint.hf.importing import plan_import
+from jaxllm.checkpoint.hosts import on_every_host, on_first_host
+from jaxllm.checkpoint.orbax.structure import to_structure
+from jaxllm.checkpoint.orbax.weights import check_weights, write_weights
+from jaxllm.checkpoint.ownership import entries, saved_entries, write_record
+from jaxllm.checkpoint.peft import read_adapters, write_adapters
+from jaxllm.checkpoint.tensors import open_tensors
+from jaxllm.families.settings import family_blueprint, settings_for
+from jaxllm.hub.companions import files_in, read_companions, write_companions
+from jaxllm.hub.download import locate
+from jaxllm.hub.files import (
     ADAPTER_CONFIG,
     GENERATION_CONFIG,
-    MANIFEST,
     TOKENIZER_FILES,
     local_path,
     write_json,
 )
-from jaxllm.checkpoint.hosts import on_every_host, on_first_host
-from jaxllm.checkpoint.hub import locate
-from jaxllm.checkpoint.importing import plan_import
-from jaxllm.checkpoint.ownership import entries, saved_entries, write_record
-from jaxllm.checkpoint.peft import read_adapters, write_adapters
-from jaxllm.checkpoint.weight_files import open_tensors
 from jaxllm.lora import adapters
-from jaxllm.model.assembly import retyped
-from jaxllm.model.parameters import Model, check_model, check_whole
-from jaxllm.model.placement import no_context_mesh
+from jaxllm.model.assembly import placed
+from jaxllm.model.sharding import no_context_mesh
+from jaxllm.model.specs import blueprint, weights
+from jaxllm.model.transformer import Model, check_model
 
 FORMATS = ("orbax", "hf")  # Of a whole model.
 
@@ -53,8 +55,11 @@ def save(
     if format not in (*FORMATS, "peft"):
         raise ValueError(f"format must be 'orbax', 'hf' or 'peft', not {format!r}")
     target = _local_folder(path)
-    model = retyped(model, model.placement.automatic)
-    write = _adapter_writer(model, tokenizer) if format == "peft" else _model_writer(model, format, tokenizer)
+    placement = model.placement.automatic
+    if format == "peft":
+        write = _adapter_writer(model, tokenizer)
+    else:
+        write = _model_writer(placed(model, placement), format, tokenizer)
     with contextlib.ExitStack() as stack:
 
         def begin() -> str:
@@ -71,15 +76,20 @@ def save(
         partial = target.with_name(on_first_host(begin))
         on_every_host(lambda: _check_shared(partial))
         write(partial)
-        on_every_host(lambda: _open(partial, model, format))
+        on_every_host(lambda: _open(partial, model.replace(placement=placement), format))
         on_first_host(finish)
 
 
 def _model_writer(model: Model, format: str, tokenizer: str | os.PathLike | None) -> Callable[[Path], None]:
     """Checks all that it can, and gives the function that fills an empty folder."""
-    check_whole(model)
-    settings = _settings(model)
-    export = Export(model, settings) if format == "hf" else None
+    parts = blueprint(model, model.placement)
+    settings, changed = settings_for(parts)
+    if changed and format == "hf":
+        raise ValueError(
+            f"format='hf' cannot hold {changed}, which is not as its family has it; use format='orbax'"
+        )
+    structure = to_structure(parts) if changed else None
+    export = Export(model, parts, settings) if format == "hf" else None
     companions = _companions(model, tokenizer)
 
     def describe(folder: Path) -> None:
@@ -91,8 +101,8 @@ def _model_writer(model: Model, format: str, tokenizer: str | os.PathLike | None
         if export:
             export.write_weights(folder)
         else:
-            manifest = native.write_weights(model, folder)
-            on_first_host(lambda: write_json(folder / MANIFEST, manifest))
+            manifest = dataclasses.replace(write_weights(model, folder), structure=structure)
+            on_first_host(lambda: manifest.write(folder))
 
     return write
 
@@ -101,19 +111,28 @@ def _adapter_writer(model: Model, tokenizer: str | os.PathLike | None) -> Callab
     if not adapters(model) or tokenizer is not None:
         raise ValueError("format='peft' holds adapters and nothing else: it needs them, and no tokenizer")
     whole = jax.sharding.NamedSharding(model.mesh, jax.sharding.PartitionSpec())
-    loras = jax.device_put({path: linear.lora for path, (_, linear) in adapters(model).items()}, whole)
+    loras = jax.device_put({path: linear.lora for path, linear in adapters(model).items()}, whole)
+    if foreign := loras.keys() - weights(_base_of(model)).keys():
+        raise ValueError(
+            f"format='peft' has no name for {min(foreign)}, which its family lacks; use format='orbax'"
+        )
     origin = model.config.origin
     companions = {  # Those that came with an adapter stay with it.
         name: content
         for name, (file, content) in read_companions(origin).items()
-        if origin and origin.adapter and file == origin.adapter / name
+        if origin.adapter and file == origin.adapter / name
     }
 
     def write(folder: Path) -> None:
-        write_adapters(loras, model.config, model.placement, folder)
+        write_adapters(loras, _base_of(model), folder)
         write_companions(folder, companions)
 
     return lambda folder: on_first_host(lambda: write(folder))
+
+
+def _base_of(model: Model) -> Model:
+    """The blueprint that PEFT's names refer to."""
+    return family_blueprint(model.config).replace(placement=model.placement.automatic)
 
 
 def _check_shared(partial: Path) -> None:
@@ -125,11 +144,13 @@ def _open(folder: Path, model: Model, format: str) -> None:
     """Does what `load` does, short of reading the weights."""
     try:
         if format == "peft":
-            read_adapters(folder, model.config, model.placement)
-        elif format == "hf":
-            plan_import(read_config(folder), open_tensors(folder), model.placement, None)
+            read_adapters(folder, _base_of(model))
+            return
+        stored = read_blueprint(read_config(folder)).replace(placement=model.placement)
+        if format == "hf":
+            plan_import(stored, open_tensors(folder), None)
         else:
-            native.check_weights(folder, read_config(folder), model.placement)
+            check_weights(folder, stored)
     except ValueError as error:
         raise ValueError(f"nothing was saved, since the checkpoint could not be loaded: {error}") from error
 
@@ -179,20 +200,6 @@ def _check_contents(target: Path, overwrite: bool, format: str) -> None:
         raise FileExistsError(
             f"{target} is not replaced, since what it holds is no part of a checkpoint in format={format!r}"
         )
-
-
-def _settings(model: Model) -> Settings:
-    config = model.config
-    given = config.origin.settings if config.origin else {}
-    settings = {
-        key: value
-        for key, value in given.items()
-        if not key.endswith(("quantization_config", "compression_config", "transformers_weights"))
-    }
-    settings["tie_word_embeddings"] = config.tied_head
-    if not given or read_config(settings) != config:
-        raise ValueError("the model's configuration was not read from a config.json, so none can be written")
-    return json.loads(json.dumps(settings, default=str))  # A trainer's may hold a dtype.
 
 
 def _companions(model: Model, tokenizer: str | os.PathLike | None) -> dict[str, bytes]:

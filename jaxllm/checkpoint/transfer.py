@@ -11,11 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxllm.checkpoint.files import Tensor
-from jaxllm.checkpoint.words import Words
-from jaxllm.model.assembly import place_linear, place_table
-from jaxllm.model.parameters import Linear, LinearSpec, TableSpec
-from jaxllm.model.placement import Axis, Placement
+from jaxllm.checkpoint.formats.packed_ints import PackedInts
+from jaxllm.checkpoint.tensors import Tensor
+from jaxllm.model.assembly import place_array, place_linear
+from jaxllm.model.linear import Linear, LinearSpec
+from jaxllm.model.sharding import Axis, Placement
+from jaxllm.model.specs import ArraySpec
 from jaxllm.progress import progress
 from jaxllm.quantization.rounding import Rounding
 
@@ -54,16 +55,16 @@ def upload(host: Any, placement: Placement, *axes: Axis | None) -> Array:
 
 
 def send_floats(
-    tensor: Tensor, spec: TableSpec | LinearSpec, placement: Placement, rounding: Rounding | None = None
+    tensor: Tensor, spec: ArraySpec | LinearSpec, placement: Placement, rounding: Rounding | None = None
 ) -> Callable[[], Any]:
     """The table, or a Linear with no bias."""
     blocks = [upload(tensor.read_rows(*rows), placement, *spec.axes) for rows in tensor.blocks()]
     if len(blocks) == 1 and blocks[0].dtype == placement.param_dtype and rounding is None:
-        return lambda: blocks[0] if isinstance(spec, TableSpec) else Linear(blocks[0])
+        return lambda: blocks[0] if isinstance(spec, ArraySpec) else spec.linear(blocks[0])
     return _compile_ahead(blocks, spec, placement, rounding)
 
 
-def send_words(host: Words, spec: LinearSpec, placement: Placement) -> Callable[[], Linear]:
+def send_words(host: PackedInts, spec: LinearSpec, placement: Placement) -> Callable[[], Linear]:
     outputs, inputs = spec.axes
     stored = host.replace(
         words=upload(host.words, placement, *(spec.axes if host.layout == "rows" else (inputs, outputs))),
@@ -80,13 +81,16 @@ def _compile_ahead(stored: Any, *static: Any) -> Callable[[], Any]:
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
 def convert(
-    stored: Words | list[Array], spec: TableSpec | LinearSpec, placement: Placement, rounding: Rounding | None
+    stored: PackedInts | list[Array],
+    spec: ArraySpec | LinearSpec,
+    placement: Placement,
+    rounding: Rounding | None,
 ) -> Any:
     """The table or Linear, with no bias, of packed words or of a float matrix's blocks of rows."""
-    if isinstance(stored, Words):
+    if isinstance(stored, PackedInts):
         assert isinstance(spec, LinearSpec)
         return place_linear(stored.to_codes(spec.shape[1]), spec, placement, order=stored.order)
     weight = jax.lax.with_sharding_constraint(jnp.concatenate(stored), placement.sharding(*spec.axes))
-    if isinstance(spec, TableSpec):
-        return place_table(weight, spec, placement)
+    if isinstance(spec, ArraySpec):
+        return place_array(weight, spec, placement)
     return place_linear(rounding(weight) if rounding else weight, spec, placement)

@@ -5,9 +5,9 @@ from typing import Any
 
 import click
 
-from jaxllm.checkpoint.companions import companion_files
-from jaxllm.checkpoint.files import GENERATION_CONFIG, read_json
 from jaxllm.engine.options import Sampling
+from jaxllm.hub.companions import companion_files
+from jaxllm.hub.files import GENERATION_CONFIG, read_json
 from jaxllm.llm import LLM
 
 # Each of `Sampling`'s options that the file can set, and its name there.

@@ -16,9 +16,8 @@ from jaxllm.engine.options import Features
 from jaxllm.engine.penalties import clear, empty_history, write
 from jaxllm.engine.sections import Sections, count_sections, section_of
 from jaxllm.engine.shapes import Head, Program, Score
-from jaxllm.model.layers import residual_dtype
-from jaxllm.model.parameters import Model
-from jaxllm.model.placement import no_context_mesh
+from jaxllm.model.sharding import no_context_mesh
+from jaxllm.model.transformer import Model
 
 # XLA's attention loops over the context, and by default a GPU asks the host before each turn.
 _IN_GRAPHS = "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,CONDITIONAL,WHILE"
@@ -47,7 +46,7 @@ class Compiler:
         self._sections = count_sections(model)
         head = programs.without_layers(model)
         self._head = jax.tree.structure(head), describe_arrays(head)
-        self._states = (limits.max_batch_tokens, model.config.hidden_size), residual_dtype(model.placement)
+        self._states = (limits.max_batch_tokens, model.config.hidden_size), model.placement.stream_dtype
         self._max_batch, self._vocab = limits.max_batch, vocab
 
     def hidden(self, make: Callable[[tuple[int, ...], Any], Any]) -> programs.Hidden:

@@ -28,7 +28,7 @@ from jaxllm.engine.speculation import Drafter, Speculator
 from jaxllm.engine.turns import Turns
 from jaxllm.model.assembly import for_inference, placed
 from jaxllm.model.devices import device_memory, from_every_device, out_of_memory
-from jaxllm.model.parameters import Model
+from jaxllm.model.transformer import Model
 
 _NO_ROOM_FOR_THE_POOL = "delete other arrays to make room for the KV cache, or lower cache_tokens"
 
@@ -56,7 +56,7 @@ class Engine:
         options.check_against(model)
         model = for_inference(placed(_not_donated(model)))
         self._speculate = (
-            checked_draft(placed(speculate), model, vocab) if isinstance(speculate, Model) else speculate
+            checked_draft(speculate, model, vocab) if isinstance(speculate, Model) else speculate
         )
         self._speculator: Speculator | None = None
         self.vocab = vocab  # Ids from this one up are never drawn.
@@ -66,8 +66,8 @@ class Engine:
             jax.tree.structure(model),
             describe_arrays(model),
         )
-        self._options = options
-        self._inbox = Inbox(model.config.stretch)
+        self._options, self._config = options, model.config
+        self._inbox = Inbox(model.stretch)
         self._seeds = random.Random(from_every_device(model.mesh, secrets.randbits(64))[0][0])
         self._turns, self._updating = Turns(), threading.Lock()
         self._pinned: list[int] = []  # See `same_weights`.
@@ -177,7 +177,7 @@ class Engine:
         elif self._speculator:  # Its steps depend on the tokens, so they cannot be rehearsed.
             runner.compiler.compile(runner.shapes.generating({each.features for each in requests}, *sizes))
         else:
-            steps = rehearse(replicas.limits, self.model.config.stretch, batches)
+            steps = rehearse(replicas.limits, self.model.stretch, batches)
             runner.compiler.compile(program for step in steps for program in runner.shapes.needed(step))
 
     def update(self, model: Model | None) -> None:
@@ -215,6 +215,8 @@ class Engine:
     def _like_the_first(self, model: Model) -> Model:
         """A training step's results are sharded as XLA saw fit, so some arrays may have to move."""
         tree, arrays = self._signature
+        if model.config != self._config and model.config.agrees_with(self._config):
+            model = model.replace(config=self._config)  # The engine keeps its tokenizer.
         if jax.tree.structure(model) != tree:
             raise ValueError(
                 "update() needs a model with the same configuration, mesh, dtype, quantisation and adapters"

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxllm.cache import page_bytes
 from jaxllm.engine.limits import Limits
-from jaxllm.model.parameters import Model
+from jaxllm.model.transformer import Model
 from pallas_kernels.matmul.weight import PackedWeight
 
 

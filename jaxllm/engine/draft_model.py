@@ -18,8 +18,9 @@ from jaxllm.engine.request import Generation
 from jaxllm.engine.runner import Runner
 from jaxllm.engine.scheduler import Drafts, Plan, Scheduler
 from jaxllm.engine.speculation import Counts
-from jaxllm.model.parameters import Model
-from jaxllm.model.placement import no_context_mesh
+from jaxllm.model.assembly import placed
+from jaxllm.model.sharding import no_context_mesh
+from jaxllm.model.transformer import Model
 
 # A sequence starts as if it had seen these, so that any draft that could win is tried.
 _FIRST_HITS, _FIRST_TRIALS = 3.6, 4.0
@@ -37,7 +38,7 @@ def checked_draft(draft: Model, model: Model, vocab: int) -> Model:
             f"the draft model in speculate has {draft.config.vocab_size} token ids, and needs {vocab}"
         )
     shared = set(map(id, jax.tree.leaves(model)))
-    return jax.tree.map(lambda array: array.copy() if id(array) in shared else array, draft)
+    return jax.tree.map(lambda array: array.copy() if id(array) in shared else array, placed(draft))
 
 
 class Shadow(Generation):

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from jaxllm.cache import PAGE_SIZE, page_bytes
 from jaxllm.engine.options import Sampling, check_integer
-from jaxllm.model.parameters import Model
+from jaxllm.model.transformer import Model
 from pallas_kernels.attention import FEW_TOKENS
 
 Speculate = Literal["ngram"] | Model | None

@@ -6,7 +6,6 @@ only on the number of tokens. Weights come as a flat tuple, which is much quicke
 Every other array has the replicas' parts one after another on its first axis; the shapes are of one part.
 """
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -23,9 +22,8 @@ from jaxllm.engine.layout import DRAW, Body
 from jaxllm.engine.options import Features
 from jaxllm.engine.penalties import History, adjust, record
 from jaxllm.engine.shapes import Head
-from jaxllm.model.parameters import Model
-from jaxllm.model.placement import Placement
-from jaxllm.model.transformer import on_shards, unembed
+from jaxllm.model.sharding import Placement
+from jaxllm.model.transformer import Model, on_shards, unembed
 from jaxllm.sampling import best_tokens, draw, token_logprobs
 from jaxllm.scoring import in_slices
 from jaxllm.steps import ragged_step
@@ -49,7 +47,7 @@ class Hidden(NamedTuple):
 
 def without_layers(model: Model) -> Model:
     """All that `head` and `score` need. Every array passed to a program costs host time, used or not."""
-    return model.replace(layers=(), config=dataclasses.replace(model.config, layers=()))
+    return model.replace(layers=())
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=(3, 4))

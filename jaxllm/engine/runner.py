@@ -29,8 +29,8 @@ from jaxllm.engine.request import Generation, Scoring
 from jaxllm.engine.scheduler import Chunk
 from jaxllm.engine.sections import on_one_gpu
 from jaxllm.engine.shapes import Head, Shapes
-from jaxllm.model.parameters import Model
-from jaxllm.model.placement import no_context_mesh
+from jaxllm.model.sharding import no_context_mesh
+from jaxllm.model.transformer import Model
 from pallas_kernels.backend import GPU_BACKENDS
 
 

@@ -4,7 +4,6 @@ The host takes about 60 µs a layer to launch a program, and the GPU can start o
 that follow one another hide this, but a first token waits for it. Sections are alike, so one is compiled.
 """
 
-import dataclasses
 import itertools
 import operator
 
@@ -13,7 +12,7 @@ from jaxtyping import ArrayLike
 
 from jaxllm.cache import Pages
 from jaxllm.engine.programs import Hidden, Leaves, Previous
-from jaxllm.model.parameters import Model
+from jaxllm.model.transformer import Model
 from pallas_kernels.backend import GPU_BACKENDS
 
 _MOST_SECTIONS = 6
@@ -33,15 +32,13 @@ def count_sections(model: Model) -> int:
 
 def most_alike(model: Model, most: int) -> int:
     """The most sections that one program can serve."""
-    shapes = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), model.layers)
-    layers = list(zip(model.config.layers, shapes, strict=True))
+    layers = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), model.layers)
     return max((n for n in range(2, most + 1) if layers[: len(layers) // n] * n == layers), default=1)
 
 
 def section_of(model: Model, pages: Pages, index: int, count: int) -> tuple[Model, Pages]:
     own = slice(index * len(pages) // count, (index + 1) * len(pages) // count)
-    config = dataclasses.replace(model.config, layers=model.config.layers[own])
-    return model.replace(layers=model.layers[own], config=config), pages[own]
+    return model.replace(layers=model.layers[own]), pages[own]
 
 
 class Sections:

@@ -1,1 +1,31 @@
-"""The transformer as pure functions: its configuration, its parameters and their shardings."""
+"""The transformer, as parts that you can read, replace and write yourself; see docs/changing-a-model.md."""
+
+from jaxllm.model.attention import Attention, KVSpec
+from jaxllm.model.block import Block, SandwichBlock, ScaledBlock
+from jaxllm.model.context import Context
+from jaxllm.model.linear import Linear
+from jaxllm.model.mlp import MLP
+from jaxllm.model.norm import LayerNorm, RMSNorm
+from jaxllm.model.part import Fold, Part, parameter, register, static
+from jaxllm.model.rope import Rope
+from jaxllm.model.transformer import Model
+
+__all__ = [
+    "MLP",
+    "Attention",
+    "Block",
+    "Context",
+    "Fold",
+    "KVSpec",
+    "LayerNorm",
+    "Linear",
+    "Model",
+    "Part",
+    "RMSNorm",
+    "Rope",
+    "SandwichBlock",
+    "ScaledBlock",
+    "parameter",
+    "register",
+    "static",
+]

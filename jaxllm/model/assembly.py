@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,40 +11,11 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array
 
-from jaxllm.model.config import Config
-from jaxllm.model.parameters import (
-    Linear,
-    LinearSpec,
-    Lora,
-    Model,
-    Norm,
-    Spec,
-    TableSpec,
-    check_whole,
-    describe,
-    partition_specs,
-)
-from jaxllm.model.placement import Axis, Placement
+from jaxllm.model.linear import Linear, LinearSpec, Lora
+from jaxllm.model.sharding import Axis, Placement
+from jaxllm.model.specs import ArraySpec, Spec, map_weights, partition_specs
+from jaxllm.model.transformer import Model, check_whole
 from pallas_kernels.matmul import Codes, PackedWeight, pack, unpack
-
-
-def assemble(config: Config, placement: Placement, make: Callable[[str, Spec], Any]) -> Model:
-    """Builds a model a part at a time: `make("layers.0.q", spec)` returns that part, placed."""
-    parts = [make(path, spec) for path, spec in specs_by_path(config, placement).items()]
-    return jax.tree.unflatten(jax.tree.structure(describe(config, placement)), parts)
-
-
-def disassemble(model: Model) -> dict[str, tuple[Spec, Any]]:
-    """The spec and the value of each part, by its path."""
-    structure: Any = jax.tree.structure(describe(model.config, model.placement))
-    parts = structure.flatten_up_to(model)
-    specs = specs_by_path(model.config, model.placement)
-    return {path: (spec, part) for (path, spec), part in zip(specs.items(), parts, strict=True)}
-
-
-def replace_parts(model: Model, new: Mapping[str, Any]) -> Model:
-    parts = disassemble(model)
-    return assemble(model.config, model.placement, lambda path, _: new.get(path, parts[path][1]))
 
 
 def for_inference(model: Model) -> Model:
@@ -52,54 +23,38 @@ def for_inference(model: Model) -> Model:
     check_whole(model)
     if model.placement.param_dtype == model.dtype:
         return model
-    rounded = {}
-    for path, (spec, part) in disassemble(model).items():
-        if isinstance(spec, TableSpec):
-            rounded[path] = part.astype(model.dtype)
-        elif isinstance(spec, LinearSpec) and not isinstance(part.weight, PackedWeight):
-            rounded[path] = part.replace(weight=part.weight.astype(model.dtype))
+
+    def rounded(_: str, spec: Spec, weight: Any) -> Any:
+        if isinstance(spec, ArraySpec):
+            return weight.astype(model.dtype) if spec.table else weight
+        packed = isinstance(weight.weight, PackedWeight)
+        return weight if packed else weight.replace(weight=weight.weight.astype(model.dtype))
+
     placement = dataclasses.replace(model.placement, param_dtype=model.dtype)
-    return replace_parts(model, rounded).replace(placement=placement)
+    return map_weights(rounded, model, model.placement).replace(placement=placement)
 
 
-def placed(model: Model) -> Model:
-    """With every array on its shards, as after `jax.device_get` they are not. No other is copied."""
+def placed(model: Model, placement: Placement | None = None) -> Model:
+    """With every array on its shards, as a new part's are not, nor any after `jax.device_get`.
+
+    No other is copied. The mesh of a new `placement` may differ at most in its axis types.
+    """
     check_whole(model)
-    shardings = _shardings(model)
+    model = model if placement in (None, model.placement) else model.replace(placement=placement)
+    specs = partition_specs(model, model.placement)
+    shardings = jax.tree.map(functools.partial(jax.NamedSharding, model.mesh), specs)
 
     def in_place(array: Any, sharding: jax.NamedSharding) -> bool:
-        return isinstance(array, jax.Array) and array.sharding.is_equivalent_to(sharding, array.ndim)
+        own = None if isinstance(array, jax.core.Tracer) else getattr(array, "sharding", None)
+        return getattr(own, "mesh", None) == sharding.mesh and sharding.is_equivalent_to(own, array.ndim)
 
     return (
         model if jax.tree.all(jax.tree.map(in_place, model, shardings)) else jax.device_put(model, shardings)
     )
 
 
-def retyped(model: Model, placement: Placement) -> Model:
-    """The same buffers under a placement whose mesh differs at most in its axis types."""
-    if placement == model.placement:
-        return model
-    model = model.replace(placement=placement)
-    return jax.device_put(model, _shardings(model))
-
-
-def _shardings(model: Model) -> Model:
-    return jax.tree.map(functools.partial(jax.NamedSharding, model.mesh), partition_specs(model))
-
-
-def specs_by_path(config: Config, placement: Placement) -> dict[str, Spec]:
-    leaves = jax.tree.leaves_with_path(describe(config, placement))
-    return {jax.tree_util.keystr(path, simple=True, separator="."): spec for path, spec in leaves}
-
-
-def place_table(table: ArrayLike, spec: TableSpec | LinearSpec, placement: Placement) -> Array:
-    return _place(table, placement.param_dtype, placement, *spec.axes)
-
-
-def place_norm(scale: ArrayLike, placement: Placement, bias: ArrayLike | None = None) -> Norm:
-    return Norm(
-        _place(scale, jnp.float32, placement), None if bias is None else _place(bias, jnp.float32, placement)
-    )
+def place_array(array: ArrayLike, spec: ArraySpec, placement: Placement) -> Array:
+    return _place(array, spec.held_as(placement), placement, *spec.axes)
 
 
 def place_linear(
@@ -111,13 +66,13 @@ def place_linear(
 ) -> Linear:
     """Column i of `weight` multiplies input `order[i]`."""
     outputs, inputs = spec.axes
-    return Linear(
+    return spec.linear(
         _pack_shards(weight, spec, placement)
         if isinstance(weight, Codes)
-        else place_table(weight, spec, placement),
-        None if bias is None else _place(bias, jnp.float32, placement, outputs),
-        None if order is None else _place(order, jnp.int32, placement, inputs),
-        weight.group_size if isinstance(weight, Codes) else None,
+        else _place(weight, placement.param_dtype, placement, outputs, inputs),
+        bias=None if bias is None else _place(bias, jnp.float32, placement, outputs),
+        order=None if order is None else _place(order, jnp.int32, placement, inputs),
+        group_size=weight.group_size if isinstance(weight, Codes) else None,
     )
 
 
@@ -149,11 +104,11 @@ def _pack_shards(codes: Codes, spec: LinearSpec, placement: Placement) -> Packed
     return _on_shards(functools.partial(pack, backend=placement.kernels), spec, placement)(codes)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def unpack_linear(linear: Linear, spec: LinearSpec, placement: Placement) -> Codes:
+@functools.partial(jax.jit, static_argnums=1)
+def unpack_linear(linear: Linear, placement: Placement) -> Codes:
     """The codes that `place_linear` was given, whatever the chip and the mesh."""
     assert linear.group_size is not None
-    return _on_shards(unpack, spec, placement)(linear.weight).regroup(linear.group_size)
+    return _on_shards(unpack, linear.spec(placement), placement)(linear.weight).regroup(linear.group_size)
 
 
 def _on_shards(function: Callable, spec: LinearSpec, placement: Placement) -> Callable:

@@ -1,41 +1,38 @@
-"""What a model is, whatever family's spelling it was read from."""
+"""What a model is as a whole, and where it came from. Its layers' settings are in their parts."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-from jaxllm.model.rope import Rope, Stretch
-from pallas_kernels.attention import Scoring
-
-
-@dataclasses.dataclass(frozen=True)
-class LayerConfig:
-    heads: int
-    kv_heads: int
-    head_dim: int
-    mlp_size: int
-    rope: Rope | None
-    scoring: Scoring
-    qkv_bias: bool = False
-    o_bias: bool = False
-    mlp_bias: bool = False
-    qk_norm: bool = False
-    out_norms: bool = False  # Attention's and the MLP's outputs are normalised too.
-    gated: bool = True
-    activation: Literal["silu", "gelu_tanh"] = "silu"
-    log_n_base: int | None = None  # The nth query is multiplied by the logarithm of n, once that passes 1.
+Settings = dict[str, Any]  # The contents of a config.json.
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Origin:
-    """A model's config.json and folders. `companion_files` finds its tokenizer and generation defaults."""
+    """A model's config.json and folders. `companion_files` finds its tokenizer and generation defaults.
+
+    A jitted function returns the origin that it was first traced with, if the new one is equal. So two are
+    equal only if they would give the same tokenizer and defaults.
+    """
 
     settings: Mapping[str, Any]
     folder: Path | None = None
     adapter: Path | None = None
     # The path and the contents of each of those files at loading, since a folder may be replaced or deleted.
     companions: Mapping[str, tuple[Path, bytes]] | None = dataclasses.field(default=None, repr=False)
+    wrapped: bool = False  # It is the text model of a multimodal one.
+
+    @functools.cached_property
+    def _digest(self) -> int:
+        return hash(frozenset((name, content) for name, (_, content) in (self.companions or {}).items()))
+
+    def __hash__(self) -> int:
+        return self._digest
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Origin) and self._digest == other._digest
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,29 +41,17 @@ class Config:
     vocab_size: int
     hidden_size: int
     max_len: int
-    layers: tuple[LayerConfig, ...]
-    norm_eps: float
-    tied_head: bool = False
+    origin: Origin = dataclasses.field(repr=False)
     eos_token_ids: tuple[int, ...] = ()
-    layer_norm: bool = False  # LayerNorm in place of RMSNorm.
-    learned_positions: bool = False
     embedding_scale: float = 1.0
-    branch_scale: float = 1.0  # On what attention and the MLP add to the residual stream.
     logit_scale: float = 1.0
     logit_cap: float | None = None
-    origin: Origin | None = dataclasses.field(default=None, compare=False, repr=False)
+
+    def agrees_with(self, other: "Config") -> bool:
+        """In all but where they came from."""
+        return dataclasses.replace(self, origin=other.origin) == other
 
     @property
     def folder(self) -> Path | None:
         """Where this was read from."""
-        return self.origin.folder if self.origin else None
-
-    @property
-    def stretch(self) -> Stretch | None:
-        """How RoPE depends on a sequence's length. All layers where it does have one kind and length."""
-        return next((layer.rope.stretch for layer in self.layers if layer.rope and layer.rope.stretch), None)
-
-    def __post_init__(self) -> None:
-        stretches = [layer.rope.stretch for layer in self.layers if layer.rope and layer.rope.stretch]
-        if len({(each.kind, each.trained_len) for each in stretches}) > 1:
-            raise ValueError("layers whose RoPE depends on the length in different ways are not supported")
+        return self.origin.folder

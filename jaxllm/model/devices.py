@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxllm.model.placement import no_context_mesh
+from jaxllm.model.sharding import no_context_mesh
 
 
 @no_context_mesh()

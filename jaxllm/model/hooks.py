@@ -10,13 +10,11 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int32
 
 from jaxllm.model.fingerprint import Fingerprinted, fingerprint
-from jaxllm.model.layers import residual_dtype
-from jaxllm.model.parameters import Model
+from jaxllm.model.transformer import AfterBlock, Model
 
 Stream = Float[Array, "batch length hidden"]
 Positions = Int32[Array, "batch length"]  # -1 where a row has no token.
 HookFunction = Callable[[Any, int, Stream, Positions], tuple[Stream, Any]]
-AfterBlock = Callable[[int, Float[Array, "tokens hidden"]], Float[Array, "tokens hidden"]]
 
 
 @jax.tree_util.register_dataclass
@@ -42,7 +40,7 @@ class Hook:
             hook, layers = Hook(state, function, None), range(len(model.layers))
             return [hook._call(layer, *given) for given in passes for layer in layers], hook.state
 
-        hidden, dtype, like = model.config.hidden_size, residual_dtype(model.placement), jax.ShapeDtypeStruct
+        hidden, dtype, like = model.config.hidden_size, model.placement.stream_dtype, jax.ShapeDtypeStruct
         passes = [(like((*shape, hidden), dtype), like(shape, jnp.int32)) for shape in shapes]
         unsharded = jax.tree.map(
             lambda leaf: like((t := jax.typeof(leaf)).shape, t.dtype, weak_type=t.weak_type), state

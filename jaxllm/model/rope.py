@@ -12,7 +12,10 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float32, Int32
 
+from jaxllm.model.part import register
 
+
+@register("jaxllm.Stretch")
 @dataclasses.dataclass(frozen=True)
 class Stretch:
     """The frequencies of a sequence that is longer than `trained_len`.
@@ -52,6 +55,7 @@ class Stretch:
         return plain * alpha ** -np.linspace(0, 1, len(plain), dtype=np.float32)
 
 
+@register("jaxllm.Rope")
 @dataclasses.dataclass(frozen=True)
 class Rope:
     """Dimension i turns with dimension i + len(frequencies), by position * frequencies[i].

@@ -1,237 +1,179 @@
-"""The one transformer, over a flat run of tokens. It runs inside `shard_map`."""
+"""The model, and its pass over a flat run of tokens. That runs inside `shard_map`, on one device's shards."""
 
 import functools
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
-from jax import lax
-from jax.sharding import PartitionSpec
+import numpy as np
+from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array, Float, Float32, Int32
 
-from jaxllm.model.config import Config, LayerConfig
-from jaxllm.model.fusion import Ahead, after_attention
-from jaxllm.model.hooks import AfterBlock
-from jaxllm.model.layers import (
-    Entrance,
-    attention_entrance,
-    before,
-    embed,
-    mlp_entrance,
-    normalize,
-    normalized,
-    project,
-    project_and_reduce,
-    project_into,
-    residual_dtype,
-)
-from jaxllm.model.parameters import Layer, Linear, Model, Norm, check_whole, partition_specs
-from jaxllm.model.placement import Axis, Placement
-from pallas_kernels.attention import Preparation, Scoring
-from pallas_kernels.matmul import Normed
+from jaxllm.model import fusion
+from jaxllm.model.attention import KVSpec, LayerCache
+from jaxllm.model.block import Stream, scaled
+from jaxllm.model.config import Config
+from jaxllm.model.context import Context
+from jaxllm.model.linear import Linear, Lora, project
+from jaxllm.model.part import Part, parameter, static
+from jaxllm.model.rope import Stretch
+from jaxllm.model.sharding import Placement
+from jaxllm.model.specs import partition_specs
+from pallas_kernels.backend import Backend
+from pallas_kernels.matmul import PackedWeight
 
-ACTIVATIONS: dict[str, Callable[[Array], Array]] = {"silu": jax.nn.silu, "gelu_tanh": jax.nn.gelu}
+AfterBlock = Callable[[int, Stream], Stream]
 
 
-class Context(Protocol):
-    """A pytree that says where the tokens stand and what they attend to."""
+class Model(Part):
+    """A pytree of sharded weights. `head` is None when it is tied to the embedding."""
 
-    @property
-    def positions(self) -> Int32[Array, " tokens"]: ...
+    embedding: Float[Array, "vocab hidden"] = parameter("vocab", None, table=True)
+    position_embedding: Float[Array, "max_len hidden"] | None = parameter(None, None, table=True)
+    layers: tuple[Any, ...]
+    final_norm: Any
+    head: Linear | None
+    config: Config = static()
+    placement: Placement = static(None)  # A blueprint has none until it is placed.
 
     @property
-    def rope_lengths(self) -> Int32[Array, " tokens"]:
-        """The length of each token's prompt, for RoPE that depends on it."""
-        ...
+    def mesh(self) -> Mesh:
+        return self.placement.mesh
 
-    def attend(
-        self, q: Array, k: Array, v: Array, preparation: Preparation, state: Any, scoring: Scoring
-    ) -> tuple[Array, Any]:
-        """Attention's output, and the layer's new state."""
-        ...
+    @property
+    def dtype(self) -> np.dtype:
+        return self.placement.dtype
+
+    @property
+    def kernels(self) -> Backend:
+        return self.placement.kernels
+
+    @property
+    def cache_specs(self) -> tuple[KVSpec | None, ...]:
+        return tuple(layer.cache_spec for layer in self.layers)
+
+    @property
+    def stretch(self) -> Stretch | None:
+        """How RoPE depends on a sequence's length, in the layers where it does."""
+        stretches = [spec.stretch for spec in self.cache_specs if spec and spec.stretch]
+        if len({(each.kind, each.trained_len) for each in stretches}) > 1:
+            raise ValueError("layers whose RoPE depends on the length in different ways are not supported")
+        return stretches[0] if stretches else None
+
+    def __repr__(self) -> str:
+        nodes = jax.tree.leaves(self, is_leaf=lambda node: isinstance(node, Lora | PackedWeight))
+        notes = {f"int{node.bits}" for node in nodes if isinstance(node, PackedWeight)}
+        notes |= {"LoRA" for node in nodes if isinstance(node, Lora)}
+        size = sum(getattr(array, "nbytes", 0) for array in jax.tree.leaves(self))
+        return (
+            f"Model({self.config.family}, {len(self.layers)} layers of {self.config.hidden_size}, "
+            f"{', '.join([self.dtype.name, *sorted(notes, key=str.lower)])}, {size / 1e6:,.0f} MB, "
+            f"kernels={self.kernels!r}, mesh={dict(self.mesh.shape)})"
+        )
+
+
+class Caches(Protocol):
+    """Each layer's cache, which is read before the layer and written after it. A list will do."""
+
+    def __getitem__(self, layer: int, /) -> Any: ...
+
+    def __setitem__(self, layer: int, cache: Any, /) -> None: ...
+
+
+def embed(model: Model, tokens: Int32[Array, " tokens"], positions: Int32[Array, " tokens"]) -> Stream:
+    """The residual stream before the first block. An id outside the vocabulary gives NaN."""
+    placement, table = model.placement, model.embedding
+    local = tokens - placement.shard_index("vocab") * len(table)
+    x = placement.all_reduce(
+        table.at[local].get(mode="fill", fill_value=0, wrap_negative_indices=False), "vocab"
+    )
+    x = jnp.where(((tokens >= 0) & (tokens < model.config.vocab_size))[:, None], x, jnp.nan)
+    x = x.astype(placement.stream_dtype)
+    if model.position_embedding is not None:
+        x += model.position_embedding.at[positions].get(mode="clip").astype(x.dtype)
+    return x * model.config.embedding_scale
+
+
+def transform(
+    model: Model,
+    x: Stream,
+    caches: Caches,
+    context: Context,
+    after_block: AfterBlock | None = None,
+    remat: bool = False,
+) -> Stream:
+    """The residual stream after the last block. With `remat`, a gradient computes each block again."""
+    layers, carry = model.layers, None
+    fused = [fusion.takes(layer, model.placement) for layer in layers] + [False]
+    for index, layer in enumerate(layers):
+        if fused[index]:
+            # The last of a run looks ahead to itself, so that all are traced alike. That wastes a matmul.
+            following = layers[index + fused[index + 1]]
+            carry = carry or fusion.Carry.into(layer, x, model.placement)
+            run = _compiled(fusion.fused_block, remat, 5)
+            carry, caches[index] = run(carry, layer, following, caches[index], context, after_block is None)
+            x = carry.stream.x
+        else:
+            x, caches[index] = _compiled(plain_block, remat)(layer, x, caches[index], context)
+        if after_block or not fused[index + 1]:
+            x, carry = after_block(index, x) if after_block else x, None
+    return x
+
+
+def plain_block(block: Any, x: Stream, cache: LayerCache, context: Context) -> tuple[Stream, LayerCache]:
+    y, cache = block(x, cache, context)
+    if y.shape != x.shape:
+        raise ValueError(
+            f"{type(block).__name__} was given a stream of shape {x.shape}, but returned {y.shape}"
+        )
+    return y.astype(x.dtype), cache
+
+
+@functools.cache
+def _compiled(function: Callable, remat: bool, *static: int) -> Callable:
+    """Jitted so that equal layers are traced, and their kernels lowered, only once."""
+    return jax.jit(
+        jax.checkpoint(function, static_argnums=static) if remat else function, static_argnums=static
+    )
+
+
+def unembed(model: Model, x: Float[Array, "rows hidden"]) -> Float32[Array, "rows vocab"]:
+    x = scaled(model.final_norm(x.astype(jnp.float32)), model.config.logit_scale)
+    head = Linear(model.embedding) if model.head is None else model.head
+    nowhere = jnp.zeros(len(x), jnp.int32)
+    (logits,) = project(x, [head], Context(nowhere, nowhere, model.placement), out_dtype=jnp.float32)
+    if logits.shape[1] < model.config.vocab_size:
+        logits = model.placement.all_gather(logits, "vocab")
+    cap = model.config.logit_cap
+    return logits if cap is None else cap * jnp.tanh(logits / cap)
 
 
 def on_shards(function: Callable, model: Model, in_specs: tuple, out_specs: Any) -> Callable:
     """`function(model, *arguments)`, run by each device on its shard of each."""
     check_whole(model)
-    specs: tuple[Model | PartitionSpec, ...] = (partition_specs(model), *in_specs)
+    specs: tuple[Model | PartitionSpec, ...] = (partition_specs(model, model.placement), *in_specs)
     return functools.partial(model.placement.on_devices(function, specs, out_specs), model)
 
 
-def transform(
-    model: Model,
-    x: Float[Array, "tokens hidden"],
-    context: Context,
-    states: Sequence[Any],
-    after_block: AfterBlock | None = None,
-    remat: bool = False,
-) -> tuple[Float[Array, "tokens hidden"], tuple[Any, ...]]:
-    """The residual stream after the last block, and each layer's new state."""
-    layers, config, placement = model.layers, model.config, model.placement
-    stream = before(x, layers[0].attention_norm, config.norm_eps, placement)
-    block, ahead, new_states = _rematerialized_block if remat else _block, Ahead(), []
-    fuses = after_block is None and config.branch_scale == 1
-    for index, (layer, spec, state) in enumerate(zip(layers, config.layers, states, strict=True)):
-        # The first layer follows the last, so that all are traced alike. A chain wastes one matmul on it.
-        following = attention_entrance(layers[(index + 1) % len(layers)])
-        stream, ahead, state = block(
-            stream, ahead, layer, following, state, context, spec, config, placement, fuses
+def check_model(model: Any) -> None:
+    if not isinstance(model, Model):
+        raise ValueError(f"this needs a Model, such as load() gives or llm.model, not {type(model).__name__}")
+
+
+def check_whole(model: Model) -> None:
+    """That it has all its weights, and that changes to it have left it in order."""
+    check_model(model)
+    parts = jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, Linear))
+    if model.embedding is None or any(isinstance(part, Linear) and part.weight is None for part in parts):
+        raise ValueError("this is only one side of split(model); give combine(trainable, frozen)")
+    for index, layer in enumerate(model.layers):
+        if not isinstance(layer, Part):
+            raise ValueError(f"layer {index} must be a jaxllm.model.Part, not {type(layer).__name__}")
+    rows = [model.embedding.shape[0]]
+    rows += [model.head.spec(model.placement).shape[0]] if isinstance(model.head, Linear) else []
+    if set(rows) != {model.config.vocab_size}:
+        raise ValueError(
+            f"the embedding or the head has {max(rows, key=model.config.vocab_size.__ne__)} rows, but the "
+            f"vocabulary has {model.config.vocab_size} ids; change it with resize_vocabulary(model, size)"
         )
-        if after_block:
-            stream = before(after_block(index, stream.x), following.norm, config.norm_eps, placement)
-        new_states.append(state)
-    return stream.x, tuple(new_states)
-
-
-def enter(
-    model: Model, tokens: Int32[Array, " tokens"], positions: Int32[Array, " tokens"]
-) -> Float[Array, "tokens hidden"]:
-    """The residual stream before the first block."""
-    x = embed(model.embedding, tokens, model.placement).astype(residual_dtype(model.placement))
-    if model.position_embedding is not None:
-        x += model.position_embedding.at[positions].get(mode="clip")
-    return x * model.config.embedding_scale
-
-
-def unembed(model: Model, x: Float[Array, "rows hidden"]) -> Float32[Array, "rows vocab"]:
-    x = normalize(x, model.final_norm, model.config.norm_eps) * model.config.logit_scale
-    head = Linear(model.embedding) if model.head is None else model.head
-    (logits,) = project(x, [head], model.placement, out_dtype=jnp.float32)
-    if "vocab" in model.placement.split_axes:
-        logits = lax.all_gather(logits, model.placement.model_axis, axis=1, tiled=True)
-    cap = model.config.logit_cap
-    return logits if cap is None else cap * jnp.tanh(logits / cap)
-
-
-def local_kv_heads(spec: LayerConfig, placement: Placement) -> int:
-    """Devices that outnumber the KV heads keep one each."""
-    return max(spec.kv_heads // placement.shards("heads"), 1)
-
-
-def _whole_heads(q: Float[Array, "tokens _"], spec: LayerConfig, placement: Placement) -> Array:
-    """Where shards cut through query heads, the devices that share a KV head each attend with all of its."""
-    if spec.heads % (shards := placement.shards("heads")) == 0:
-        return q
-    groups = lax.all_gather(q, placement.model_axis, axis=1, tiled=True).reshape(len(q), spec.kv_heads, -1)
-    return groups[:, lax.axis_index(placement.model_axis) * spec.kv_heads // shards]
-
-
-def _own_columns(attended: Float[Array, "tokens _ dim"], spec: LayerConfig, placement: Placement) -> Array:
-    """The part of attention's output that this device's shard of the projection takes."""
-    if spec.heads % (shards := placement.shards("heads")) == 0:
-        return attended.reshape(len(attended), -1)
-    sharers = shards // spec.kv_heads
-    return attended.reshape(len(attended), sharers, -1)[:, lax.axis_index(placement.model_axis) % sharers]
-
-
-# Jitted so that equal layers are traced, and their kernels lowered, only once.
-@functools.partial(jax.jit, static_argnums=(6, 7, 8, 9))
-def _block(
-    stream: Normed,
-    ahead: Ahead,
-    layer: Layer,
-    following: Entrance,
-    state: Any,
-    context: Context,
-    spec: LayerConfig,
-    config: Config,
-    placement: Placement,
-    fuses: bool,
-) -> tuple[Normed, Ahead, Any]:
-    attended, state = attend(stream, ahead, layer, state, context, spec, config, placement)
-    gate = ACTIVATIONS[spec.activation]
-    if fuses and (fused := after_attention(stream, ahead, attended, layer, gate, following, placement)):
-        return *fused, state
-    stream = add_attention(stream, attended, layer, config, placement)
-    return add_mlp(stream, layer, following, spec, config, placement), Ahead(), state
-
-
-_rematerialized_block = jax.jit(
-    jax.checkpoint(_block, static_argnums=(6, 7, 8, 9)), static_argnums=(6, 7, 8, 9)
-)
-
-
-def attend(
-    stream: Normed,
-    ahead: Ahead,
-    layer: Layer,
-    state: Any,
-    context: Context,
-    spec: LayerConfig,
-    config: Config,
-    placement: Placement,
-) -> tuple[Float[Array, "tokens inputs"], Any]:
-    """The input of the projection that follows attention, and the layer's new state."""
-    q, k, v = _queries_keys_values(stream, ahead, layer, spec, placement)
-    attended, state = context.attend(q, k, v, _preparation(layer, context, spec, config), state, spec.scoring)
-    return _own_columns(attended, spec, placement), state
-
-
-def add_attention(
-    stream: Normed,
-    attended: Float[Array, "tokens inputs"],
-    layer: Layer,
-    config: Config,
-    placement: Placement,
-) -> Normed:
-    branch = attended, layer.o, layer.attention_out_norm
-    return _add_branch(stream, *branch, "heads", mlp_entrance(layer), config, placement)
-
-
-def add_mlp(
-    stream: Normed, layer: Layer, following: Entrance, spec: LayerConfig, config: Config, placement: Placement
-) -> Normed:
-    branch = mlp_activations(stream, layer, spec, placement), layer.down, layer.mlp_out_norm
-    return _add_branch(stream, *branch, "mlp", following, config, placement)
-
-
-def mlp_activations(
-    stream: Normed, layer: Layer, spec: LayerConfig, placement: Placement
-) -> Float[Array, "tokens mlp"]:
-    activation, (norm, linears, then) = ACTIVATIONS[spec.activation], mlp_entrance(layer)
-    run = functools.partial(project, normalized(stream, norm), linears, placement, upcoming=[then])
-    return activation(run(out_dtype=jnp.float32)[0]) if layer.gate is None else run(gate=activation)[0]
-
-
-def _add_branch(
-    stream: Normed,
-    x: Float[Array, "tokens inputs"],
-    linear: Linear,
-    norm: Norm | None,
-    axis: Axis,
-    following: Entrance,
-    config: Config,
-    placement: Placement,
-) -> Normed:
-    if norm is None and config.branch_scale == 1:
-        return project_into(stream, x, linear, axis, placement, following)
-    y = project_and_reduce(x, linear, axis, placement, upcoming=following.linears)
-    y = y.astype(jnp.float32) if norm is None else normalize(y, norm, config.norm_eps)
-    total = stream.x + (y * config.branch_scale).astype(stream.x.dtype)
-    return before(total, following.norm, config.norm_eps, placement)
-
-
-def _queries_keys_values(
-    stream: Normed, ahead: Ahead, layer: Layer, spec: LayerConfig, placement: Placement
-) -> tuple[Float[Array, "tokens _ dim"], ...]:
-    norm, linears, then = attention_entrance(layer)
-    q, k, v = ahead.queries_keys_values or project(
-        normalized(stream, norm), linears, placement, upcoming=[then]
-    )
-    q, k, v = (y.reshape(len(y), -1, spec.head_dim) for y in (_whole_heads(q, spec, placement), k, v))
-    if k.shape[1] > local_kv_heads(spec, placement):
-        head = lax.axis_index(placement.model_axis) * spec.kv_heads // placement.shards("heads")
-        k, v = (lax.dynamic_slice_in_dim(y, head, 1, axis=1) for y in (k, v))
-    return q, k, v
-
-
-def _preparation(layer: Layer, context: Context, spec: LayerConfig, config: Config) -> Preparation:
-    base = spec.log_n_base
-    return Preparation(
-        norms=(layer.q_norm.scale, layer.k_norm.scale) if layer.q_norm and layer.k_norm else None,
-        turns=spec.rope.cos_sin(context.positions, context.rope_lengths) if spec.rope else None,
-        query_factors=jnp.maximum(jnp.log1p(context.positions) / math.log(base), 1) if base else None,
-        eps=config.norm_eps,
-    )

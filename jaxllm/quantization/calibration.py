@@ -1,6 +1,7 @@
 """Running calibration text through a model a layer at a time, and quantising each layer by AWQ."""
 
 import functools
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -9,92 +10,70 @@ import numpy as np
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Float32, Int32
 
-from jaxllm.model.assembly import place_linear, place_norm
-from jaxllm.model.config import Config, LayerConfig
-from jaxllm.model.contexts import WholeSequences
-from jaxllm.model.fusion import Ahead
-from jaxllm.model.layers import attention_entrance, before, normalize
-from jaxllm.model.parameters import Layer, Linear, LinearSpec, Model, Norm, describe, partition_specs
-from jaxllm.model.placement import Placement
-from jaxllm.model.transformer import (
-    add_attention,
-    add_mlp,
-    attend,
-    enter,
-    mlp_activations,
-    on_shards,
-)
+from jaxllm.model.assembly import place_linear
+from jaxllm.model.attention import WholeSequences
+from jaxllm.model.block import Stream
+from jaxllm.model.context import Context
+from jaxllm.model.linear import Linear, LinearSpec
+from jaxllm.model.part import Fold
+from jaxllm.model.sharding import Placement
+from jaxllm.model.specs import ArraySpec, Spec, map_weights, partition_specs, weights
+from jaxllm.model.transformer import Model, embed, on_shards, plain_block
 from jaxllm.progress import progress
 from jaxllm.quantization.awq import Gram, clip_and_round, search_scales
+from jaxllm.quantization.folding import folds_of, takes_scales
 from jaxllm.quantization.rounding import Rounding
 
-# What feeds each set of projections. Dividing that by the scales leaves the layer's function unchanged.
-READERS = {"attention_norm": ("q", "k", "v"), "v": ("o",), "mlp_norm": ("gate", "up"), "up": ("down",)}
-
-Stream = Float[Array, "length hidden"]
 Moments = tuple[Gram, Float32[Array, " inputs"]]  # The sums of the inputs' products and of their magnitudes.
+Readers = tuple[str, ...]  # The paths of projections that read one input.
 
 
 def calibrate(model: Model, rows: Int32[np.ndarray, "rows length"], rounding: Rounding, head: bool) -> Model:
-    config, placement = model.config, model.placement
-    specs, layouts = describe(config, placement), partition_specs(model)
-    streams = [_embed(model, row) for row in rows]
-    layers = []
-    for index in progress(range(len(model.layers)), "Calibrating"):
-        layer, spec = model.layers[index], config.layers[index]
-        moments: dict[str, Moments] = {}
+    """A projection that the text does not reach is left in floats."""
+    placement, streams, layers = model.placement, [_embed(model, row) for row in rows], []
+    for index, layer in enumerate(progress(model.layers, "Calibrating")):
+        moments: dict[Readers, Moments] = {}
         for row, x in enumerate(streams):
-            streams[row], inputs = _observe(x, layer, layouts.layers[index], spec, config, placement)
-            moments = {source: _accumulate(moments.get(source), inputs[source]) for source in READERS}
+            streams[row], inputs = _observe(layer, x, placement)
+            moments = {readers: _accumulate(moments.get(readers), each) for readers, each in inputs.items()}
         if not all(jnp.isfinite(magnitudes).all() for _, magnitudes in moments.values()):
             raise ValueError(f"the activations of layer {index} are not finite in {placement.dtype}")
-        layers.append(_quantize_layer(layer, moments, specs.layers[index], spec, placement, rounding))
-    quantized = model.replace(layers=tuple(layers))
-    if not head:
-        return quantized
-    normed = (normalize(x, model.final_norm, config.norm_eps) for x in streams)
-    gram, magnitudes = functools.reduce(_accumulate, normed, None)  # type: ignore[misc]
-    assert model.head is not None
-    scales = search_scales([model.head.weight], gram, magnitudes, rounding)
-    return quantized.replace(
-        final_norm=_divide_norm(model.final_norm, scales, placement),
-        head=_finish(model.head, scales, None, gram, specs.head, placement, rounding),
-    )
+        layers.append(_quantize(layer, moments, folds_of(layer), placement, rounding))
+    ends = {"final_norm": model.final_norm, "head": model.head}
+    if head:
+        normed = (model.final_norm(x.astype(jnp.float32)) for x in streams)
+        moments = {("head",): functools.reduce(_accumulate, normed, None)}  # type: ignore[dict-item]
+        folds = [Fold("final_norm", ("head",))] if takes_scales(model.final_norm) else []
+        ends = _quantize(ends, moments, folds, placement, rounding)
+    return model.replace(layers=tuple(layers), **ends)
 
 
 @jax.jit
 def _embed(model: Model, tokens: Int32[Array, " length"]) -> Stream:
     replicated = PartitionSpec()
-    return on_shards(enter, model, (replicated, replicated), replicated)(tokens, jnp.arange(len(tokens)))
+    return on_shards(embed, model, (replicated, replicated), replicated)(tokens, jnp.arange(len(tokens)))
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5))
+@functools.partial(jax.jit, static_argnums=2)
 def _observe(
-    x: Stream,
-    layer: Layer,
-    layout: Layer,
-    spec: LayerConfig,
-    config: Config,
-    placement: Placement,
-) -> tuple[Stream, dict[str, Float[Array, "length _"]]]:
+    layer: Any, x: Stream, placement: Placement
+) -> tuple[Stream, dict[Readers, Float[Array, "tokens inputs"]]]:
     """The float layer's output, and the inputs of its projections."""
 
-    def run(x: Array, layer: Layer) -> tuple[Array, dict[str, Array]]:
-        inputs = {"attention_norm": normalize(x, layer.attention_norm, config.norm_eps)}
-        stream = before(x, layer.attention_norm, config.norm_eps, placement)
-        context = WholeSequences(jnp.array([len(x)]), len(x), placement.kernels)
-        inputs["v"], _ = attend(stream, Ahead(), layer, None, context, spec, config, placement)
-        stream = add_attention(stream, inputs["v"], layer, config, placement)
-        inputs["mlp_norm"] = normalize(stream.x, layer.mlp_norm, config.norm_eps)
-        inputs["up"] = mlp_activations(stream, layer, spec, placement)
-        return add_mlp(stream, layer, attention_entrance(layer), spec, config, placement).x, inputs
+    def run(layer: Any, x: Array) -> tuple[Array, dict[Readers, Array]]:
+        paths = {id(weight): path for path, weight in weights(layer).items()}
+        seen: dict[Readers, list[Array]] = {}
+
+        def observe(linears: Sequence[Linear], inputs: Array) -> None:
+            if readers := tuple(paths[id(each)] for each in linears if id(each) in paths and not each.exact):
+                seen.setdefault(readers, []).append(placement.all_gather(inputs, linears[0].axes[1]))
+
+        context = Context(jnp.arange(len(x)), jnp.full(len(x), len(x)), placement, observe)
+        y, _ = plain_block(layer, x, WholeSequences(len(x), placement.kernels), context)
+        return y, {readers: jnp.concatenate(inputs) for readers, inputs in seen.items()}
 
     whole = PartitionSpec()
-    columns = dict.fromkeys(READERS, whole) | {
-        "v": placement.spec(None, "heads"),
-        "up": placement.spec(None, "mlp"),
-    }
-    return placement.on_devices(run, (whole, layout), (whole, columns))(x, layer)
+    return placement.on_devices(run, (partition_specs(layer, placement), whole), whole)(layer, x)
 
 
 @functools.partial(jax.jit, donate_argnums=0)
@@ -104,51 +83,41 @@ def _accumulate(total: Moments | None, x: Float[Array, "tokens inputs"]) -> Mome
     return moments if total is None else jax.tree.map(jnp.add, total, moments)
 
 
-def _quantize_layer(
-    layer: Layer,
-    moments: dict[str, Moments],
-    specs: Layer,
-    spec: LayerConfig,
+def _quantize(
+    part: Any,
+    moments: dict[Readers, Moments],
+    folds: Iterable[Fold],
     placement: Placement,
     rounding: Rounding,
-) -> Layer:
-    scales: dict[str, Array] = {}
-    parts: dict[str, Any] = {}
-    readers = {source: [name for name in names if getattr(layer, name)] for source, names in READERS.items()}
-    by_kv_head = (spec.kv_heads, -1, spec.head_dim)
-    for source, names in readers.items():
-        gram, magnitudes = moments[source]
-        if source == "v":  # The query heads that share a value head must share its scales.
-            shared = magnitudes.reshape(by_kv_head)
-            magnitudes = jnp.broadcast_to(shared.mean(1, keepdims=True), shared.shape).ravel()
-        if source == "up" and not spec.gated:  # A scale does not pass through an activation.
-            magnitudes = jnp.ones_like(magnitudes)
-        weights = [getattr(layer, name).weight for name in names]
-        scales[source] = search_scales(weights, gram, magnitudes, rounding)
-    divisors = {"v": scales["v"].reshape(by_kv_head)[:, 0].ravel(), "up": scales["up"]}
-    for source, names in readers.items():
-        if source not in divisors:
-            parts[source] = _divide_norm(getattr(layer, source), scales[source], placement)
-        for name in names:
-            parts[name] = _finish(
-                getattr(layer, name),
-                scales[source],
-                divisors.get(name),
-                moments[source][0],
-                getattr(specs, name),
-                placement,
-                rounding,
-            )
-    return layer.replace(**parts)
+) -> Any:
+    own, moments_of = weights(part), {path: each for readers, each in moments.items() for path in readers}
+    input_scales: dict[str, Array] = {}
+    output_scales: dict[str | None, Array] = {}
+    for source, readers, head_dim in folds:
+        gram, magnitudes = moments_of[readers[0]]
+        # The inputs that one output of the source feeds, such as a value head's query heads, share its scale.
+        shape = (own[str(source)].weight.shape[0] // head_dim, -1, head_dim) if head_dim else (1, 1, -1)
+        shared = magnitudes.reshape(shape)
+        magnitudes = jnp.broadcast_to(shared.mean(1, keepdims=True), shared.shape).ravel()
+        scales = search_scales([own[path].weight for path in readers], gram, magnitudes, rounding)
+        input_scales |= dict.fromkeys(readers, scales)
+        output_scales[source] = scales.reshape(shape)[:, 0].ravel()
 
+    def finish(path: str, spec: Spec, weight: Any) -> Any:
+        if isinstance(spec, ArraySpec):
+            divisor = output_scales.get(path.rpartition(".")[0])  # A norm's scale, or its bias.
+            return weight if divisor is None else jax.device_put(weight / divisor, placement.sharding())
+        if path not in moments_of:
+            return weight
+        gram, magnitudes = moments_of[path]
+        scales = input_scales.get(path, jnp.ones_like(magnitudes)), output_scales.get(path)
+        return _scale_and_round(weight, *scales, gram, spec, placement, rounding)
 
-@functools.partial(jax.jit, static_argnums=2)
-def _divide_norm(norm: Norm, scales: Float32[Array, " size"], placement: Placement) -> Norm:
-    return place_norm(norm.scale / scales, placement, None if norm.bias is None else norm.bias / scales)
+    return map_weights(finish, part, placement)
 
 
 @functools.partial(jax.jit, static_argnums=(4, 5, 6))
-def _finish(
+def _scale_and_round(
     linear: Any,
     input_scales: Float32[Array, " inputs"],
     output_scales: Float32[Array, " outputs"] | None,

@@ -7,14 +7,15 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
-from jaxllm.model.assembly import disassemble, unpack_linear
-from jaxllm.model.parameters import Linear, Model, Spec
-from jaxllm.model.placement import Placement
+from jaxllm.model.assembly import unpack_linear
+from jaxllm.model.linear import Linear
+from jaxllm.model.sharding import Placement
+from jaxllm.model.specs import weights
+from jaxllm.model.transformer import Model
 
 
 def check_finite(model: Model) -> None:
-    parts = disassemble(model)
-    verdicts = {path: _is_finite(spec, part, model.placement) for path, (spec, part) in parts.items()}
+    verdicts = {path: _is_finite(weight, model.placement) for path, weight in weights(model).items()}
     for path, finite in verdicts.items():
         if not isinstance(finite, jax.core.Tracer) and not finite:
             raise ValueError(
@@ -23,9 +24,9 @@ def check_finite(model: Model) -> None:
             )
 
 
-@functools.partial(jax.jit, static_argnums=(0, 2))
-def _is_finite(spec: Spec, part: Any, placement: Placement) -> Bool[Array, ""]:
+@functools.partial(jax.jit, static_argnums=1)
+def _is_finite(part: Any, placement: Placement) -> Bool[Array, ""]:
     if isinstance(part, Linear) and part.group_size:
-        weight = unpack_linear(part, spec, placement).dequantize(jnp.float32)
+        weight = unpack_linear(part, placement).dequantize(jnp.float32)
         part = part.replace(weight=jnp.where(jnp.abs(weight) <= jnp.finfo(placement.dtype).max, 0, jnp.nan))
     return jnp.array([jnp.isfinite(array).all() for array in jax.tree.leaves(part)]).all()

@@ -1,16 +1,18 @@
 """`quantize`: from a float model to one with packed integer weights."""
 
-import dataclasses
 import functools
 from collections.abc import Iterable
 from typing import Any
 
 import jax
 
+from jaxllm.families.settings import head_spec
 from jaxllm.lora import adapters
-from jaxllm.model.assembly import disassemble, place_linear, replace_parts, retyped
-from jaxllm.model.parameters import Linear, LinearSpec, Model, check_whole
-from jaxllm.model.placement import Placement, no_context_mesh
+from jaxllm.model.assembly import place_linear, placed
+from jaxllm.model.linear import Linear
+from jaxllm.model.sharding import Placement, no_context_mesh
+from jaxllm.model.specs import weights, with_weights
+from jaxllm.model.transformer import Model, check_whole
 from jaxllm.progress import progress
 from jaxllm.quantization.calibration import calibrate
 from jaxllm.quantization.corpus import calibration_rows
@@ -38,17 +40,12 @@ def quantize(
     rounding = choose_rounding(to or "none", group_size)
     assert rounding is not None
     placement = model.placement
-    model = retyped(model, placement.automatic)
+    model = placed(model, placement.automatic)
     if head and model.head is None:
-        model = model.replace(
-            head=Linear(model.embedding), config=dataclasses.replace(model.config, tied_head=False)
-        )
-    parts = disassemble(model)
-    chosen = [
-        path for path, (_, part) in parts.items() if isinstance(part, Linear) and (head or path != "head")
-    ]
-    floats = [path for path in chosen if not parts[path][1].group_size]
-    if not floats or (calibration is not None and floats != chosen):
+        model = model.replace(head=head_spec(model.config).linear(model.embedding))
+    chosen = _chosen(model, head)
+    floats = [path for path, linear in chosen.items() if not linear.group_size]
+    if not floats or (calibration is not None and len(floats) < len(chosen)):
         raise ValueError(ALREADY_QUANTIZED)
     if calibration is not None:
         if adapters(model):
@@ -56,15 +53,22 @@ def quantize(
         rows = calibration_rows(calibration, tokenizer, model.config)
         check_finite(model)  # Before the search, which can take hours.
         model = calibrate(model, rows, rounding, head)
-    else:
-        rounded = {
-            path: _round(*parts[path], model.placement, rounding) for path in progress(floats, "Quantising")
-        }
-        model = replace_parts(model, rounded)
-    check_finite(model)
-    return retyped(model, placement)
+    left = {path: linear for path, linear in _chosen(model, head).items() if not linear.group_size}
+    rounded = {path: _round(left[path], model.placement, rounding) for path in progress(left, "Quantising")}
+    check_finite(model := with_weights(model, rounded))
+    return placed(model, placement)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 2, 3))
-def _round(spec: LinearSpec, linear: Any, placement: Placement, rounding: Rounding) -> Linear:
-    return place_linear(rounding(linear.weight), spec, placement, linear.bias).replace(lora=linear.lora)
+def _chosen(model: Model, head: bool) -> dict[str, Linear]:
+    linears = {path: weight for path, weight in weights(model).items() if isinstance(weight, Linear)}
+    return {
+        path: linear for path, linear in linears.items() if (head if path == "head" else not linear.exact)
+    }
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _round(linear: Any, placement: Placement, rounding: Rounding) -> Linear:
+    spec = linear.spec(placement)
+    return place_linear(rounding(linear.weight), spec, placement, linear.bias).replace(
+        order=linear.order, lora=linear.lora
+    )

@@ -5,7 +5,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from jaxllm.checkpoint.files import QWEN_VOCABULARY, TOKENIZER_CONFIG, TOKENIZER_FILES, read_json, write_json
+from jaxllm.hub.files import QWEN_VOCABULARY, TOKENIZER_CONFIG, TOKENIZER_FILES, read_json, write_json
 from jaxllm.tokenizer.qwen import convert_qwen
 from jaxllm.tokenizer.sentencepiece_model import convert_sentencepiece
 

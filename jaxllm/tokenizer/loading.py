@@ -9,9 +9,9 @@ from typing import Any
 
 from tokenizers import Tokenizer, decoders, pre_tokenizers
 
-from jaxllm.checkpoint.companions import tokenizer_folder
-from jaxllm.checkpoint.files import VOCABULARY_FILES
-from jaxllm.checkpoint.hub import locate
+from jaxllm.hub.companions import tokenizer_folder
+from jaxllm.hub.download import locate
+from jaxllm.hub.files import VOCABULARY_FILES
 from jaxllm.model.config import Config
 from jaxllm.tokenizer.files import TOKENIZER_JSON, write_standard_files
 

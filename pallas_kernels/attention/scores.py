@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float32, Int32
@@ -16,6 +17,7 @@ class Scoring:
     scale: float
     window: int | None = None
     soft_cap: float | None = None
+    mask: Callable[[Array, Array], Array] | None = None
 
     @property
     def to_binary_logit(self) -> float:
@@ -33,7 +35,8 @@ class Scoring:
         return self.cap(products) * self.scale
 
     def sees(self, query: Int32[Array, "*shape"], key: Int32[Array, "*shape"]) -> Bool[Array, "*shape"]:
-        return key <= query if self.window is None else (key <= query) & (key > query - self.window)
+        seen = key <= query if self.window is None else (key <= query) & (key > query - self.window)
+        return seen if self.mask is None else seen & (self.mask(query, key) | (key == query))
 
     def sees_all(self, queries: Run, keys: Run) -> Bool[Array, ""]:
         return self.sees(queries[0], keys[1]) & self.sees(queries[1], keys[0])

@@ -82,6 +82,8 @@ def join_lanes(lanes: UInt8[Array, "*words lanes"], bits: int) -> UInt32[Array, 
     return (lanes.astype(jnp.uint32) << shifts).sum(-1, dtype=jnp.uint32)
 
 
-def split_lanes(words: UInt32[Array, "*words"], bits: int) -> UInt8[Array, "*words lanes"]:
-    shifts = np.arange(0, 32, bits, dtype=np.uint32)
+def split_lanes(
+    words: UInt32[Array, "*words"], bits: int, order: tuple[int, ...] | None = None
+) -> UInt8[Array, "*words lanes"]:
+    shifts = bits * np.array(order or range(32 // bits), np.uint32)
     return (words[..., None] >> shifts & 2**bits - 1).astype(jnp.uint8)

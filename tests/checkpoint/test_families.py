@@ -12,6 +12,7 @@ from checkpoints import (
     LONG_TOKENS,
     assert_close,
     assert_is_checkpoint,
+    blueprint_of,
     log_softmax,
     logprobs,
     references,
@@ -143,8 +144,8 @@ def test_against_numpy(family, reference, settings, length):
 
 def test_fm9g7b_is_scaled_only_if_its_configuration_says_so():
     def read(family, settings):
-        config = jaxllm.read_config({"model_type": family, "tie_word_embeddings": False, **SIZES, **settings})
-        return dataclasses.replace(config, family="")
+        model = blueprint_of({"model_type": family, "tie_word_embeddings": False, **SIZES, **settings})
+        return model.replace(config=dataclasses.replace(model.config, family=""))
 
     assert read("fm9g7b", MINICPM) == read("minicpm", MINICPM)
     assert read("fm9g7b", {"intermediate_size": MLP}) == read("llama", {"intermediate_size": MLP})
@@ -154,7 +155,7 @@ def test_an_early_minicpm_has_no_model_type_and_calls_longrope_su():
     factors = {"short_factor": [1.0] * (DIM // 2), "long_factor": [2.0] * (DIM // 2)}
     early = {"architectures": ["MiniCPMForCausalLM"], "rope_scaling": {"type": "su", **factors}}
     late = {"model_type": "minicpm", "rope_scaling": {"rope_type": "longrope", **factors}}
-    assert jaxllm.read_config(SIZES | MINICPM | early) == jaxllm.read_config(SIZES | MINICPM | late)
+    assert blueprint_of(SIZES | MINICPM | early) == blueprint_of(SIZES | MINICPM | late)
 
 
 def test_fused_rows_survive_an_awq_export(tmp_path):
@@ -165,7 +166,9 @@ def test_fused_rows_survive_an_awq_export(tmp_path):
     )
     jaxllm.save(model, tmp_path, format="hf")
     for name in "qkv":
-        before, after = (getattr(each.layers[1], name).weight for each in (model, jaxllm.load(tmp_path)))
+        before, after = (
+            getattr(each.layers[1].mixer, name).weight for each in (model, jaxllm.load(tmp_path))
+        )
         np.testing.assert_array_equal(before.arrays[0], after.arrays[0])
 
 
@@ -199,10 +202,8 @@ def test_scaling_added_to_a_transformers_5_file_keeps_its_theta():
 def test_attn_factor_multiplies_the_amplitude_of_yarn():
     """DeepSeek-R1-0528-Qwen3-8B cancels that amplitude in this way."""
     yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
-    config = jaxllm.read_config(
-        settings_of("qwen3") | {"rope_scaling": yarn | {"attn_factor": 0.8782488562869419}}
-    )
-    assert config.layers[0].rope.amplitude == pytest.approx(1)
+    model = blueprint_of(settings_of("qwen3") | {"rope_scaling": yarn | {"attn_factor": 0.8782488562869419}})
+    assert model.layers[0].mixer.rope.amplitude == pytest.approx(1)
 
 
 @pytest.mark.parametrize("prefix", ["language_model.model.", "model.language_model."])

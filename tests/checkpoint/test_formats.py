@@ -40,7 +40,15 @@ def lanes(words):
 @pytest.mark.parametrize("name", [name for name in NAMES if name.startswith(("awq", "gptq", "ct"))])
 def test_weights_stay_packed(name):
     layer, bits = load(name).layers[0], 8 if "8" in name.split("-")[1] else 4
-    for linear in (layer.q, layer.k, layer.v, layer.o, layer.gate, layer.up, layer.down):
+    for linear in (
+        layer.mixer.q,
+        layer.mixer.k,
+        layer.mixer.v,
+        layer.mixer.o,
+        layer.ffn.gate,
+        layer.ffn.up,
+        layer.ffn.down,
+    ):
         assert isinstance(linear.weight, PackedWeight)
         assert sum(array.nbytes for array in linear.weight.arrays) * 8 <= np.prod(linear.weight.shape) * (
             bits + 1

@@ -7,7 +7,7 @@ from checkpoints import DATA, assert_is_checkpoint, references, write_shards, wr
 from huggingface_hub import constants
 
 import jaxllm
-from jaxllm.checkpoint import files
+from jaxllm.hub import files
 from jaxllm.tokenizer import load_tokenizer
 
 ID = "someone/model"

@@ -23,8 +23,9 @@ from checkpoints import (
 from conftest import HUB_MODEL
 
 import jaxllm
-from jaxllm.checkpoint import files
-from jaxllm.checkpoint.hub import locate
+from jaxllm.checkpoint.tensors import Tensor, to_host
+from jaxllm.hub import files
+from jaxllm.hub.download import locate
 
 EMBEDDING, HEAD, UP = "model.embed_tokens.weight", "lm_head.weight", "model.layers.1.mlp.up_proj.weight"
 
@@ -105,7 +106,7 @@ def test_an_index_cannot_point_outside_its_folder(file, tmp_path):
 
 
 def test_large_tensors_travel_in_blocks(monkeypatch):
-    monkeypatch.setattr(files, "BLOCK_BYTES", 20_000)
+    monkeypatch.setattr("jaxllm.checkpoint.tensors.BLOCK_BYTES", 20_000)
     model = load(CHECKPOINTS / "qwen3", mesh=jaxllm.make_mesh(model=min(jax.device_count(), 2)))
     assert_is_checkpoint(model, "qwen3")
     assert model.embedding.sharding.is_equivalent_to(model.placement.sharding("vocab", None), 2)
@@ -163,11 +164,11 @@ def test_a_mapping_of_arrays_is_copied():
 
 
 def test_a_trainers_array_leaves_its_device_once(monkeypatch):
-    monkeypatch.setattr(files, "BLOCK_BYTES", 64)
-    fetch = mock.Mock(wraps=files.to_host)
-    monkeypatch.setattr(files, "to_host", fetch)
+    monkeypatch.setattr("jaxllm.checkpoint.tensors.BLOCK_BYTES", 64)
+    fetch = mock.Mock(wraps=to_host)
+    monkeypatch.setattr("jaxllm.checkpoint.tensors.to_host", fetch)
     matrix = np.arange(64, dtype=np.float32).reshape(8, 8)
-    tensor = files.Tensor.of(jax.device_put(matrix))
+    tensor = Tensor.of(jax.device_put(matrix))
     np.testing.assert_array_equal(np.vstack([tensor.read_rows(*rows) for rows in tensor.blocks()]), matrix)
     assert fetch.call_count == 1
 

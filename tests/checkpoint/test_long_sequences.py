@@ -6,7 +6,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from checkpoints import LONG_TOKENS, assert_close, log_softmax, logprobs, references, write_variant
+from checkpoints import (
+    LONG_TOKENS,
+    assert_close,
+    blueprint_of,
+    log_softmax,
+    logprobs,
+    references,
+    write_variant,
+)
 from engine import tiny
 
 import jaxllm
@@ -109,7 +117,7 @@ def test_qwen_1_keeps_the_frequencies_of_its_prompt():
 
 
 def test_angles_at_position_16000_do_not_depend_on_the_dtype():
-    rope = jaxllm.read_config("qwen3-8b").layers[0].rope
+    rope = blueprint_of("qwen3-8b").layers[0].mixer.rope
     ones = jnp.ones((1, 128), jnp.bfloat16)
     turned = jax.jit(lambda positions: rotate(ones, rope.cos_sin(positions, None)))(np.array([16001]))
     exact = (1 + 1j) * np.exp(1j * 16001 * 1e6 ** -(np.arange(64) / 64))

@@ -18,7 +18,7 @@ from checkpoints import ADAPTERS, CHECKPOINTS, DATA, tensors_of, write_variant
 from click.testing import CliRunner
 
 import jaxllm
-from jaxllm.checkpoint import files, native
+from jaxllm.checkpoint.orbax import weights as orbax
 from jaxllm.cli.quantize import quantize
 
 FORMATS = ["orbax", "hf", "peft"]
@@ -169,7 +169,7 @@ def test_a_save_from_before_there_were_records_is_replaced(kind, tmp_path, monke
     if kind == "orbax":
         shutil.copytree(DATA / "format-1", target)
     else:
-        monkeypatch.setattr(files, "PIECE_BYTES", 200_000 if kind == "shards" else 2**30)
+        monkeypatch.setattr("jaxllm.checkpoint.tensors.PIECE_BYTES", 200_000 if kind == "shards" else 2**30)
         jaxllm.save(load(BASE) if kind == "hf" else version(1, format), target, format=format)
         (target / RECORD).unlink(missing_ok=True)
     for name in ("model_best.safetensors", "orbax/1000/_METADATA", "orbax/1/d/notes.txt"):
@@ -213,9 +213,9 @@ def test_of_two_saves_without_overwrite_one_is_refused(tmp_path):
 
 
 def test_a_save_waits_for_a_load_that_is_under_way(tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "PIECE_BYTES", 500_000)
+    monkeypatch.setattr("jaxllm.checkpoint.tensors.PIECE_BYTES", 500_000)
     save(1, tmp_path / "out")
-    writer, convert = threading.Thread(target=save, args=(2, tmp_path / "out")), native._from_arrays
+    writer, convert = threading.Thread(target=save, args=(2, tmp_path / "out")), orbax._from_arrays
 
     def interrupted(*arguments):
         if writer.ident is None:
@@ -223,7 +223,7 @@ def test_a_save_waits_for_a_load_that_is_under_way(tmp_path, monkeypatch):
             writer.join(3)
         return convert(*arguments)
 
-    monkeypatch.setattr(native, "_from_arrays", interrupted)
+    monkeypatch.setattr(orbax, "_from_arrays", interrupted)
     assert version_in(tmp_path / "out") == 1
     writer.join()
     assert version_in(tmp_path / "out") == 2
@@ -237,9 +237,9 @@ def test_without_locks_a_load_that_was_overtaken_says_so(tmp_path, monkeypatch):
         save(2, tmp_path / "out")
         return read(*arguments)
 
-    read = native.read_model
+    read = orbax.read_model
     monkeypatch.setattr("fcntl.flock", unsupported)
-    monkeypatch.setattr(native, "read_model", overtaken)
+    monkeypatch.setattr("jaxllm.checkpoint.loading.read_model", overtaken)
     save(1, tmp_path / "out")
     with pytest.raises(OSError, match="replaced while it was being read"):
         load(tmp_path / "out")
@@ -258,7 +258,7 @@ def die_after(owner, name, condition):
         return result
     setattr(owner, name, dying)
 if when == "writing":
-    jaxllm.checkpoint.files.PIECE_BYTES = 100_000
+    jaxllm.checkpoint.tensors.PIECE_BYTES = 100_000
     die_after(orbax.checkpoint.StandardCheckpointer, "save", lambda _, path, tree: path.name == "2")
 if when == "renaming":
     jaxllm.checkpoint.replacing._exchange = lambda *_: False
@@ -312,7 +312,7 @@ def test_a_save_that_fails_leaves_nothing(tmp_path, monkeypatch):
     def full_disk(*_):
         raise OSError("no space left")
 
-    monkeypatch.setattr(native, "write_weights", full_disk)
+    monkeypatch.setattr("jaxllm.checkpoint.saving.write_weights", full_disk)
     with pytest.raises(OSError, match="no space"):
         save(1, tmp_path / "out")
     assert not contents(tmp_path)
@@ -320,8 +320,10 @@ def test_a_save_that_fails_leaves_nothing(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("overwrite", [False, True])
 def test_a_file_that_appears_during_a_save_is_kept(overwrite, tmp_path, monkeypatch):
-    write = native.write_weights
-    monkeypatch.setattr(native, "write_weights", lambda *given: put(tmp_path / "out/notes") or write(*given))
+    write = orbax.write_weights
+    monkeypatch.setattr(
+        "jaxllm.checkpoint.saving.write_weights", lambda *given: put(tmp_path / "out/notes") or write(*given)
+    )
     with pytest.raises(FileExistsError, match="new checkpoint is in") as raised:
         save(1, tmp_path / "out", overwrite=overwrite)
     assert (tmp_path / "out/notes").read_text() == "mine"
@@ -369,7 +371,7 @@ def test_a_rename_that_fails_keeps_both_checkpoints(failing, tmp_path, monkeypat
 def test_the_command_overwrites_at_any_path(tmp_path):
     save(1, target := tmp_path / "m[int4]", "hf")
     assert CliRunner().invoke(quantize, [str(target), f"--model={BASE}", "--overwrite"]).exit_code == 0
-    assert load(target).layers[0].q.weight.bits == 4
+    assert load(target).layers[0].mixer.q.weight.bits == 4
 
 
 @pytest.mark.parametrize(

@@ -118,12 +118,12 @@ def test_init_gives_the_same_weights_on_every_mesh():
     meshes = (jaxllm.make_mesh(model=min(jax.device_count(), devices)) for devices in (1, 2))
     one, two = (jaxllm.init(CHECKPOINTS / "gpt2", jax.random.key(3), mesh=mesh) for mesh in meshes)
     jax.tree.map(np.testing.assert_array_equal, jax.tree.leaves(one), jax.tree.leaves(two))
-    assert not np.array_equal(one.layers[0].q.weight, one.layers[1].q.weight)
+    assert not np.array_equal(one.layers[0].mixer.q.weight, one.layers[1].mixer.q.weight)
 
 
 def test_the_head_of_a_quantised_checkpoint_can_follow():
     model = jaxllm.quantize(load("awq-gemm-g64"), "int8", head=True)
-    assert (model.head.weight.bits, model.layers[0].q.weight.bits) == (8, 4)
+    assert (model.head.weight.bits, model.layers[0].mixer.q.weight.bits) == (8, 4)
     assert divergence(model, "awq-gemm-g64") < 1e-3
 
 
@@ -163,7 +163,7 @@ def test_awq_of_a_degenerate_layer_is_about_as_good_as_rounding(changes):
         ("mlp.up_proj", [-np.inf, 0], "float32", "up"),
         ("mlp.up_proj", [3e38, -3e38], "float32", "up"),
         ("mlp.up_proj", [65504, 0], "float16", "up"),
-        ("input_layernorm", [np.nan, 0], "float32", "attention_norm"),
+        ("input_layernorm", [np.nan, 0], "float32", "mixer_norm"),
     ],
 )
 def test_no_quantised_weight_is_ever_not_finite(name, value, dtype, path):

@@ -22,8 +22,8 @@ from checkpoints import (
 from engine import tiny
 
 import jaxllm
-from jaxllm.checkpoint import files
-from jaxllm.model.assembly import disassemble, unpack_linear
+from jaxllm.model.assembly import unpack_linear
+from jaxllm.model.specs import weights
 from jaxllm.tokenizer import own_tokenizer
 
 ACT_ORDER = "gptq-v1-asym-actorder-g64"
@@ -40,7 +40,7 @@ def contents(folder):
 
 @pytest.mark.parametrize("name", [ACT_ORDER, "ct-w8-channel", "gpt2", "gemma3"])
 def test_orbax_does_not_depend_on_the_mesh(name, tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "PIECE_BYTES", 500_000)
+    monkeypatch.setattr("jaxllm.checkpoint.tensors.PIECE_BYTES", 500_000)
     jaxllm.save(load(CHECKPOINTS / name, 4), tmp_path)
     jax.tree.map(np.testing.assert_array_equal, load(tmp_path), load(CHECKPOINTS / name))
 
@@ -49,7 +49,7 @@ def test_orbax_does_not_depend_on_the_kernels_layout(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr("jaxllm.model.placement.choose_backend", lambda *_: "hopper")
         model = load(CHECKPOINTS / "awq-gemm-g64")
-    assert model.layers[0].q.weight.layout == "hopper"
+    assert model.layers[0].mixer.q.weight.layout == "hopper"
     jaxllm.save(model, tmp_path)
     assert_is_checkpoint(load(tmp_path), "awq-gemm-g64")
 
@@ -70,7 +70,7 @@ def test_an_export_has_the_tensors_that_the_original_tool_wrote(name, tmp_path):
 
 
 def test_a_trained_model_is_exported_exactly_and_in_shards(tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "PIECE_BYTES", 200_000)
+    monkeypatch.setattr("jaxllm.checkpoint.tensors.PIECE_BYTES", 200_000)
     model = jax.tree.map(lambda array: np.asarray(array) * 1.001, load(CHECKPOINTS / "qwen3"))
     model = jax.device_put(model)
     jaxllm.save(model, tmp_path, format="hf")
@@ -95,14 +95,17 @@ def test_autoawq_unpacks_an_export_to_the_same_weights(tmp_path):
     jaxllm.save(model, tmp_path, format="hf")
     tensors = read(tmp_path / "model.safetensors")
     group = json.loads((tmp_path / "config.json").read_text())["quantization_config"]["group_size"]
-    for path, module in {"layers.0.q": "0.self_attn.q_proj", "layers.1.down": "1.mlp.down_proj"}.items():
+    for path, module in {
+        "layers.0.mixer.q": "0.self_attn.q_proj",
+        "layers.1.ffn.down": "1.mlp.down_proj",
+    }.items():
         words, zeros, scales = (
             tensors[f"model.layers.{module}.{name}"] for name in ("qweight", "qzeros", "scales")
         )
         theirs = import_autoawq("utils.packing_utils").dequantize_gemm(words, zeros, scales.float(), 4, group)
-        spec, linear = disassemble(model)[path]
+        linear = weights(model)[path]
         np.testing.assert_array_equal(
-            theirs.numpy().T, unpack_linear(linear, spec, model.placement).dequantize(np.float32)
+            theirs.numpy().T, unpack_linear(linear, model.placement).dequantize(np.float32)
         )
 
 
@@ -158,11 +161,13 @@ def test_an_adapters_template_and_eos_are_saved(format, tmp_path):
     assert own_tokenizer(again.config).chat_template == "adapter" and 7 in again.config.eos_token_ids
 
 
-def test_a_jitted_functions_result_can_be_given_its_own_tokenizer_back(tmp_path):
+def test_a_jitted_function_gives_each_model_its_own_tokenizer_back(tmp_path):
     models = [load(with_tokenizer(write_variant(tmp_path / name, "qwen3"), name)) for name in "ab"]
     step = jax.jit(lambda model: model)
-    results = [step(model).replace(config=model.config) for model in models]
+    results = [step(model) for model in models]
     assert [own_tokenizer(result.config).chat_template for result in results] == ["a", "b"]
+    (llm := jaxllm.LLM(results[0])).update(results[1])
+    assert llm.model.embedding is results[1].embedding and llm.tokenizer.chat_template == "a"
 
 
 def test_a_checkpoints_name_for_its_weights_is_not_saved(tmp_path):
@@ -175,9 +180,9 @@ def test_a_checkpoints_name_for_its_weights_is_not_saved(tmp_path):
 @pytest.mark.parametrize(
     ("file", "changes", "message"),
     [
-        ("jaxllm.json", {"format_version": 2}, "format version 2"),
+        ("jaxllm.json", {"format_version": 3}, "format version 3"),
         ("jaxllm.json", {"pieces": 2}, "orbax/2 is missing"),
-        ("config.json", {"intermediate_size": 256}, "layers.0.down.* has shape"),
+        ("config.json", {"intermediate_size": 256}, "layers.0.ffn.down.* has shape"),
         ("config.json", {"num_hidden_layers": 3, "layer_types": None}, "has no layers.2"),
     ],
 )

@@ -54,7 +54,7 @@ def test_only_the_greedy_continuation_is_greedy():
 
 def test_choices_on_either_side_of_a_change_of_rope_frequencies_share_nothing():
     model = jaxllm.load(tiny.DATA / "checkpoints" / "phi3-longrope", dtype="float32")
-    assert_scores(tiny.engine(model), questions([model.config.stretch.trained_len - 1], [1, 3]))
+    assert_scores(tiny.engine(model), questions([model.stretch.trained_len - 1], [1, 3]))
 
 
 def test_the_last_token_may_lie_past_max_len_and_no_other():

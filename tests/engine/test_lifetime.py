@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import jax
 import numpy as np
 import pytest
+from checkpoints import blueprint_of
 from flax import serialization
 
 import jaxllm
@@ -22,6 +23,7 @@ from jaxllm.engine.replicas import Replicas
 from jaxllm.engine.request import Scoring
 from jaxllm.engine.runner import Runner
 from jaxllm.engine.scheduler import Scheduler
+from jaxllm.model.placement import place
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
 
@@ -204,7 +206,7 @@ def test_update_takes_new_weights_without_compiling_or_a_stale_cache():
     tiny.assert_right([list(under_way)[-1].completion])  # It ended on the weights that it began with.
 
     with pytest.raises(ValueError, match=r"model\.embedding must be"):
-        llm.update(other.replace(embedding=other.embedding[:-1]))
+        llm.update(other.replace(embedding=other.embedding[:, :-1]))
     with pytest.raises(ValueError, match="same configuration"):
         llm.update(other.replace(layers=other.layers[:1]))
 
@@ -320,7 +322,7 @@ def test_a_first_call_compiles_two_bodies_and_one_head():
 
 
 def test_default_sizes_follow_the_devices_memory():
-    model = tiny.model().replace(config=jaxllm.read_config("qwen3-8b"))
+    model = place(blueprint_of("qwen3-8b"))
     token_bytes = 36 * 2 * 8 * 128 * 4
     large = Limits.choose(model, EngineOptions(), (64 * 10**9, 58 * 10**9))
     assert (large.max_batch, large.max_batch_tokens, large.max_len) == (512, 8192, model.config.max_len)

@@ -53,10 +53,9 @@ def test_sections_have_equal_numbers_of_layers(layers, expected):
 
 def test_sections_are_alike_in_their_settings_and_their_weights():
     model = jax.eval_shape(lambda: jaxllm.init({**SHAPE, "num_hidden_layers": 4}, KEY))
-    plain = model.config.layers[0]
-    windowed = dataclasses.replace(plain, scoring=dataclasses.replace(plain.scoring, window=8))
-    alternating = dataclasses.replace(model.config, layers=(plain, windowed) * 2)
-    assert sections.most_alike(model.replace(config=alternating), 4) == 2
+    plain = model.layers[0]
+    windowed = plain.replace(mixer=plain.mixer.replace(window=8))
+    assert sections.most_alike(model.replace(layers=(plain, windowed) * 2), 4) == 2
     for other in jaxllm.quantize, lambda model: jaxllm.add_lora(model, KEY):
         last = jax.eval_shape(other, model).layers[-1]
         assert sections.most_alike(model.replace(layers=(*model.layers[:-1], last)), 4) == 1

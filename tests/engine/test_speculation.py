@@ -1,6 +1,5 @@
 """Guessing ahead changes how many steps a call takes, and nothing else."""
 
-import dataclasses
 import functools
 import shutil
 
@@ -18,6 +17,7 @@ from jaxllm.engine.launched import Launched
 from jaxllm.engine.ngrams import Ngrams
 from jaxllm.engine.request import Generation
 from jaxllm.engine.runner import Runner
+from jaxllm.model.placement import imagined_on
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
 SAMPLED = {"temperature": 0.7, "seed": 0, "ignore_eos": True}
@@ -309,8 +309,8 @@ def test_warmup_asks_for_every_program_that_is_used(monkeypatch, for_one_call):
 
 def test_a_draft_that_cannot_serve_is_refused(tmp_path):
     model = tiny.model()
-    small = model.replace(config=dataclasses.replace(model.config, vocab_size=100))
-    elsewhere = model.replace(placement=model.placement.imagined_on(2, model.config))
+    small = jaxllm.resize_vocabulary(model, 100)
+    elsewhere = imagined_on(model, 2)
     folder = shutil.copytree(tiny.CHECKPOINT, tmp_path / "draft")
     tiny.tokenizer().save_pretrained(folder)
     other = type(tiny.tokenizer()).from_pretrained(folder)

@@ -20,7 +20,7 @@ from jaxllm.engine.limits import EngineOptions, Limits
 from jaxllm.engine.options import Features
 from jaxllm.engine.penalties import empty_history
 from jaxllm.engine.shapes import Head, Score
-from jaxllm.model.parameters import partition_specs
+from jaxllm.model.specs import partition_specs
 from jaxllm.quantization.rounding import Rounding
 
 LLAMA_2_7B = {
@@ -47,7 +47,9 @@ def described_model(config, devices, adapted=False):
     model = jax.eval_shape(lambda: jaxllm.init(config, jax.random.key(0), mesh=mesh, quantize="int4"))
     if adapted:
         model = jax.eval_shape(lambda model: jaxllm.add_lora(model, jax.random.key(0)), model)
-    return jax.tree.map(lambda array, spec: sharded(array, mesh, spec), model, partition_specs(model))
+    return jax.tree.map(
+        lambda array, spec: sharded(array, mesh, spec), model, partition_specs(model, model.placement)
+    )
 
 
 def sharded(array, mesh, spec):
@@ -89,7 +91,7 @@ def test_llama_70b_compiles_for_eight_h100s():
         step = compiler[Body(8, True, 8, 64)]
     memory, weights = step.memory_analysis(), bytes_per_device(model)
     print(f"weights {weights / 1e9:.2f} GB, temporaries {memory.temp_size_in_bytes / 1e9:.3f} GB")
-    assert weights == weight_bytes(model.config, model.placement, Rounding(4, 128)) < 6.5e9
+    assert weights == weight_bytes(model, Rounding(4, 128)) < 6.5e9
     assert memory.argument_size_in_bytes + memory.temp_size_in_bytes - bytes_per_device(pages) < 6.5e9
     assert model.kernels == "hopper" and step.as_text().count('custom_call_target="mosaic_gpu') == 4 * 80
     assert collectives(step) == [("all-reduce", 8 * model.config.hidden_size)] * (2 * 80 + 1)

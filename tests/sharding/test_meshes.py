@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from checkpoints import CHECKPOINTS, log_softmax
+from checkpoints import CHECKPOINTS, blueprint_of, log_softmax
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import jaxllm
@@ -73,7 +73,7 @@ def test_heads_that_do_not_divide_give_the_same_logits_and_gradients(settings, d
     one, many = (
         jaxllm.init(settings, KEY, mesh=jaxllm.make_mesh(model=n), dtype="float32") for n in (1, devices)
     )
-    q = many.layers[0].q.weight
+    q = many.layers[0].mixer.q.weight
     assert q.addressable_shards[0].data.size == q.size // (devices if split else 1)
     for actual, desired in zip(
         jax.tree.leaves(gradients(many)), jax.tree.leaves(gradients(one)), strict=True
@@ -85,7 +85,7 @@ def test_heads_that_do_not_divide_give_the_same_logits_and_gradients(settings, d
     ("name", "sizes"), [("llama-3.1-70b", (1, 8)), ("qwen2.5-7b", (2, 4)), (shape(9, 3, 64), (8, 1))]
 )
 def test_auto_splits_a_model_as_far_as_its_kv_heads(name, sizes):
-    assert place(jaxllm.read_config(name), "auto").mesh.axis_sizes == sizes
+    assert place(blueprint_of(name), "auto").mesh.axis_sizes == sizes
 
 
 @pytest.mark.parametrize(
@@ -100,8 +100,8 @@ def test_auto_splits_a_model_as_far_as_its_kv_heads(name, sizes):
 )
 def test_which_of_a_users_axes_splits_the_weights(axes, model_axis, replicas):
     mesh = jax.make_mesh(tuple(axes.values()), tuple(axes), (AUTO,) * len(axes))
-    placement = place(jaxllm.read_config("qwen3-8b"), mesh)
-    assert (placement.model_axis, placement.replicas) == (model_axis, replicas)
+    placement = place(blueprint_of("qwen3-8b"), mesh).placement
+    assert (placement.roles.get("model"), placement.replicas) == (model_axis, replicas)
 
 
 @pytest.mark.parametrize(

@@ -20,8 +20,8 @@ from checkpoints import (
 )
 
 import jaxllm
-from jaxllm.checkpoint.modules import slots_by_path
-from jaxllm.model.assembly import disassemble
+from jaxllm.checkpoint.hf.slots import slots_by_path
+from jaxllm.model.specs import weights
 from pallas_kernels.attention import Scoring, causal, causal_attention
 
 pytestmark = pytest.mark.slow
@@ -41,11 +41,14 @@ def gradients(model, tokens, lengths=None):
 def test_gradients_equal_pytorchs(name, tmp_path, monkeypatch):
     monkeypatch.setattr("jaxllm.scoring.LOGITS_AT_ONCE", 256 * 30)
     model = jaxllm.load(write_variant(tmp_path, name, {"max_position_embeddings": 2048}), dtype="float32")
-    parts = disassemble(gradients(model, gradient_tokens(name)))
+    parts = weights(gradients(model, gradient_tokens(name)))
     with np.load(DATA / "gradients.npz") as recorded:
         assert len(parts) == sum(key.startswith(name) for key in recorded)
-        for path, slot in slots_by_path(model.config, model.placement).items():
-            (ours,), theirs = jax.tree.leaves(parts[path][1]), recorded[f"{name}/{slot.module}.weight"]
+        for path, slot in slots_by_path(model).items():
+            (ours,), theirs = (
+                jax.tree.leaves(parts[path]),
+                recorded[f"{name}/{slot.name.removesuffix('.weight')}.weight"],
+            )
             assert np.abs(probed(np.asarray(ours)) - theirs).max() < 1e-4 * np.abs(theirs).max(), path
 
 

@@ -27,7 +27,8 @@ def with_bias(vector):
     """Steering after the first block, by another route."""
     model = load()
     first, *rest = model.layers
-    return model.replace(layers=(first.replace(down=first.down.replace(bias=vector)), *rest))
+    ffn = first.ffn.replace(down=first.ffn.down.replace(bias=vector))
+    return model.replace(layers=(first.replace(ffn=ffn), *rest))
 
 
 def steer_and_count(state, layer, x, positions):
@@ -47,7 +48,7 @@ def test_a_hook_reads_the_same_stream_with_and_without_a_cache(sizes):
 
     model, empty = load(sizes), {"hook": record, "hook_state": np.zeros((2, 2, 10, 128), np.float32)}
     logits, streams = jax.device_get(jaxllm.forward(model, TOKENS, **empty))
-    last = streams[-1] / np.sqrt((streams[-1] ** 2).mean(-1, keepdims=True) + model.config.norm_eps)
+    last = streams[-1] / np.sqrt((streams[-1] ** 2).mean(-1, keepdims=True) + model.final_norm.eps)
     assert_same(logits, (last * np.asarray(model.final_norm.scale)) @ np.asarray(model.head.weight).T)
 
     _, cache, state = jaxllm.prefill(model, jaxllm.init_cache(model, 2, 16), TOKENS, [9, 4], **empty)

@@ -25,6 +25,7 @@ from checkpoints import (
 from flax import nnx
 
 import jaxllm
+from jaxllm.model.specs import weights
 from jaxllm.nnx import Module
 
 pytestmark = pytest.mark.slow
@@ -78,9 +79,9 @@ def test_an_adapters_gradient_is_that_of_the_merged_float_weight(sizes, tokens):
     value, ours = loss(*jaxllm.split(model), tokens)
     merged_value, whole = loss(*jaxllm.split(jaxllm.merge_lora(adapted(ACT_ORDER))), tokens)
     np.testing.assert_allclose(value, merged_value, atol=1e-5)
-    for name in ("q", "k", "v", "o", "gate", "up", "down"):
-        lora, gradient = (jax.device_get(getattr(each.layers[0], name).lora) for each in (model, ours))
-        weight = np.asarray(getattr(whole.layers[0], name).weight) * 6 / 4
+    for path in ("mixer.q", "mixer.k", "mixer.v", "mixer.o", "ffn.gate", "ffn.up", "ffn.down"):
+        lora, gradient = (jax.device_get(weights(each.layers[0])[path].lora) for each in (model, ours))
+        weight = np.asarray(weights(whole.layers[0])[path].weight) * 6 / 4
         for actual, desired in ((gradient.a, lora.b.T @ weight), (gradient.b, weight @ lora.a.T)):
             assert np.abs(actual - desired).max() <= 1e-4 * np.abs(desired).max()
 
@@ -97,8 +98,11 @@ def test_every_way_to_run_applies_the_adapters():
 def test_without_adapters_every_float_outside_the_packed_weights_is_trainable():
     model = on_mesh(ACT_ORDER)
     trainable, frozen = jaxllm.split(model)
-    assert trainable.layers[0].q.weight is trainable.layers[0].q.order is frozen.embedding is None
-    assert trainable.embedding is model.embedding and trainable.layers[0].q.bias is model.layers[0].q.bias
+    assert trainable.layers[0].mixer.q.weight is trainable.layers[0].mixer.q.order is frozen.embedding is None
+    assert (
+        trainable.embedding is model.embedding
+        and trainable.layers[0].mixer.q.bias is model.layers[0].mixer.q.bias
+    )
     assert jax.tree.all(jax.tree.map(lambda a, b: a is b, jaxllm.combine(trainable, frozen), model))
 
 
@@ -154,8 +158,8 @@ def test_an_adapter_for_a_multimodal_gemma_keeps_the_wrappers_names(tmp_path):
     safetensors.numpy.save_file(named, weights)
     file.write_text(json.dumps(settings | {"alpha_pattern": {first: 0}}))
     model = jaxllm.load(base, adapter=folder)
-    assert [layer.q.lora.scale for layer in model.layers[:2]] == [0, 1]
-    np.testing.assert_array_equal(model.layers[0].q.lora.a, a)
+    assert [layer.mixer.q.lora.scale for layer in model.layers[:2]] == [0, 1]
+    np.testing.assert_array_equal(model.layers[0].mixer.q.lora.a, a)
     jaxllm.save(model, tmp_path / "again", format="peft")
 
 
@@ -164,7 +168,9 @@ def test_saving_and_rounding_keep_the_adapters(tmp_path):
     again = jaxllm.load(tmp_path / "whole", dtype="float32")
     jax.tree.map(np.testing.assert_array_equal, again, adapted(ACT_ORDER))
     model = adapted(FLOAT)
-    np.testing.assert_array_equal(jaxllm.quantize(model).layers[1].up.lora.b, model.layers[1].up.lora.b)
+    np.testing.assert_array_equal(
+        jaxllm.quantize(model).layers[1].ffn.up.lora.b, model.layers[1].ffn.up.lora.b
+    )
     for refused in (
         lambda: jaxllm.save(model, tmp_path / "hf", format="hf"),
         lambda: jaxllm.quantize(model, calibration=[[1] * 512]),

@@ -30,7 +30,7 @@ def test_a_training_step_samples_with_the_logprobs_that_it_then_differentiates()
     for key in jax.random.split(KEY, 2):
         gradients, (out, trainers) = step(trainable, frozen, key)
         np.testing.assert_allclose(trainers, out.logprobs, atol=1e-4, rtol=0)
-        assert out.stopped.any() and np.abs(gradients.layers[0].q.lora.b).max() > 0
+        assert out.stopped.any() and np.abs(gradients.layers[0].mixer.q.lora.b).max() > 0
         trainable = jax.tree.map(lambda array, gradient: array - 0.01 * gradient, trainable, gradients)
 
 

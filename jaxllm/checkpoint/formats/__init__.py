@@ -1,0 +1,56 @@
+"""Other tools' quantised formats: AWQ, GPTQ and compressed-tensors.
+
+Whether a module is quantised, and in how many bits, is read from its tensors: each tool has its own language
+for naming the exceptions in a configuration.
+"""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from jaxllm.checkpoint.formats.awq import Awq
+from jaxllm.checkpoint.formats.common import lowercase
+from jaxllm.checkpoint.formats.compressed_tensors import CompressedTensors
+from jaxllm.checkpoint.formats.gptq import Gptq
+from jaxllm.checkpoint.formats.packed_ints import PackedInts
+from jaxllm.checkpoint.tensors import Tensors
+from jaxllm.hub.files import QUANTIZATION_FILES, read_json
+from jaxllm.model.config import Origin, Settings
+
+SYNONYMS = {"w_bit": "bits", "wbits": "bits", "q_group_size": "group_size", "method": "quant_method"}
+
+
+class Format(Protocol):
+    marker: str  # The tensor that a quantised module has and a float one has not.
+    usual: tuple[int, int]  # The configured bits and group size (-1: whole rows), for estimates of memory.
+
+    def open(self, tensors: Tensors, module: str, outputs: int, inputs: int) -> Callable[[], PackedInts]:
+        """Checks the module's tensors, and returns what reads them."""
+        ...
+
+
+def read_format(origin: Origin) -> Format | None:
+    """The format that a configuration names, or None for floats. Any that is not implemented is refused."""
+    q = origin.settings.get("quantization_config") or origin.settings.get("compression_config") or {}
+    if not isinstance(q, dict):
+        raise ValueError(f"quantization_config in the configuration must be a dictionary, not {q!r}")
+    if origin.settings.get("quantization") and not q.get("quant_method"):
+        raise ValueError("MLX's quantisation is not supported; AWQ, GPTQ and compressed-tensors are")
+    for path in (origin.folder / name for name in QUANTIZATION_FILES if origin.folder):
+        if path.exists():
+            q = read_json(path) | q
+    if not q:
+        return None
+    q = {SYNONYMS.get(key, key): value for key, value in q.items()}
+    guess = "awq" if "zero_point" in q else "gptq" if q.keys() & {"desc_act", "sym"} else None
+    named = q.get("quant_method") or guess
+    if (method := lowercase(named)) not in FORMATS:
+        which = repr(method) if named else f"with the settings {', '.join(q)}"
+        raise ValueError(f"the quantisation {which} is not supported; {', '.join(FORMATS)} are")
+    return FORMATS[method](q)
+
+
+FORMATS: dict[str, Callable[[Settings], Format]] = {
+    "awq": Awq,
+    "gptq": Gptq,
+    "compressed-tensors": CompressedTensors,
+}

@@ -1,0 +1,63 @@
+"""A quantised matrix as it travels: still packed in words, which the device unpacks."""
+
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jaxtyping import Array, Float, Int32, UInt8, UInt32
+
+from pallas_kernels.matmul import Codes
+from pallas_kernels.matmul.weight import join_lanes, split_lanes
+from pallas_kernels.padding import pad_to, round_up
+
+AWQ_ORDER = (0, 4, 1, 5, 2, 6, 3, 7)  # The lane in which a word holds each of its outputs.
+
+# "rows": [outputs, input words]; "columns": [input words, outputs]; "awq": [inputs, output words].
+Layout = Literal["rows", "columns", "awq"]
+
+
+class PackedInts(struct.PyTreeNode):
+    """A quantised matrix with its values still packed as they were on disk."""
+
+    words: UInt32[Array | np.ndarray, "_ _"]
+    scales: Float[Array | np.ndarray, "outputs groups"]
+    zeros: UInt8[Array | np.ndarray, "outputs groups"]
+    layout: Layout = struct.field(pytree_node=False)
+    bits: int = struct.field(pytree_node=False)
+    group_size: int = struct.field(pytree_node=False)
+    order: Int32[Array | np.ndarray, " inputs"] | None = None
+
+    def select(self, outputs: np.ndarray) -> "PackedInts":
+        """These outputs of a fused projection; they come in runs of whole words."""
+        index = outputs[::8] // 8 if self.layout == "awq" else outputs
+        words = self.words.take(index, axis=0 if self.layout == "rows" else 1)
+        return self.replace(words=words, scales=self.scales[outputs], zeros=self.zeros[outputs])
+
+    def to_codes(self, inputs: int) -> Codes:
+        """With the inputs in `order`, in which each group's are adjacent."""
+        words = jnp.asarray(self.words if self.layout == "rows" else self.words.T)
+        if self.layout == "awq":
+            values = split_lanes(words, 4, AWQ_ORDER).swapaxes(1, 2).reshape(-1, inputs)
+        else:
+            values = split_rows(words, self.bits)[:, :inputs]
+        if self.order is not None:
+            values = values[:, self.order]
+        return Codes(values, jnp.asarray(self.scales), jnp.asarray(self.zeros), self.bits, self.group_size)
+
+
+def split_rows(words: Any, bits: int, order: tuple[int, ...] | None = None) -> UInt8[Any, "rows values"]:
+    """Of a NumPy array or a JAX one."""
+    return split_lanes(words, bits, order).reshape(len(words), -1)
+
+
+def row_words(values: UInt8[Array, "outputs inputs"], bits: int) -> UInt32[Array, "outputs input_words"]:
+    lanes = 32 // bits
+    return join_lanes(pad_to(values, round_up(values.shape[1], lanes)).reshape(len(values), -1, lanes), bits)
+
+
+@jax.jit
+def awq_words(values: UInt8[Array, "outputs inputs"]) -> UInt32[Array, "inputs output_words"]:
+    lanes = values.T.reshape(values.shape[1], -1, 8)
+    return join_lanes(lanes[..., np.argsort(AWQ_ORDER)], 4)

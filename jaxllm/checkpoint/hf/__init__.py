@@ -1,0 +1,1 @@
+"""Hugging Face's tensor names and safetensors files, read and written."""

@@ -1,0 +1,78 @@
+"""Which weights each Hugging Face module or tensor holds: the map that reading and writing share."""
+
+import dataclasses
+import re
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+from jaxtyping import Int
+
+from jaxllm.families.family import FAMILIES
+from jaxllm.model.linear import LinearSpec
+from jaxllm.model.specs import Spec, describe
+from jaxllm.model.transformer import Model
+
+# Buffers that follow from the configuration, and image encoders.
+_UNUSED = re.compile(
+    r"\.rotary_emb\.|\.(attn|attention)\.(masked_)?bias$|^(model\.)?(vision_tower|multi_modal_projector)\."
+)
+_OUT_OF_WRAPPERS = {r"^(language_model\.model|model\.language_model)\.": "model.", r"^language_model\.": ""}
+
+
+@dataclasses.dataclass(frozen=True)
+class Slot:
+    """Where a weight is stored: an array's tensor, or these rows of a module's `outputs` or all of them."""
+
+    spec: Spec
+    name: str
+    outputs: int
+    rows: Int[np.ndarray, " own_outputs"] | None
+    transposed: bool
+    offset: float  # Added to what is stored.
+
+
+def slots_by_path(blueprint: Model) -> dict[str, Slot]:
+    family, specs = FAMILIES[blueprint.config.family], describe(blueprint, blueprint.placement)
+    members: dict[str, list[str]] = {}
+    for path in specs:
+        members.setdefault(_stored_name(family.names, path), []).append(path)
+    groups = next(filter(None, blueprint.cache_specs)).kv_heads if family.fused_by_kv_head else 1
+    slots = {}
+    for name, paths in members.items():
+        sizes = [specs[path].shape[0] for path in paths]
+        for path, size, end in zip(paths, sizes, np.cumsum(sizes), strict=True):
+            spec, rows = specs[path], None
+            if len(paths) > 1:
+                rows = (
+                    np.arange(sum(sizes))
+                    .reshape(groups, -1)[:, (end - size) // groups : end // groups]
+                    .ravel()
+                )
+            transposed = family.transposed and isinstance(spec, LinearSpec) and path != "head"
+            offset = family.norm_offset if path.endswith(".scale") else 0.0
+            slots[path] = Slot(spec, name, sum(sizes), rows, transposed, offset)
+    return slots
+
+
+def _stored_name(names: Mapping[str, str], path: str) -> str:
+    """An array that has no name of its own goes by its part's, as a norm's scale does."""
+    prefix, own = "", path
+    if path.startswith("layers."):
+        _, index, own = path.split(".", 2)
+        prefix = f"{names['layers']}.{index}."
+    owner, _, field = own.rpartition(".")
+    if own not in names and owner not in names:
+        raise ValueError(f"the family has no name for {own!r} in its `names`")
+    return prefix + (names.get(own) or f"{names[owner]}.{'weight' if field == 'scale' else field}")
+
+
+def spellings(stored: Iterable[str], family: str) -> dict[str, str]:
+    """The stored name of each tensor that is used, by the name that its family's `names` give it."""
+    found: dict[str, str] = {}
+    for name in (name for name in stored if not _UNUSED.search(name)):
+        usual = name
+        for pattern, replacement in {**_OUT_OF_WRAPPERS, **FAMILIES[family].renames}.items():
+            usual = re.sub(pattern, replacement, usual)
+        if (first := found.setdefault(usual, name)) != name:
+            raise ValueError(f"the checkpoint has both {first} and {name}, which name the same weight")
+    return found

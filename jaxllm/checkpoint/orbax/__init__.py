@@ -1,0 +1,1 @@
+"""jaxllm's own format, which docs/saving.md describes."""

@@ -1,0 +1,22 @@
+"""Model families, a file each. A family builds a model's parts from its config.json, and names their tensors.
+
+Importing a family's file registers it. docs/changing-a-model.md shows how to add your own.
+"""
+
+from jaxllm.families import (  # noqa: F401
+    gemma,
+    gpt2,
+    gpt_neox,
+    internlm2,
+    llama,
+    minicpm,
+    mistral,
+    olmo3,
+    phi3,
+    qwen,
+    smollm3,
+)
+from jaxllm.families.builders import attention, layer_norm, linear, mlp, rms_norm, rope
+from jaxllm.families.family import Family, register_family
+
+__all__ = ["Family", "attention", "layer_norm", "linear", "mlp", "register_family", "rms_norm", "rope"]

@@ -1,0 +1,187 @@
+"""From the settings in a config.json, checked, to a Config and a model's blueprint; and back."""
+
+import contextlib
+import itertools
+import json
+import math
+from collections.abc import Iterator
+from pathlib import Path
+
+from jaxllm.families.family import FAMILIES, WRAPPERS, Family
+from jaxllm.families.frequencies import FULL, MOST_POSITIONS, SLIDING, longest_sequence, rope_parameters
+from jaxllm.hub.eos import eos_ids
+from jaxllm.inputs import check_count
+from jaxllm.model.config import Config, Origin, Settings
+from jaxllm.model.linear import LinearSpec
+from jaxllm.model.part import abstract, walk
+from jaxllm.model.transformer import Model
+
+SIZES = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "max_position_embeddings")
+OPTIONAL_SIZES = ("intermediate_size", "num_key_value_heads", "head_dim")
+# Far beyond any real model, and small enough that describing one is quick and positions fit 32 bits.
+LARGEST = {
+    "vocab_size": 2**24,
+    "hidden_size": 2**17,
+    "intermediate_size": 2**20,
+    "num_hidden_layers": 1024,
+    "num_attention_heads": 4096,
+    "head_dim": 4096,
+    "max_position_embeddings": MOST_POSITIONS,
+    "sliding_window": MOST_POSITIONS,
+}
+MAY_BE_OFF = ("sliding_window", "max_window_layers", "attn_logit_softcapping", "final_logit_softcapping")
+
+# Keys that would change the result, each with the one value besides null that is implemented.
+NOT_IMPLEMENTED = {
+    "add_cross_attention": False,
+    "alibi": False,
+    "apply_residual_connection_post_layernorm": False,
+    "dual_chunk_attention_config": {},
+    "is_causal": True,
+    "is_encoder_decoder": False,
+    "num_experts": 0,
+    "num_local_experts": 0,
+    "per_layer_config": {},
+    "rope_interleaved": False,
+    "sparse_config": {},
+    "use_bidirectional_attention": False,
+    "visual": {},
+}
+
+
+def to_config(settings: Settings, folder: Path | None) -> Config:
+    if wrapped := settings.get("model_type") in list(WRAPPERS):
+        settings = _text_model(settings)
+    if "model_type" not in settings and settings.get("architectures") == ["MiniCPMForCausalLM"]:
+        settings = settings | {"model_type": "minicpm"}  # Early releases leave it to their own code.
+    with _reading(settings) as (family, s):
+        own_eos = tuple(token for token in family.eos_token_ids if token < s["vocab_size"])
+        config = Config(
+            family=s["model_type"],
+            vocab_size=s["vocab_size"],
+            hidden_size=s["hidden_size"],
+            max_len=longest_sequence(rope_parameters(s, FULL), s["max_position_embeddings"]),
+            eos_token_ids=eos_ids(s, {"eos_token_id": own_eos}),
+            origin=Origin(settings, folder, wrapped=wrapped),
+            **family.config(s),
+        )
+    family_blueprint(config)  # Whatever a layer's settings can have wrong shows here.
+    return config
+
+
+def family_blueprint(config: Config) -> Model:
+    """The model that its family builds for a configuration, with shapes in the place of weights."""
+    with _reading(dict(config.origin.settings)) as (family, s):
+        shape = config.vocab_size, config.hidden_size
+        return Model(
+            embedding=abstract(*shape),
+            position_embedding=abstract(config.max_len, config.hidden_size)
+            if family.learned_positions
+            else None,
+            layers=tuple(family.block(s, index) for index in range(s["num_hidden_layers"])),
+            final_norm=family.final_norm(s),
+            head=None if s["tie_word_embeddings"] else head_spec(config).blueprint(),
+            config=config,
+        )
+
+
+def head_spec(config: Config) -> LinearSpec:
+    return LinearSpec((config.vocab_size, config.hidden_size), ("vocab", None), exact=True)
+
+
+@contextlib.contextmanager
+def _reading(settings: Settings) -> Iterator[tuple[Family, Settings]]:
+    """The family, and the settings with its defaults and aliases. A missing or mistyped one is named."""
+    name = settings.get("model_type")
+    if not isinstance(name, str) or name not in FAMILIES:
+        raise ValueError(
+            f"the architecture {name!r} is not supported; model_type may be {', '.join(sorted(FAMILIES))}, "
+            "or one that you have given to register_family"
+        )
+    family = FAMILIES[name]
+    aliased = {ours: settings[own] for own, ours in family.aliases.items() if settings.get(own) is not None}
+    s = {**family.defaults, **settings, **aliased}
+    try:
+        _check(s, family)
+        yield family, s
+    except KeyError as error:
+        raise ValueError(f"the configuration has no {error.args[0]}") from None
+    except TypeError as error:
+        raise ValueError(f"the configuration has a value of the wrong type: {error}") from error
+
+
+def _text_model(settings: Settings) -> Settings:
+    """The language model, out of a multimodal one."""
+    text = {"model_type": WRAPPERS[settings["model_type"]], **(settings.get("text_config") or {})}
+    if (family := FAMILIES.get(str(text["model_type"]))) and family.architecture:
+        text["architectures"] = [family.architecture]
+    outer = {key: settings[key] for key in ("quantization_config", "dtype", "torch_dtype") if key in settings}
+    tied = settings.get("tie_word_embeddings", text.get("tie_word_embeddings", True))
+    return text | outer | {"tie_word_embeddings": tied, "eos_token_id": list(eos_ids(settings, text))}
+
+
+def _check(s: Settings, family: Family) -> None:
+    for key, implemented in NOT_IMPLEMENTED.items():
+        if s.get(key) not in (None, implemented):
+            raise ValueError(f"the configuration has {key}={s[key]!r}, which is not supported")
+    for key in (*SIZES, *(key for key in OPTIONAL_SIZES if s.get(key) is not None)):
+        check_count(f"{key} in the configuration", s[key])
+    for key, default in family.defaults.items():
+        value = s[key]
+        if isinstance(default, bool):
+            if value not in (True, False, None):
+                raise ValueError(f"{key} in the configuration must be true or false, not {value!r}")
+        elif isinstance(default, str | dict | list) or (
+            (key in MAY_BE_OFF + OPTIONAL_SIZES or default is None) and value in (None, 0)
+        ):
+            continue
+        elif not (isinstance(value, int | float) and 0 < value < math.inf):
+            raise ValueError(f"{key} in the configuration must be a positive number, not {value!r}")
+    for key, largest in LARGEST.items():
+        if isinstance(s.get(key), int | float) and s[key] > largest:
+            raise ValueError(f"{key} in the configuration is {s[key]}, more than the limit of {largest:,}")
+    for key in ("layer_types", "no_rope_layers"):
+        if s.get(key) and len(s[key]) != s["num_hidden_layers"]:
+            raise ValueError(
+                f"{key} names {len(s[key])} layers, but num_hidden_layers is {s['num_hidden_layers']}"
+            )
+    for layer_type in s.get("layer_types") or ():
+        if layer_type not in (FULL, SLIDING):
+            raise ValueError(f"layers of type {layer_type!r} are not supported")
+
+
+def settings_for(parts: Model) -> tuple[Settings, str | None]:
+    """The config.json nearest to a blueprint, and the path of a part, if any, that it fails to describe."""
+    config, dropped = parts.config, ("quantization_config", "compression_config", "transformers_weights")
+    given = {key: value for key, value in config.origin.settings.items() if not key.endswith(dropped)}
+    given = json.loads(json.dumps(given, default=str))  # A trainer's may hold a dtype.
+    given["tie_word_embeddings"] = parts.head is None
+    if not config.agrees_with(to_config(given, None)):
+        raise ValueError("the model's configuration was not read from a config.json, so none can be written")
+    if not _first_change(given, parts):
+        return given, None
+    # Layers may only have been dropped or repeated.
+    count = [own for own, ours in FAMILIES[config.family].aliases.items() if ours == "num_hidden_layers"]
+    fewer = given | dict.fromkeys(given.keys() & {"num_hidden_layers", *count}, len(parts.layers))
+    types = [SLIDING if spec and spec.window else FULL for spec in parts.cache_specs]
+    if given.get("layer_types") or SLIDING in types:
+        fewer["layer_types"] = types
+    with contextlib.suppress(ValueError):
+        if not _first_change(fewer, parts):
+            return fewer, None
+    return given, _first_change(given, parts)
+
+
+def _first_change(settings: Settings, parts: Model) -> str | None:
+    usual = family_blueprint(to_config(settings, None)).replace(
+        config=parts.config, placement=parts.placement
+    )
+    if usual == (parts := parts.replace(layers=tuple(parts.layers))):
+        return None
+    theirs = {node.path: node.value for node in walk(usual)}
+    changed = [path for path, value, _ in walk(parts) if theirs.get(path) != value]
+    # The innermost of the first parts that differ.
+    return (
+        next((a for a, b in itertools.pairwise(changed) if a and not b.startswith(f"{a}.")), changed[-1])
+        or "a part"
+    )

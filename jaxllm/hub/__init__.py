@@ -1,0 +1,1 @@
+"""Finding a checkpoint's files, in a folder or on the Hugging Face hub."""

@@ -1,0 +1,19 @@
+"""What every part is told about the step that it runs in."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from flax import struct
+from jaxtyping import Array, Int32
+
+from jaxllm.model.part import static
+from jaxllm.model.sharding import Placement
+
+
+class Context(struct.PyTreeNode):
+    """A step is a flat run of tokens from any number of sequences. Rows that hold none may be anything."""
+
+    positions: Int32[Array, " tokens"]
+    rope_lengths: Int32[Array, " tokens"]  # Of each token's prompt, for RoPE that depends on it.
+    placement: Placement = static()
+    observe: Callable[[Sequence[Any], Array], None] | None = static(None)  # Sees what projections read.

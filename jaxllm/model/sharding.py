@@ -1,0 +1,143 @@
+"""Where and how a model computes: the mesh, the rules that spread it there, the dtypes and the kernels."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Array
+
+from pallas_kernels.backend import Backend
+
+DATA, MODEL = "data", "model"
+
+Axis = Literal["vocab", "heads", "kv_heads", "mlp"]
+
+# The mesh axis over which each logical axis of the weights is split. Sequences go over all the others.
+RULES: dict[Axis, str] = {"vocab": MODEL, "heads": MODEL, "kv_heads": MODEL, "mlp": MODEL}
+
+# A user's mesh may call its axes anything. These names say what an axis is for.
+_MODEL_NAMES, _DATA_NAMES = (MODEL, "tensor", "tp", "mp"), (DATA, "batch", "dp", "fsdp", "replica")
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    mesh: Mesh
+    dtype: np.dtype  # Of the arithmetic.
+    param_dtype: np.dtype  # Of the float matrices.
+    kernels: Backend
+    split_axes: frozenset[Axis]  # A logical axis that does not divide is whole on each device.
+
+    @property
+    def stream_dtype(self) -> np.dtype:
+        """Residual streams outgrow float16."""
+        return jnp.dtype(jnp.float32) if self.dtype == jnp.float16 else self.dtype
+
+    @functools.cached_property
+    def roles(self) -> dict[str, str]:
+        """What this mesh calls the axes of RULES. Unnamed, the model's is the last not named for data."""
+        names = self.mesh.axis_names
+        named = [name for name in _MODEL_NAMES if name in names]
+        named += [name for name in reversed(names) if name not in _DATA_NAMES]
+        return {MODEL: named[0]} if named else {}
+
+    @functools.cached_property
+    def data_axes(self) -> tuple[str, ...] | None:
+        """The mesh axes for sequences, if they hold more than one replica."""
+        sizes = self.mesh.shape
+        return tuple(name for name in sizes if name not in self.roles.values() and sizes[name] > 1) or None
+
+    @property
+    def replicas(self) -> int:
+        return math.prod(self.mesh.shape[name] for name in self.data_axes or ())
+
+    def devices_for(self, axis: Axis) -> int:
+        """How many devices the rules give a logical axis, whether or not it divides over them."""
+        return self.mesh.shape.get(self.roles.get(RULES[axis]), 1)
+
+    def mesh_axis(self, axis: Axis | None) -> str | None:
+        return self.roles[RULES[axis]] if axis in self.split_axes else None
+
+    def spec(self, *axes: Axis | None) -> PartitionSpec:
+        return PartitionSpec(*map(self.mesh_axis, axes))
+
+    def sharding(self, *axes: Axis | None) -> NamedSharding:
+        return NamedSharding(self.mesh, self.spec(*axes))
+
+    def shards(self, axis: Axis | None) -> int:
+        return self.mesh.shape.get(self.mesh_axis(axis), 1)
+
+    def row_axis(self, rows: int) -> tuple[str, ...] | None:
+        """The mesh axes for a batch. Every replica computes all of one that does not divide."""
+        return None if rows % self.replicas else self.data_axes
+
+    @property
+    def replicated_axes(self) -> list[str]:
+        """What has several devices, and does not divide over them."""
+        return [axis for axis in RULES if axis not in self.split_axes and self.devices_for(axis) > 1]
+
+    @property
+    def automatic(self) -> "Placement":
+        """With Auto axis types, under which weights are built and converted."""
+        return dataclasses.replace(self, mesh=Mesh(self.mesh.devices, self.mesh.axis_names))
+
+    def on_devices(self, function: Callable, in_specs: tuple, out_specs: Any) -> Callable:
+        """`function`, run by each device on its shard of each argument."""
+        run = jax.shard_map(function, mesh=self.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
+        if not self.mesh.explicit_axes:
+            return run
+        # shard_map itself moves its arguments only along Auto axes.
+        shardings = jax.tree.map(lambda spec: NamedSharding(self.mesh, _explicit(spec, self.mesh)), in_specs)
+        return lambda *arguments: run(*jax.tree.map(_reshard, shardings, arguments))
+
+    # These are for use inside `on_devices`. They do nothing along an axis that is not split.
+
+    def all_reduce(self, x: Array, axis: Axis | None) -> Array:
+        return lax.psum(x, name) if (name := self.mesh_axis(axis)) else x
+
+    def all_gather(self, x: Array, axis: Axis | None) -> Array:
+        """Every device's columns of `x`, side by side."""
+        return lax.all_gather(x, name, axis=x.ndim - 1, tiled=True) if (name := self.mesh_axis(axis)) else x
+
+    def shard_index(self, axis: Axis | None) -> Array | int:
+        return lax.axis_index(name) if (name := self.mesh_axis(axis)) else 0
+
+    def own_columns(self, x: Array, axis: Axis | None) -> Array:
+        """The inverse of `all_gather`."""
+        return x.reshape(*x.shape[:-1], self.shards(axis), -1)[..., self.shard_index(axis), :]
+
+
+def _reshard(sharding: NamedSharding, tree: Any) -> Any:
+    return jax.tree.map(lambda array: jax.sharding.reshard(array, sharding), tree)
+
+
+def _explicit(spec: PartitionSpec, mesh: Mesh | AbstractMesh) -> PartitionSpec:
+    by_dimension = (names if isinstance(names, tuple) else (names,) for names in spec)
+    return PartitionSpec(*(tuple(n for n in names if n in mesh.explicit_axes) for names in by_dimension))
+
+
+def with_auto_axes(function: Callable, mesh: Mesh | AbstractMesh, out_specs: Any) -> Callable:
+    """`function`, with XLA choosing the shardings inside it even on a mesh with Explicit axes."""
+    if not mesh.explicit_axes:
+        return function
+    specs = jax.tree.map(lambda spec: _explicit(spec, mesh), out_specs)
+
+    def run(*arguments: Any) -> Any:
+        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh if isinstance(mesh, Mesh) else mesh):
+            return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=specs)(*arguments)
+
+    return run
+
+
+@contextlib.contextmanager
+def no_context_mesh() -> Iterator[None]:
+    """Suspends a caller's `jax.set_mesh`, under which JAX refuses arrays on any other mesh."""
+    with contextlib.nullcontext() if jax.sharding.get_abstract_mesh().empty else jax.set_mesh(None):
+        yield

@@ -1,0 +1,47 @@
+"""Changing the size of a model's vocabulary."""
+
+import dataclasses
+from typing import Any
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxllm.inputs import check_count
+from jaxllm.model.assembly import placed
+from jaxllm.model.linear import Linear
+from jaxllm.model.sharding import no_context_mesh
+from jaxllm.model.transformer import Model, check_whole
+
+
+@no_context_mesh()
+def resize_vocabulary(model: Model, size: int) -> Model:
+    """A model with `size` token ids. A new one's rows of the embedding and the head are the old mean."""
+    check_whole(model)
+    check_count("size", size)
+    config, placement = model.config, model.placement
+    if (last := max(config.eos_token_ids, default=0)) >= size:
+        raise ValueError(f"a vocabulary of {size} ids would lose the EOS, which is id {last}")
+    if model.head and (not isinstance(model.head, Linear) or model.head.group_size or model.head.lora):
+        raise ValueError("resize_vocabulary needs a float head with no adapter; quantise after resizing")
+
+    def resized(rows: Float[Array, "vocab ..."]) -> Float[Array, "size ..."]:
+        mean = rows.mean(0, jnp.float32, keepdims=True).astype(rows.dtype)
+        return jnp.concatenate([rows[:size], mean.repeat(max(size - len(rows), 0), 0)])
+
+    model, shards = placed(model, placement.automatic), placement.devices_for("vocab")
+    head = model.head and model.head.replace(
+        weight=resized(model.head.weight),  # type: ignore[arg-type]
+        bias=None if model.head.bias is None else resized(model.head.bias),
+    )
+    origin = dataclasses.replace(config.origin, settings={**config.origin.settings, "vocab_size": size})
+    axes: Any = (
+        placement.split_axes - {"vocab"} if shards == 1 or size % shards else placement.split_axes | {"vocab"}
+    )
+    return placed(
+        model.replace(
+            embedding=resized(model.embedding),
+            head=head,
+            config=dataclasses.replace(config, vocab_size=size, origin=origin),
+        ),
+        dataclasses.replace(placement, split_axes=axes),
+    )
