@@ -12,8 +12,8 @@ import jax
 import numpy as np
 
 import jaxllm
-from jaxllm.engine.compiler import Compiler
-from jaxllm.engine.layout import Body
+from jaxllm.engine.execution.compiler import Compiler
+from jaxllm.engine.execution.packing import ForwardShape
 
 VOCAB = 256
 CONFIG = {
@@ -34,7 +34,7 @@ class Results(np.ndarray):
 
 def idle_program(compiler, shape):
     compiler.compiled[shape] = None
-    if isinstance(shape, Body):
+    if isinstance(shape, ForwardShape):
         return lambda weights, pages, *inputs: (pages, None)
     return lambda weights, history, *inputs: (
         history,

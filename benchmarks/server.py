@@ -23,11 +23,11 @@ import jax
 import numpy as np
 
 import jaxllm
-from jaxllm.engine.compiler import Compiler
-from jaxllm.engine.layout import Body
+from jaxllm.engine.execution.compiler import Compiler
+from jaxllm.engine.execution.packing import ForwardShape
 from jaxllm.engine.options import Features
+from jaxllm.server.options import ServerOptions
 from jaxllm.server.running import listen, serve
-from jaxllm.server.settings import Settings
 
 SMOLLM2, SMOLLM2_VOCAB = "HuggingFaceTB/SmolLM2-135M-Instruct", 49152
 RANDOM = np.random.default_rng(0)
@@ -62,7 +62,7 @@ def replace_the_device(step_seconds):
         if isinstance(shape, str):  # It changes the pages or the history.
             return lambda state, *inputs: state
 
-        return engine_host.idle_program(compiler, shape) if isinstance(shape, Body) else head
+        return engine_host.idle_program(compiler, shape) if isinstance(shape, ForwardShape) else head
 
     def compile(compiler, programs):
         compiler.compiled.update(dict.fromkeys(programs))
@@ -103,7 +103,7 @@ def compile_plain_steps(llm):
 
 def start_server(llm):
     """On loopback, for as long as this process lasts. Gives the port."""
-    settings = Settings(served_model_name="benchmark", port=0)
+    settings = ServerOptions(served_model_name="benchmark", port=0)
     listener = listen(settings)
     threading.Thread(target=serve, args=(llm, settings, listener), daemon=True).start()
     return listener.getsockname()[1]

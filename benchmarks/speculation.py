@@ -17,11 +17,11 @@ import jax
 import numpy as np
 
 import jaxllm
-from jaxllm.engine import speculation
-from jaxllm.engine.draft_model import DraftModel
+from jaxllm.engine.execution.runner import Runner
 from jaxllm.engine.limits import MAX_DRAFTS
-from jaxllm.engine.ngrams import Ngrams
-from jaxllm.engine.runner import Runner
+from jaxllm.engine.speculation import speculator as speculation
+from jaxllm.engine.speculation.draft_model import DraftModel
+from jaxllm.engine.speculation.ngrams import Ngrams
 
 LETTER = """Dear Ms. Okafor, thank you for you're letter of 3 March. We have looked at the roof of the \
 north warehouse and found that the gutters is blocked and that eleven tiles are cracked. We can began the \

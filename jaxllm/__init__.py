@@ -5,7 +5,7 @@ from jaxllm.checkpoint.configuration import read_config
 from jaxllm.checkpoint.loading import init, load
 from jaxllm.checkpoint.saving import save
 from jaxllm.engine.options import Sampling
-from jaxllm.engine.results import Completion
+from jaxllm.engine.outputs import Completion
 from jaxllm.families import register_family
 from jaxllm.generation import generate
 from jaxllm.llm import LLM

@@ -16,7 +16,7 @@ import numpy as np
 
 from jaxllm import cli
 from jaxllm.engine.options import MAX_STOP_CHARACTERS, MAX_STOPS, Sampling, check_integer, sampling_per_prompt
-from jaxllm.engine.results import Completion
+from jaxllm.engine.outputs import Completion
 from jaxllm.llm import LLM
 from jaxllm.model.transformer import Model
 from jaxllm.progress import sequence_bar

@@ -11,15 +11,15 @@ from jaxtyping import Float32
 
 from jaxllm.cache import PAGE_SIZE
 from jaxllm.checkpoint.loading import load
-from jaxllm.engine.beams import Search, run_searches
-from jaxllm.engine.continuations import Likelihood, Pair, likelihoods
 from jaxllm.engine.core import Engine, Stats
-from jaxllm.engine.generations import Generations
-from jaxllm.engine.job import Job
+from jaxllm.engine.frontend.beams import Search, run_searches
+from jaxllm.engine.frontend.continuations import Likelihood, Pair, likelihoods
+from jaxllm.engine.frontend.generations import Generations
+from jaxllm.engine.frontend.job import Job
 from jaxllm.engine.limits import EngineOptions, Limits, Speculate
 from jaxllm.engine.options import MAX_TOKENS, Sampling, check_integer, check_names, check_number
-from jaxllm.engine.request import Scoring, Update
-from jaxllm.engine.results import Completion, Piece, Scores
+from jaxllm.engine.outputs import Completion, Piece, Scores
+from jaxllm.engine.request import ScoreRequest, Update
 from jaxllm.hub.download import locate
 from jaxllm.hub.eos import eos_ids
 from jaxllm.model.transformer import Model, check_model
@@ -240,7 +240,7 @@ class LLM:
         """Queues a `score` call likewise."""
 
         def read(update: Update) -> Scores:
-            request = cast(Scoring, update.request)
+            request = cast(ScoreRequest, update.request)
             tops = [dict([best]) for best in zip(request.best, request.best_logprobs, strict=True)]
             return Scores(request.index, list(request.logprobs), tops)
 
@@ -283,8 +283,10 @@ class LLM:
         """Frees the KV cache and lets go of the weights, until the next `update`."""
         self._engine.update(None)
 
-    def _scorings(self, prompts: str | Sequence[Prompt]) -> tuple[list[Scoring], list[list[Scoring]]]:
-        requests = [Scoring(index, ids) for index, ids in enumerate(self._checked(prompts, 0))]
+    def _scorings(
+        self, prompts: str | Sequence[Prompt]
+    ) -> tuple[list[ScoreRequest], list[list[ScoreRequest]]]:
+        requests = [ScoreRequest(index, ids) for index, ids in enumerate(self._checked(prompts, 0))]
         size = self.limits.prompts_at_once
         return requests, [requests[first : first + size] for first in range(0, len(requests), size)]
 

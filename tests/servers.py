@@ -16,8 +16,8 @@ from engine import tiny
 from prometheus_client.parser import text_string_to_metric_families
 
 from jaxllm.server.app import create_app
+from jaxllm.server.options import ServerOptions
 from jaxllm.server.running import dropping_stalled_readers, listen
-from jaxllm.server.settings import Settings
 
 HELLO = [{"role": "user", "content": "hello"}]
 
@@ -66,7 +66,7 @@ class Server:
 
 @contextlib.contextmanager
 def in_a_thread(llm, **options):
-    settings = Settings(**{"served_model_name": "org/tiny", "port": 0, **options})
+    settings = ServerOptions(**{"served_model_name": "org/tiny", "port": 0, **options})
     protocol = dropping_stalled_readers(settings.client_timeout)
     config = uvicorn.Config(
         create_app(llm, settings), http=protocol, log_config=None, ws="none", timeout_graceful_shutdown=0

@@ -12,7 +12,7 @@ from commands import checkpoint, results_of, run
 from engine import tiny
 
 from jaxllm.bench import WORKLOADS
-from jaxllm.engine.generations import Generations
+from jaxllm.engine.frontend.generations import Generations
 
 
 @pytest.fixture(scope="module")

@@ -27,13 +27,13 @@ from servers import HELLO, Server, chat, complete, in_a_thread
 from tokenizers import Tokenizer, decoders, models
 
 from jaxllm.cli import main
-from jaxllm.engine.results import Piece
-from jaxllm.engine.runner import Runner
+from jaxllm.engine.execution.runner import Runner
+from jaxllm.engine.outputs import Piece
 from jaxllm.server.bodies import ChatBody, CompletionBody
+from jaxllm.server.options import ServerOptions
 from jaxllm.server.replies import ChatReply, CompletionReply
 from jaxllm.server.running import _Server, listen
-from jaxllm.server.settings import Settings
-from jaxllm.server.spelling import Spelling
+from jaxllm.server.token_strings import TokenStrings
 
 # The client marks the completions endpoint so.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
@@ -171,7 +171,7 @@ def test_echo_scores_the_prompt(client, llm):
 def test_echo_gives_the_likeliest_tokens_that_evaluation_clients_read(client, llm):
     (greedy,) = llm.generate(tiny.prompts(30), temperature=0, max_tokens=8, ignore_eos=True)
     prompt = greedy.prompt_tokens + greedy.tokens
-    expected, spelling = special.log_softmax(tiny.logits(prompt), -1), Spelling(tiny.tokenizer())
+    expected, spelling = special.log_softmax(tiny.logits(prompt), -1), TokenStrings(tiny.tokenizer())
     options = {"echo": True, "logprobs": 1, "max_tokens": 1, "temperature": 0}
     logprobs = complete(client, [prompt], **options).choices[0].logprobs
     first, *tops = logprobs.top_logprobs
@@ -395,7 +395,7 @@ def test_a_logprob_of_minus_infinity_stays_json():
         (CompletionReply, CompletionBody(prompt="hi", logprobs=1)),
         (ChatReply, ChatBody(messages=HELLO, logprobs=True)),
     ]:
-        reply = kind(body, "tiny", Spelling(None), [[5]])
+        reply = kind(body, "tiny", TokenStrings(None), [[5]])
         assert (
             json.dumps(reply.chunks([reply.part(piece)]), allow_nan=False, default=list).count("-9999") >= 2
         )
@@ -407,7 +407,7 @@ def test_sentencepiece_tokens_keep_their_space_and_their_bytes():
     backend = Tokenizer(models.BPE({"a": 0, "▁the": 1, "<0xE2>": 2, "é": 3}, [], byte_fallback=True))
     steps = decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)
     backend.decoder = decoders.Sequence(list(steps))
-    spelling = Spelling(PreTrainedTokenizerFast(tokenizer_object=backend))
+    spelling = TokenStrings(PreTrainedTokenizerFast(tokenizer_object=backend))
     assert [spelling.bytes(token) for token in (1, 2, 3)] == [b" the", b"\xe2", "é".encode()]
 
 
@@ -416,7 +416,7 @@ def test_the_command_refuses_before_it_loads_a_model(monkeypatch):
         return CliRunner().invoke(main, ["serve", "--model=./absent", *arguments]).stderr
 
     monkeypatch.setattr(main, "callback", None)
-    with listen(Settings(served_model_name="other", port=0)) as taken:
+    with listen(ServerOptions(served_model_name="other", port=0)) as taken:
         assert "cannot listen on port" in error(f"--port={taken.getsockname()[1]}")
     assert "API key must be" in error("--api-key=", "--port=0")
     monkeypatch.setenv("JAXLLM_API_KEY", "")

@@ -14,11 +14,11 @@ from engine import tiny
 from servers import HELLO, in_a_thread
 
 from jaxllm.engine.limits import ContextLengthError
-from jaxllm.engine.results import Piece
+from jaxllm.engine.outputs import Piece
 from jaxllm.server.bodies import ChatBody, CompletionBody
 from jaxllm.server.bounded_tokenizer import BoundedTokenizer
 from jaxllm.server.replies import ChatReply, CompletionReply
-from jaxllm.server.spelling import Spelling
+from jaxllm.server.token_strings import TokenStrings
 from jaxllm.server.wire import Writer
 from jaxllm.tokenizer import encode_prompts
 
@@ -137,9 +137,11 @@ def test_an_answer_is_never_whole_in_memory(chat, stream):
     count, writes = 2000, []
     piece = Piece("", [5] * count, [-1.0] * count, [dict.fromkeys(range(20), -1 / 3)] * count, 0, None)
     if chat:
-        reply = ChatReply(ChatBody(messages=HELLO, logprobs=True, stream=stream), "m", Spelling(None), [[5]])
+        reply = ChatReply(
+            ChatBody(messages=HELLO, logprobs=True, stream=stream), "m", TokenStrings(None), [[5]]
+        )
     else:
-        reply = CompletionReply(CompletionBody(prompt="a", logprobs=20), "m", Spelling(None), [[5]])
+        reply = CompletionReply(CompletionBody(prompt="a", logprobs=20), "m", TokenStrings(None), [[5]])
 
     async def send(message):
         writes.append(len(message.get("body", b"")))

@@ -24,17 +24,17 @@ PARTS_IN_FLIGHT = 6
 
 # Runs in a worker thread. What it returns runs in the caller's, in order, because every device and
 # every host must launch programs that communicate in the same order.
-Job = Callable[[], Callable[[], Any]]
+Loader = Callable[[], Callable[[], Any]]
 
 
-def run_jobs(jobs: Mapping[str, Job]) -> dict[str, Any]:
+def run_loaders(loaders: Mapping[str, Loader]) -> dict[str, Any]:
     parts = {}
-    waiting = iter(jobs.values())
+    waiting = iter(loaders.values())
     with concurrent.futures.ThreadPoolExecutor(PARTS_IN_FLIGHT) as pool:
         started: collections.deque[concurrent.futures.Future] = collections.deque()
-        for path in progress(jobs, "Loading"):
-            while len(started) < PARTS_IN_FLIGHT and (job := next(waiting, None)):
-                started.append(pool.submit(job))
+        for path in progress(loaders, "Loading"):
+            while len(started) < PARTS_IN_FLIGHT and (loader := next(waiting, None)):
+                started.append(pool.submit(loader))
             parts[path] = jax.block_until_ready(started.popleft().result()())
     return parts
 

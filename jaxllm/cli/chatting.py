@@ -7,7 +7,7 @@ import click
 
 from jaxllm.cli.generation_config import with_checkpoint_defaults
 from jaxllm.engine.options import MAX_TOKENS, Sampling
-from jaxllm.engine.results import Completion
+from jaxllm.engine.outputs import Completion
 from jaxllm.llm import LLM
 from jaxllm.tokenizer import Conversation, encode_conversations
 

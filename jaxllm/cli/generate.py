@@ -11,7 +11,7 @@ from jaxllm.cli.options import given, llm_options, on_command_line, sampling_opt
 from jaxllm.cli.prompt_file import FORMATS, Line, Meaning, errors_by_line, read_prompts
 from jaxllm.cli.text import name_of, print_stream, read_text, write
 from jaxllm.engine.options import Sampling
-from jaxllm.engine.results import Completion, for_json
+from jaxllm.engine.outputs import Completion, for_json
 from jaxllm.llm import LLM
 
 

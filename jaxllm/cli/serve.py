@@ -10,20 +10,24 @@ from jaxllm.cli.chatting import checked_sampling
 from jaxllm.cli.generation_config import with_checkpoint_defaults
 from jaxllm.cli.options import given, llm_options, sampling_options, take, take_sampling
 from jaxllm.llm import LLM
-from jaxllm.server.settings import Settings
+from jaxllm.server.options import ServerOptions
 
 _KEY_VARIABLE = "JAXLLM_API_KEY"
 
 
 @click.command()
-@click.option("--host", help=f"Default: {Settings.host}, which only this machine can reach.")
-@click.option("--port", type=int, help=f"0 takes any free one. Default: {Settings.port}.")
+@click.option("--host", help=f"Default: {ServerOptions.host}, which only this machine can reach.")
+@click.option("--port", type=int, help=f"0 takes any free one. Default: {ServerOptions.port}.")
 @click.option("--api-key", envvar=_KEY_VARIABLE, show_envvar=True, help="What clients must send.")
 @click.option("--served-model-name", help="The model's name in requests. Default: --model.")
-@click.option("--max-body-bytes", type=int, help=f"In a request. Default: {Settings.max_body_bytes}.")
-@click.option("--max-queue", type=int, help=f"Completions under way. Default: {Settings.max_queue}.")
-@click.option("--max-memory-bytes", type=int, help=f"Of all requests. Default: {Settings.max_memory_bytes}.")
-@click.option("--client-timeout", type=float, help=f"Stalled seconds. Default: {Settings.client_timeout}.")
+@click.option("--max-body-bytes", type=int, help=f"In a request. Default: {ServerOptions.max_body_bytes}.")
+@click.option("--max-queue", type=int, help=f"Completions under way. Default: {ServerOptions.max_queue}.")
+@click.option(
+    "--max-memory-bytes", type=int, help=f"Of all requests. Default: {ServerOptions.max_memory_bytes}."
+)
+@click.option(
+    "--client-timeout", type=float, help=f"Stalled seconds. Default: {ServerOptions.client_timeout}."
+)
 @click.option("--warmup/--no-warmup", default=None, help="Compile everything first. Default: unless on CPU.")
 @llm_options
 @sampling_options
@@ -39,7 +43,7 @@ def serve(model: str, warmup: bool | None, generation_config: bool, **options: A
         raise click.UsageError(f"{_KEY_VARIABLE} is empty; set it to a key, or unset it to serve with none")
     checked_sampling(flags := take_sampling(options), chat=True)
     options = {"served_model_name": model, **given(options)}
-    settings = Settings(**take(options, [field.name for field in dataclasses.fields(Settings)]))
+    settings = ServerOptions(**take(options, [field.name for field in dataclasses.fields(ServerOptions)]))
     with running.listen(settings) as listener:
         llm = LLM(model, **options)
         defaults = with_checkpoint_defaults(llm, flags) if generation_config else flags

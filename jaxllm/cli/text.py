@@ -7,7 +7,7 @@ from typing import BinaryIO, cast
 
 import click
 
-from jaxllm.engine.results import Completion, Piece
+from jaxllm.engine.outputs import Completion, Piece
 
 _NOT_UTF8 = re.compile("[\0\udc80-\udcff]")  # Undecodable bytes, and the zeros of UTF-16.
 

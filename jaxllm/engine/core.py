@@ -11,21 +11,21 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxllm.engine.compiler import describe_arrays
-from jaxllm.engine.costs import Costs
-from jaxllm.engine.draft_model import DraftModel, checked_draft
-from jaxllm.engine.inbox import Call, Inbox, rehearse
-from jaxllm.engine.launched import Launched
+from jaxllm.engine.execution.compiler import describe_arrays
+from jaxllm.engine.execution.launched import Launched
+from jaxllm.engine.execution.runner import Runner
 from jaxllm.engine.limits import EngineOptions, Limits, Speculate
 from jaxllm.engine.loop import advance
-from jaxllm.engine.ngrams import Ngrams
 from jaxllm.engine.options import Features
-from jaxllm.engine.replicas import Replicas
-from jaxllm.engine.request import Generation, Request, Update
-from jaxllm.engine.runner import Runner
-from jaxllm.engine.scheduler import Counters
-from jaxllm.engine.speculation import Drafter, Speculator
-from jaxllm.engine.turns import Turns
+from jaxllm.engine.request import GenerationRequest, Request, Update
+from jaxllm.engine.scheduling.inbox import Call, Inbox, rehearse
+from jaxllm.engine.scheduling.replicas import Replicas
+from jaxllm.engine.scheduling.scheduler import Counters
+from jaxllm.engine.speculation.costs import Costs
+from jaxllm.engine.speculation.draft_model import DraftModel, checked_draft
+from jaxllm.engine.speculation.ngrams import Ngrams
+from jaxllm.engine.speculation.speculator import Drafter, Speculator
+from jaxllm.engine.step_lock import StepLock
 from jaxllm.model.assembly import for_inference, placed
 from jaxllm.model.devices import device_memory, from_every_device, out_of_memory
 from jaxllm.model.transformer import Model
@@ -69,7 +69,7 @@ class Engine:
         self._options, self._config = options, model.config
         self._inbox = Inbox(model.stretch)
         self._seeds = random.Random(from_every_device(model.mesh, secrets.randbits(64))[0][0])
-        self._turns, self._updating = Turns(), threading.Lock()
+        self._step_lock, self._updating = StepLock(), threading.Lock()
         self._pinned: list[int] = []  # See `same_weights`.
         self._parts: tuple[Replicas, Runner] | None = None
         self._launched: Launched | None = None
@@ -90,7 +90,7 @@ class Engine:
     @property
     def stats(self) -> Stats:
         replicas, runner = self._started()
-        with self._turns.try_take(patient=False) as mine:
+        with self._step_lock.try_take(patient=False) as mine:
             if mine:
                 self._inbox.read(replicas)
             schedulers = replicas.schedulers
@@ -124,7 +124,7 @@ class Engine:
         try:
             self.submit(call, replaced)
             while call.remaining:
-                with self._turns.try_take(patient=not call.outbox) as mine:
+                with self._step_lock.try_take(patient=not call.outbox) as mine:
                     if mine and not call.outbox:
                         self._step(replicas, runner)
                 yield call.take()
@@ -134,7 +134,7 @@ class Engine:
     @contextlib.contextmanager
     def same_weights(self) -> Iterator[int]:
         """Gives a `version` for the `run`s that make up one call, so that no update comes between them."""
-        with self._turns.take():
+        with self._step_lock.take():
             self._pinned.append(version := self._inbox.asked_version)
         try:
             yield version
@@ -154,14 +154,14 @@ class Engine:
     def step(self) -> bool:
         """Takes one step for whoever has submitted, and says whether there is more to do."""
         replicas, runner = self._started()
-        with self._turns.take():
+        with self._step_lock.take():
             self._step(replicas, runner)
             return self._busy(replicas) or self._inbox.holds_calls
 
     def cancel(self, requests: Collection[Request]) -> None:
         self._inbox.cancel(requests)
 
-    def warmup(self, batches: Sequence[Sequence[Generation]] | None) -> None:
+    def warmup(self, batches: Sequence[Sequence[GenerationRequest]] | None) -> None:
         """Compiles every program, or those that a call's `batches` would need. It uses the requests up."""
         replicas, runner = self._started()
         requests = [request for batch in batches or () for request in batch]
@@ -171,7 +171,7 @@ class Engine:
             own.compiler.compile(own.shapes.generating([Features.PLAIN, Features.TOP_P], *sizes))
         if batches is None:
             runner.compiler.compile(runner.shapes.all())
-            with self._turns.take():
+            with self._step_lock.take():
                 runner.borrow(self.model)
                 runner.allocate_history()
         elif self._speculator:  # Its steps depend on the tokens, so they cannot be rehearsed.
@@ -186,7 +186,7 @@ class Engine:
             model = self._like_the_first(for_inference(_not_donated(model)))
         with self._updating, self._inbox.holding_new_calls():
             while True:
-                with self._turns.take():
+                with self._step_lock.take():
                     if not self._finish_earlier_calls():
                         return self._swap(model)
 
@@ -234,7 +234,7 @@ class Engine:
 
     def _started(self) -> tuple[Replicas, Runner]:
         while self._parts is None:
-            with self._turns.try_take(patient=True) as mine:
+            with self._step_lock.try_take(patient=True) as mine:
                 if mine and self._parts is None:
                     self._parts = self._start(self.model, self._speculate)
         return self._parts

@@ -5,10 +5,10 @@ Only a speculator that `waits` reads first: for the newest tokens, and how many 
 
 from collections.abc import Callable, Iterable
 
-from jaxllm.engine.launched import Launched
-from jaxllm.engine.replicas import Replicas, Step
-from jaxllm.engine.request import Beam, Generation, Request
-from jaxllm.engine.speculation import Speculator
+from jaxllm.engine.execution.launched import Launched
+from jaxllm.engine.request import Beam, GenerationRequest, Request
+from jaxllm.engine.scheduling.replicas import Replicas, Step
+from jaxllm.engine.speculation.speculator import Speculator
 
 
 def advance(
@@ -49,6 +49,6 @@ def _settle(replicas: Replicas, delivered: Iterable[Request]) -> None:
         if isinstance(request, Beam):
             replicas.of(request).park(request)
             continue
-        replicas.counters.tokens_generated += isinstance(request, Generation)
+        replicas.counters.tokens_generated += isinstance(request, GenerationRequest)
         if request.finished:
             replicas.of(request).remove(request)

@@ -77,7 +77,7 @@ class Update(NamedTuple):
     characters: int | None  # None in the last update: all of the text.
 
 
-class Scoring(Request):
+class ScoreRequest(Request):
     """Wants the logprob of the token after each position from `first` on, and draws nothing.
 
     `last` is the token after the prompt, if there is one. It is scored without passing through the layers.
@@ -104,7 +104,7 @@ class Scoring(Request):
             self.finish()
 
 
-class Generation(Request):
+class GenerationRequest(Request):
     """Draws tokens until something stops it."""
 
     def __init__(
@@ -167,7 +167,7 @@ class Generation(Request):
         return tokens[:-1] if hidden else tokens
 
 
-class Beam(Generation):
+class Beam(GenerationRequest):
     """Wants the likeliest next tokens. It keeps its pages afterwards, for the beams that extend it."""
 
     def __init__(

@@ -1,1 +1,1 @@
-"""An HTTP server with OpenAI's API over one `LLM`. Only `settings` imports without the `serve` extra."""
+"""An HTTP server with OpenAI's API over one `LLM`. Only `options` imports without the `serve` extra."""

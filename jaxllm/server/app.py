@@ -19,18 +19,20 @@ from jaxllm.server.exchange import Exchange, Services
 from jaxllm.server.intake import Intake
 from jaxllm.server.memory import Memory
 from jaxllm.server.metrics import Metrics
-from jaxllm.server.settings import Settings
+from jaxllm.server.options import ServerOptions
 from jaxllm.server.stepper import Stepper
 from jaxllm.server.wire import json_response
 
 
-def create_app(llm: LLM, settings: Settings) -> FastAPI:
+def create_app(llm: LLM, server_options: ServerOptions) -> FastAPI:
     stepper, metrics = Stepper(llm), Metrics(llm)
-    intake, memory = Intake(llm, settings), Memory(settings.max_memory_bytes)
-    services = Services(settings, intake, Completions(llm, settings, stepper, metrics), memory, metrics)
+    intake, memory = Intake(llm, server_options), Memory(server_options.max_memory_bytes)
+    services = Services(
+        server_options, intake, Completions(llm, server_options, stepper, metrics), memory, metrics
+    )
     metrics.memory.set_function(memory.in_use)
     card = {
-        "id": settings.served_model_name,
+        "id": server_options.served_model_name,
         "object": "model",
         "created": int(time.time()),
         "owned_by": "jaxllm",
@@ -47,10 +49,10 @@ def create_app(llm: LLM, settings: Settings) -> FastAPI:
     async def check_access(request: Request) -> None:
         if request.scope["path"] == "/health":
             return
-        if settings.api_key:
-            access.check_key(request.headers, settings.api_key)
+        if server_options.api_key:
+            access.check_key(request.headers, server_options.api_key)
         else:
-            access.check_not_from_a_web_page(request.headers, access.is_loopback(settings.host))
+            access.check_not_from_a_web_page(request.headers, access.is_loopback(server_options.host))
 
     async def refuse(_: Request, error: Exception) -> Response:
         return ApiError.of(error).response

@@ -6,26 +6,26 @@ import time
 from collections.abc import AsyncGenerator, Iterator
 from typing import Any
 
-from jaxllm.engine.results import Scores
+from jaxllm.engine.outputs import Scores
 from jaxllm.llm import LLM
 from jaxllm.server.bodies import ChatBody, CompletionBody
 from jaxllm.server.errors import ApiError
 from jaxllm.server.intake import Order
 from jaxllm.server.memory import Share
 from jaxllm.server.metrics import Metrics
+from jaxllm.server.options import ServerOptions
 from jaxllm.server.replies import ChatReply, CompletionReply, Part, Reply
-from jaxllm.server.settings import Settings
-from jaxllm.server.spelling import Spelling
 from jaxllm.server.stepper import Stepper
+from jaxllm.server.token_strings import TokenStrings
 from jaxllm.server.wire import Writer
 
 Parts = AsyncGenerator[list[Part], None]
 
 
 class Completions:
-    def __init__(self, llm: LLM, settings: Settings, stepper: Stepper, metrics: Metrics) -> None:
-        self._llm, self._settings, self._stepper, self._metrics = llm, settings, stepper, metrics
-        self._spelling = Spelling(llm.tokenizer)
+    def __init__(self, llm: LLM, server_options: ServerOptions, stepper: Stepper, metrics: Metrics) -> None:
+        self._llm, self._options, self._stepper, self._metrics = llm, server_options, stepper, metrics
+        self._token_strings = TokenStrings(llm.tokenizer)
         self._queued = 0
         metrics.queued.set_function(lambda: self._queued)
 
@@ -43,7 +43,7 @@ class Completions:
 
     @contextlib.contextmanager
     def _places_in_queue(self, count: int) -> Iterator[None]:
-        if self._queued + count > (most := self._settings.max_queue):
+        if self._queued + count > (most := self._options.max_queue):
             message = f"the queue of {most:,} completions is full; try again later"
             raise ApiError(429, message, code="queue_full", headers={"retry-after": "1"})
         self._queued += count
@@ -53,12 +53,12 @@ class Completions:
             self._queued -= count
 
     def _start(self, order: Order, share: Share) -> tuple[Reply, Parts]:
-        body, prompts, model = order.body, order.prompts, self._settings.served_model_name
+        body, prompts, model = order.body, order.prompts, self._options.served_model_name
         reply: Reply
         if isinstance(body, ChatBody):
-            reply = ChatReply(body, model, self._spelling, prompts)
+            reply = ChatReply(body, model, self._token_strings, prompts)
             return reply, self._generate(order, reply, share)
-        reply = CompletionReply(body, model, self._spelling, prompts)
+        reply = CompletionReply(body, model, self._token_strings, prompts)
         rest = None if body.only_echoes else self._generate(order, reply, share)
         return reply, self._echo(body, prompts, rest) if body.echo or rest is None else rest
 
@@ -93,7 +93,7 @@ class Completions:
     def _text_of(self, prompt: Any, continued: bool) -> str:
         if isinstance(prompt, str):
             return prompt
-        return self._spelling.echo(prompt, continued)
+        return self._token_strings.echo(prompt, continued)
 
     async def _stream(self, reply: Reply, parts: Parts, writer: Writer, arrived: float) -> None:
         """The status is sent with the first token, so that all that fails before it has the right one."""

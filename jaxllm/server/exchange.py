@@ -17,7 +17,7 @@ from jaxllm.server.errors import ApiError
 from jaxllm.server.intake import Intake
 from jaxllm.server.memory import Memory, Share
 from jaxllm.server.metrics import Metrics
-from jaxllm.server.settings import Settings
+from jaxllm.server.options import ServerOptions
 from jaxllm.server.wire import Writer
 
 _HUNG_UP = 499  # The status that nginx logs for it.
@@ -28,7 +28,7 @@ _log = logging.getLogger(__name__)
 class Services(NamedTuple):
     """What all exchanges share."""
 
-    settings: Settings
+    server_options: ServerOptions
     intake: Intake
     completions: Completions
     memory: Memory
@@ -46,7 +46,7 @@ class Exchange(Response):
         writer, status, refusal = Writer(send), 200, None
         try:
             with self._services.memory.share() as share:
-                body = await _read_body(Request(scope, receive), self._services.settings, share)
+                body = await _read_body(Request(scope, receive), self._services.server_options, share)
                 await _while_wanted(self._answer(body, share, writer), receive, share)
         except ClientDisconnect:
             status = _HUNG_UP
@@ -67,16 +67,16 @@ class Exchange(Response):
         await self._services.completions.answer(order, share, writer, arrived)
 
 
-async def _read_body(request: Request, settings: Settings, share: Share) -> bytearray:
+async def _read_body(request: Request, server_options: ServerOptions, share: Share) -> bytearray:
     """Counted as it arrives, since a chunked body declares no length."""
-    _check_size(int(request.headers.get("content-length", 0)), settings.max_body_bytes)
+    _check_size(int(request.headers.get("content-length", 0)), server_options.max_body_bytes)
     share.hold_body(0)
-    body, seconds = bytearray(), settings.client_timeout
+    body, seconds = bytearray(), server_options.client_timeout
     try:
         async with asyncio.timeout(seconds) as deadline:
             async for chunk in request.stream():
                 body += chunk
-                _check_size(len(body), settings.max_body_bytes)
+                _check_size(len(body), server_options.max_body_bytes)
                 share.hold_body(len(body))
                 deadline.reschedule(asyncio.get_running_loop().time() + seconds)
     except TimeoutError:

@@ -10,7 +10,7 @@ from jaxllm.llm import LLM
 from jaxllm.server.bodies import ChatBody, CompletionBody
 from jaxllm.server.bounded_tokenizer import BoundedTokenizer
 from jaxllm.server.errors import ApiError
-from jaxllm.server.settings import Settings
+from jaxllm.server.options import ServerOptions
 from jaxllm.tokenizer import encode_conversations, encode_prompts
 
 _LONG_BODY = 2**17  # Bytes.
@@ -29,15 +29,15 @@ class Intake:
     few threads, and long bodies wait for each other as bytes.
     """
 
-    def __init__(self, llm: LLM, settings: Settings) -> None:
-        self._llm, self._settings = llm, settings
+    def __init__(self, llm: LLM, server_options: ServerOptions) -> None:
+        self._llm, self._options = llm, server_options
         self._tokenizer = (
             None if llm.tokenizer is None else BoundedTokenizer(llm.tokenizer, llm.limits.max_len)
         )
         self._short, self._long = ThreadPoolExecutor(_THREADS_FOR_SHORT_BODIES), ThreadPoolExecutor(1)
 
     def check_model(self, name: str | None) -> None:
-        if name not in (None, served := self._settings.served_model_name):
+        if name not in (None, served := self._options.served_model_name):
             message = f"there is no model {name!r}; this server has {served!r}"
             raise ApiError(404, message, code="model_not_found", param="model")
 
@@ -75,9 +75,9 @@ class Intake:
             [message.for_template() for message in body.messages],
             None,
             body.template_options(tokenizer),
-            allow_special_tokens=self._settings.allow_special_tokens,
+            allow_special_tokens=self._options.allow_special_tokens,
         )
-        sampling = limits.chat_sampling(len(prompt), {**self._settings.chat_defaults, **body.sampling()})
+        sampling = limits.chat_sampling(len(prompt), {**self._options.chat_defaults, **body.sampling()})
         limits.check_prompt(0, len(prompt), sampling.max_tokens)
         body.messages, body.chat_template_kwargs = [], {}  # Of no more use, and they can be large.
         return Order(body, [prompt], sampling)
@@ -85,10 +85,10 @@ class Intake:
     def _completion(self, body: CompletionBody) -> Order:
         self._check_count(body.n * len(body.prompts))
         # Copies of a prompt cost the engine nothing, so only this bounds the answer.
-        if body.echo and body.n * body.size > (most := self._settings.max_body_bytes):
+        if body.echo and body.n * body.size > (most := self._options.max_body_bytes):
             message = f"with echo, n times the size of the body may be at most {most:,} bytes"
             raise ApiError(400, f"{message}; see --max-body-bytes", param="n")
-        options = {"max_tokens": _PROMPT_MAX_TOKENS, **self._settings.completion_defaults, **body.sampling()}
+        options = {"max_tokens": _PROMPT_MAX_TOKENS, **self._options.completion_defaults, **body.sampling()}
         sampling = Sampling(**options | {"max_tokens": 1, "min_tokens": 0} if body.only_echoes else options)
         body.skip_special_tokens = sampling.skip_special_tokens  # The echo follows it.
         prompts = encode_prompts(self._tokenizer, body.prompts, self._llm.model.config.vocab_size)
@@ -97,5 +97,5 @@ class Intake:
         return Order(body, prompts, sampling)
 
     def _check_count(self, count: int) -> None:
-        if count > (most := self._settings.max_queue):
+        if count > (most := self._options.max_queue):
             raise ApiError(400, f"the request asks for {count:,} completions, and the queue holds {most:,}")

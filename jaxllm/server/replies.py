@@ -11,9 +11,9 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from jaxllm.engine.results import Piece, for_json
+from jaxllm.engine.outputs import Piece, for_json
 from jaxllm.server.bodies import Body, ChatBody, CompletionBody
-from jaxllm.server.spelling import Spelling
+from jaxllm.server.token_strings import TokenStrings
 
 Json = dict[str, Any]
 
@@ -73,9 +73,15 @@ class Reply(abc.ABC):
     _has_logprobs: bool
 
     def __init__(
-        self, body: Body, model: str, spelling: Spelling, prompts: list[list[int]], prefix: str, kind: str
+        self,
+        body: Body,
+        model: str,
+        token_strings: TokenStrings,
+        prompts: list[list[int]],
+        prefix: str,
+        kind: str,
     ) -> None:
-        self._body, self._spelling = body, spelling
+        self._body, self._token_strings = body, token_strings
         self._envelope = {
             "id": f"{prefix}-{uuid.uuid4().hex}",
             "object": kind,
@@ -157,14 +163,14 @@ def _counts(prompt: int, completion: int) -> Json:
 
 class CompletionReply(Reply):
     def __init__(
-        self, body: CompletionBody, model: str, spelling: Spelling, prompts: list[list[int]]
+        self, body: CompletionBody, model: str, token_strings: TokenStrings, prompts: list[list[int]]
     ) -> None:
-        super().__init__(body, model, spelling, prompts, "cmpl", "text_completion")
+        super().__init__(body, model, token_strings, prompts, "cmpl", "text_completion")
         self._has_logprobs = body.logprobs is not None
         self._offsets: Counter[int] = Counter()
         echoed = (prompt for prompt in prompts for _ in range(body.n) if body.echo)
         self._endings = [
-            spelling.open_ending(prompt, body.skip_special_tokens is not False) for prompt in echoed
+            token_strings.open_ending(prompt, body.skip_special_tokens is not False) for prompt in echoed
         ]
 
     def part(self, piece: Piece) -> Part:
@@ -178,14 +184,14 @@ class CompletionReply(Reply):
         return {"text": part.text}
 
     def _logprobs(self, part: Part) -> Json:
-        lengths = map(self._spelling.characters, part.tokens)
+        lengths = map(self._token_strings.characters, part.tokens)
         *offsets, self._offsets[part.index] = itertools.accumulate(lengths, initial=self._offsets[part.index])
         tops = (
-            None if logprob is None else self._spelling.by_text(likeliest | {token: logprob})
+            None if logprob is None else self._token_strings.by_text(likeliest | {token: logprob})
             for token, logprob, likeliest in part.positions()
         )
         return {
-            "tokens": [self._spelling.text(token) for token in part.tokens],
+            "tokens": [self._token_strings.text(token) for token in part.tokens],
             "token_logprobs": [logprob and for_json(logprob) for logprob in part.logprobs],
             "top_logprobs": tops,
             "text_offset": offsets,
@@ -193,9 +199,11 @@ class CompletionReply(Reply):
 
 
 class ChatReply(Reply):
-    def __init__(self, body: ChatBody, model: str, spelling: Spelling, prompts: list[list[int]]) -> None:
+    def __init__(
+        self, body: ChatBody, model: str, token_strings: TokenStrings, prompts: list[list[int]]
+    ) -> None:
         kind = "chat.completion.chunk" if body.stream else "chat.completion"
-        super().__init__(body, model, spelling, prompts, "chatcmpl", kind)
+        super().__init__(body, model, token_strings, prompts, "chatcmpl", kind)
         self._has_logprobs = body.logprobs
 
     def first_chunks(self) -> list[Json]:
@@ -210,8 +218,12 @@ class ChatReply(Reply):
 
     def _logprobs(self, part: Part) -> Json:
         def entry(token: int, logprob: float | None) -> Json:
-            spelling = self._spelling
-            return {"token": spelling.text(token), "logprob": logprob, "bytes": list(spelling.bytes(token))}
+            token_strings = self._token_strings
+            return {
+                "token": token_strings.text(token),
+                "logprob": logprob,
+                "bytes": list(token_strings.bytes(token)),
+            }
 
         return {
             "content": (

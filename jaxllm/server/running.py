@@ -16,7 +16,7 @@ from uvicorn.protocols.http.auto import AutoHTTPProtocol
 from jaxllm.llm import LLM
 from jaxllm.server.access import is_loopback
 from jaxllm.server.app import create_app
-from jaxllm.server.settings import Settings
+from jaxllm.server.options import ServerOptions
 
 _BACKLOG = 2048
 _SEND_BUFFER = 2**17  # Left alone it grows to megabytes, and a slow reader then looks like a stalled one.
@@ -24,25 +24,29 @@ _SECONDS_TO_FINISH = 10  # For the requests under way, after Ctrl-C or SIGTERM.
 _SECONDS_IDLE = 75  # Longer than clients keep a connection, or one could be closed just as they use it.
 
 
-def listen(settings: Settings) -> socket.socket:
+def listen(server_options: ServerOptions) -> socket.socket:
     """To be called before a model is loaded, so that a port in use is known at once."""
-    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+    family = socket.AF_INET6 if ":" in server_options.host else socket.AF_INET
     try:
-        listener = socket.create_server((settings.host, settings.port), family=family, backlog=_BACKLOG)
+        listener = socket.create_server(
+            (server_options.host, server_options.port), family=family, backlog=_BACKLOG
+        )
     except OSError as error:
-        raise ValueError(f"cannot listen on port {settings.port} of {settings.host}: {error}") from error
+        raise ValueError(
+            f"cannot listen on port {server_options.port} of {server_options.host}: {error}"
+        ) from error
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Its connections inherit these.
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER)
     return listener
 
 
-def serve(llm: LLM, settings: Settings, listener: socket.socket) -> None:
+def serve(llm: LLM, server_options: ServerOptions, listener: socket.socket) -> None:
     """Answers requests until Ctrl-C or SIGTERM."""
     if jax.process_count() > 1:
         raise ValueError("the server runs on one host, and this JAX program spans several")
     config = uvicorn.Config(
-        create_app(llm, settings),
-        http=dropping_stalled_readers(settings.client_timeout),
+        create_app(llm, server_options),
+        http=dropping_stalled_readers(server_options.client_timeout),
         loop="asyncio",  # Its writes let go of the GIL, so the engine's thread seldom waits for long.
         ws="none",
         lifespan="on",
@@ -53,11 +57,11 @@ def serve(llm: LLM, settings: Settings, listener: socket.socket) -> None:
     )
     gc.collect()
     gc.freeze()  # Or each full collection would walk all that compilation left, with every stream waiting.
-    if not settings.api_key and not is_loopback(settings.host):
+    if not server_options.api_key and not is_loopback(server_options.host):
         print("Warning: with no --api-key, anyone who can reach this port may use it.", file=sys.stderr)
     host, port = listener.getsockname()[:2]
     address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-    print(f"Serving {settings.served_model_name} at http://{address}/v1", file=sys.stderr, flush=True)
+    print(f"Serving {server_options.served_model_name} at http://{address}/v1", file=sys.stderr, flush=True)
     with contextlib.suppress(KeyboardInterrupt):
         _Server(config).run([listener])
 

@@ -8,7 +8,7 @@ import threading
 from collections.abc import AsyncGenerator, Iterator
 from typing import Any
 
-from jaxllm.engine.job import Job, Result
+from jaxllm.engine.frontend.job import Job, Result
 from jaxllm.llm import LLM
 
 # A write costs as much as dozens of tokens in it, and takes the GIL from the engine. Beyond this rate, over

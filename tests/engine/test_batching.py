@@ -168,7 +168,7 @@ def test_score_never_holds_all_the_logits():
     np.testing.assert_allclose(scores[:300], expected[np.arange(300), ids[1:301]], atol=1e-4)
     assert scores.shape == (tokens - 1,)
     compiled = llm._engine._started()[1].compiler.compiled
-    (scorer,) = (program for shape, program in compiled.items() if type(shape).__name__ == "Score")
+    (scorer,) = (program for shape, program in compiled.items() if type(shape).__name__ == "ScoreShape")
     assert scorer.memory_analysis().temp_size_in_bytes < tokens * vocab * 4
 
 

@@ -17,12 +17,12 @@ from flax import serialization
 import jaxllm
 from engine import tiny
 from engine.tiny import PAGE
-from jaxllm.engine.inbox import Call, Inbox
+from jaxllm.engine.execution.runner import Runner
 from jaxllm.engine.limits import EngineOptions, Limits
-from jaxllm.engine.replicas import Replicas
-from jaxllm.engine.request import Scoring
-from jaxllm.engine.runner import Runner
-from jaxllm.engine.scheduler import Scheduler
+from jaxllm.engine.request import ScoreRequest
+from jaxllm.engine.scheduling.inbox import Call, Inbox
+from jaxllm.engine.scheduling.replicas import Replicas
+from jaxllm.engine.scheduling.scheduler import Scheduler
 from jaxllm.model.placement import place
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
@@ -73,7 +73,7 @@ def test_a_steady_flow_of_small_calls_does_not_starve_a_large_one():
     inbox, replicas = Inbox(None), Replicas(limits)
 
     def call(batches, size):
-        requests = [[Scoring(0, [5]) for _ in range(size)] for _ in range(batches)]
+        requests = [[ScoreRequest(0, [5]) for _ in range(size)] for _ in range(batches)]
         inbox.submit(made := Call(iter(requests), batches * size), ())
         inbox.read(replicas)
         return made

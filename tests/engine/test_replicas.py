@@ -8,11 +8,11 @@ import pytest
 
 import jaxllm
 from engine import tiny
+from jaxllm.engine.execution.shapes import Shapes
 from jaxllm.engine.limits import Limits
 from jaxllm.engine.options import Sampling
-from jaxllm.engine.replicas import Replicas
-from jaxllm.engine.request import Generation
-from jaxllm.engine.shapes import Shapes
+from jaxllm.engine.request import GenerationRequest
+from jaxllm.engine.scheduling.replicas import Replicas
 
 four_devices = pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
 
@@ -25,7 +25,7 @@ def model():
 def assigned(prompts, replicas=None, **limits):
     sizes = {"max_len": 64, "max_batch": 64, "max_batch_tokens": 512, "pages": 256, "page_size": 4}
     replicas = replicas or Replicas(Limits(**sizes, replicas=4, **limits))
-    requests = [Generation(0, prompt, Sampling(), 64) for prompt in prompts]
+    requests = [GenerationRequest(0, prompt, Sampling(), 64) for prompt in prompts]
     replicas.add(requests)
     return [request.replica for request in requests], replicas
 

@@ -9,18 +9,18 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from jaxllm.engine.draft_model import DraftModel, Shadow
-from jaxllm.engine.launched import Launched
+from jaxllm.engine.cache.pool import PagePool
+from jaxllm.engine.execution.launched import Launched
+from jaxllm.engine.execution.shapes import Shapes
 from jaxllm.engine.limits import Limits
 from jaxllm.engine.loop import advance
-from jaxllm.engine.ngrams import Ngrams
 from jaxllm.engine.options import Sampling
-from jaxllm.engine.pool import PagePool
-from jaxllm.engine.replicas import Replicas
-from jaxllm.engine.request import Beam, Generation, Scoring
-from jaxllm.engine.scheduler import Scheduler
-from jaxllm.engine.shapes import Shapes
-from jaxllm.engine.speculation import Speculator
+from jaxllm.engine.request import Beam, GenerationRequest, ScoreRequest
+from jaxllm.engine.scheduling.replicas import Replicas
+from jaxllm.engine.scheduling.scheduler import Scheduler
+from jaxllm.engine.speculation.draft_model import DraftModel, Shadow
+from jaxllm.engine.speculation.ngrams import Ngrams
+from jaxllm.engine.speculation.speculator import Speculator
 from jaxllm.model.rope import Stretch
 
 STOP = 0
@@ -148,17 +148,21 @@ def arrivals(rng, limits, stems):
     prompt = prompt[: limits.max_len - 1]
     kind = rng.random()
     if kind < 0.08:
-        return [Scoring(0, prompt)]
+        return [ScoreRequest(0, prompt)]
     if kind < 0.2:
-        context = Scoring(0, prompt, len(prompt) - 1, 1)
+        context = ScoreRequest(0, prompt, len(prompt) - 1, 1)
         endings = [rng.choices(range(1, 7), k=rng.randint(1, 6)) for _ in range(rng.randint(0, 4))]
-        context.forks = [Scoring(0, (prompt + each)[: limits.max_len], len(prompt), 1) for each in endings]
+        context.forks = [
+            ScoreRequest(0, (prompt + each)[: limits.max_len], len(prompt), 1) for each in endings
+        ]
         return [context, *context.forks]
     if kind < 0.3:
         return [Beam(0, prompt, [], 2, None)]
     sampling = Sampling(max_tokens=rng.randint(1, 12))
     samples = [
-        Generation(0, prompt, sampling, limits.max_len, key=rng.randrange(99), eos=[STOP] * rng.randint(0, 1))
+        GenerationRequest(
+            0, prompt, sampling, limits.max_len, key=rng.randrange(99), eos=[STOP] * rng.randint(0, 1)
+        )
         for _ in range(rng.randint(1, limits.max_batch))
     ]
     samples[0].forks = samples[1:]
@@ -223,7 +227,7 @@ def simulate(seed, speculate):
 
     assert all(request.finished for request in everyone) and scheduler.pool.available == pages
     for request in set(everyone) - cancelled:
-        if isinstance(request, Scoring):
+        if isinstance(request, ScoreRequest):
             positions = range(request.first, len(request.prompt) - (request.last is None))
             assert list(request.logprobs) == list(positions)
             assert list(request.best) == [position % 2 for position in positions]
@@ -260,7 +264,7 @@ def test_the_least_recently_used_prefix_is_evicted_from_its_end():
 def test_a_long_prompt_is_chunked_beside_decoding_under_the_budget():
     scheduler = Scheduler(Limits(max_len=64, max_batch=4, max_batch_tokens=8, pages=32, page_size=4))
     for length in (2, 22):
-        scheduler.add(Generation(0, [length] * length, Sampling(), 64))
+        scheduler.add(GenerationRequest(0, [length] * length, Sampling(), 64))
     sizes = [[chunk.size for chunk in scheduler.schedule().chunks] for _ in range(5)]
     assert sizes == [[2, 6], [1, 7], [1, 7], [1, 2], [1, 1]]
 
@@ -268,7 +272,7 @@ def test_a_long_prompt_is_chunked_beside_decoding_under_the_budget():
 def test_a_step_that_reads_a_page_while_it_is_finished_is_no_decode():
     scheduler = Scheduler(Limits(max_len=64, max_batch=4, max_batch_tokens=7, pages=32, page_size=4))
     for length in (8, 9):
-        scheduler.add(Generation(0, [1] * length, Sampling(), 64))
+        scheduler.add(GenerationRequest(0, [1] * length, Sampling(), 64))
     scheduler.schedule()
     plan = scheduler.schedule()
     assert [(chunk.start, chunk.size) for chunk in plan.chunks] == [(7, 1), (8, 1)]
@@ -280,7 +284,7 @@ def test_many_sequences_with_a_long_common_prefix_read_it_together(common, toget
     limits = Limits(max_len=512, max_batch=32, max_batch_tokens=8192, pages=256, page_size=64)
     scheduler = Scheduler(limits)
     for index in range(32):
-        scheduler.add(Generation(index, [1] * common + [index] * (300 - common), Sampling(), 512))
+        scheduler.add(GenerationRequest(index, [1] * common + [index] * (300 - common), Sampling(), 512))
     scheduler.schedule()
     step = [scheduler.schedule()]
     assert Shapes(limits, 99, can_share=True).body(step).shares_pages == together
@@ -292,6 +296,6 @@ def test_behind_a_full_batch_prompts_start_when_they_fill_a_shape(free, queued, 
     scheduler = Scheduler(Limits(max_len=64, max_batch=256, max_batch_tokens=8192, pages=999, page_size=64))
     for lengths in ([1] * (256 - free), [33] * queued):
         for length in lengths:
-            scheduler.add(Generation(0, [1] * length, Sampling(), 64))
+            scheduler.add(GenerationRequest(0, [1] * length, Sampling(), 64))
         plan = scheduler.schedule()
     assert len(plan.chunks) == 256 - free + started

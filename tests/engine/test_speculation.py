@@ -10,13 +10,13 @@ from scipy import special, stats
 
 import jaxllm
 from engine import tiny
-from jaxllm.engine import costs
-from jaxllm.engine.compiler import Compiler
-from jaxllm.engine.draft_model import DraftModel
-from jaxllm.engine.launched import Launched
-from jaxllm.engine.ngrams import Ngrams
-from jaxllm.engine.request import Generation
-from jaxllm.engine.runner import Runner
+from jaxllm.engine.execution.compiler import Compiler
+from jaxllm.engine.execution.launched import Launched
+from jaxllm.engine.execution.runner import Runner
+from jaxllm.engine.request import GenerationRequest
+from jaxllm.engine.speculation import costs
+from jaxllm.engine.speculation.draft_model import DraftModel
+from jaxllm.engine.speculation.ngrams import Ngrams
 from jaxllm.model.placement import imagined_on
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
@@ -253,7 +253,7 @@ def test_a_match_is_the_longest_then_the_latest_and_a_cycle_goes_on():
         ([1, 2, 3, 1, 2, 4, 6, 7, 8, 1, 2], [4, 6, 7, 8]),
         ([7, 0xD800, 2**21, 0xD800], [2**21, 0xD800] * 2),
     ]:
-        ngrams, request = Ngrams(), Generation(0, tokens, jaxllm.Sampling(), 99)
+        ngrams, request = Ngrams(), GenerationRequest(0, tokens, jaxllm.Sampling(), 99)
         request.cached = len(tokens)
         assert ngrams.chances(request)[0] > 0 and ngrams.draft([{request: 4}]) == [{request: guesses}]
 

@@ -9,7 +9,7 @@ from engine import tiny, tiny_sentencepiece
 from engine.tiny import BOS, spelling
 from engine.tiny_sentencepiece import FALLBACK_A, SPECIAL, THE
 from jaxllm.server.app import create_app
-from jaxllm.server.settings import Settings
+from jaxllm.server.options import ServerOptions
 
 BIRD = list("鳥".encode())
 X, Y, Z = b"xyz"
@@ -30,7 +30,7 @@ def complete(llm):
         replies = response.text.split("data: ")[1:-1] if body.get("stream") else [response.text]
         return [choice for reply in replies for choice in json.loads(reply)["choices"]]
 
-    with TestClient(create_app(llm, Settings(served_model_name="tiny")), "http://127.0.0.1") as client:
+    with TestClient(create_app(llm, ServerOptions(served_model_name="tiny")), "http://127.0.0.1") as client:
         yield ask
 
 

@@ -14,12 +14,12 @@ from jax.sharding import Mesh, NamedSharding
 import jaxllm
 from jaxllm.cache import allocate_pages, pages_spec
 from jaxllm.checkpoint.footprint import weight_bytes
-from jaxllm.engine.compiler import Compiler
-from jaxllm.engine.layout import Body
+from jaxllm.engine.execution.compiler import Compiler
+from jaxllm.engine.execution.packing import ForwardShape
+from jaxllm.engine.execution.penalties import empty_history
+from jaxllm.engine.execution.shapes import SampleShape, ScoreShape
 from jaxllm.engine.limits import EngineOptions, Limits
 from jaxllm.engine.options import Features
-from jaxllm.engine.penalties import empty_history
-from jaxllm.engine.shapes import Head, Score
 from jaxllm.model.specs import partition_specs
 from jaxllm.quantization.rounding import Rounding
 
@@ -78,7 +78,7 @@ def test_a_decode_step_has_two_all_reduces_a_layer_and_gathers_only_the_logits()
     decode = jax.jit(jaxllm.decode).lower(model, cache, np.zeros(2 * rows, np.int32)).compile()
     assert collectives(decode) == [("all-gather", rows * config.vocab_size), *sums]
     _, runner = jaxllm.LLM(model, max_len=64, max_batch=rows)._engine._started()
-    assert collectives(runner.compiler[Body(rows, True, rows, 1)]) == sums
+    assert collectives(runner.compiler[ForwardShape(rows, True, rows, 1)]) == sums
 
 
 @pytest.mark.cuda_compiler
@@ -88,7 +88,7 @@ def test_llama_70b_compiles_for_eight_h100s():
     limits = Limits(max_len=4096, max_batch=8, max_batch_tokens=64, pages=512, page_size=64)
     compiler, pages = compiler_for(model, limits)
     with jax.default_device(devices[0]):
-        step = compiler[Body(8, True, 8, 64)]
+        step = compiler[ForwardShape(8, True, 8, 64)]
     memory, weights = step.memory_analysis(), bytes_per_device(model)
     print(f"weights {weights / 1e9:.2f} GB, temporaries {memory.temp_size_in_bytes / 1e9:.3f} GB")
     assert weights == weight_bytes(model, Rounding(4, 128)) < 6.5e9
@@ -105,7 +105,7 @@ def test_a_decoding_layer_is_two_kernels_on_an_h100(config):
     limits = Limits(max_len=4096, max_batch=8, max_batch_tokens=64, pages=64, page_size=64)
     compiler, _ = compiler_for(model, limits)
     with jax.default_device(device):
-        text = compiler[Body(1, True, 8, 64)].as_text()
+        text = compiler[ForwardShape(1, True, 8, 64)].as_text()
     assert text.count('custom_call_target="mosaic_gpu') == 1 + 2 * len(model.layers)
     assert len(re.findall(r" (?:fusion|copy)\(", text.split("ENTRY")[1])) < 12
 
@@ -117,7 +117,7 @@ def test_a_draw_can_leave_its_results_on_the_host(features):
     limits = Limits(max_len=4096, max_batch=8, max_batch_tokens=64, pages=64, page_size=64)
     compiler, _ = compiler_for(described_model({**LLAMA_2_7B, "num_hidden_layers": 1}, [device]), limits)
     with jax.default_device(device):
-        text = compiler[Head(8, features, 0, 32000, 8, to_host=True)].as_text()
+        text = compiler[SampleShape(8, features, 0, 32000, 8, to_host=True)].as_text()
     assert text.splitlines()[0].count("S(5)") == 1  # XLA's number for the host's memory.
 
 
@@ -146,8 +146,8 @@ def test_a_7b_int4_model_with_a_long_prompt_fits_a_t4(config):
 
     compiler, pages = compiler_for(model, limits)
     tokens, batch, width = limits.max_batch_tokens, limits.max_batch, -(-limits.max_len // limits.page_size)
-    largest = [Body(tokens, False, batch, width), Body(batch, True, batch, width)]
-    largest += [Head(batch, Features.ALL, 20, vocab, batch), Score(tokens)]
+    largest = [ForwardShape(tokens, False, batch, width), ForwardShape(batch, True, batch, width)]
+    largest += [SampleShape(batch, Features.ALL, 20, vocab, batch), ScoreShape(tokens)]
     with jax.default_device(device):
         compiler.compile(largest)
     analyses = [compiler[program].memory_analysis() for program in largest]

@@ -8,7 +8,7 @@ from jaxtyping import Array
 from jaxllm.checkpoint.formats import Format, read_format
 from jaxllm.checkpoint.hf.slots import Slot, slots_by_path, spellings
 from jaxllm.checkpoint.tensors import Tensor, Tensors
-from jaxllm.checkpoint.transfer import Job, run_jobs, send_floats, send_words, upload
+from jaxllm.checkpoint.transfer import Loader, run_loaders, send_floats, send_words, upload
 from jaxllm.families.family import FAMILIES
 from jaxllm.families.settings import head_spec
 from jaxllm.model.config import Config
@@ -20,14 +20,14 @@ from jaxllm.quantization.rounding import ALREADY_QUANTIZED, Rounding
 
 
 def import_model(blueprint: Model, stored: Mapping[str, Tensor], rounding: Rounding | None) -> Model:
-    blueprint, jobs = plan_import(blueprint, stored, rounding)
-    return with_weights(blueprint, run_jobs(jobs))
+    blueprint, loaders = plan_import(blueprint, stored, rounding)
+    return with_weights(blueprint, run_loaders(loaders))
 
 
 def plan_import(
     blueprint: Model, stored: Mapping[str, Tensor], rounding: Rounding | None
-) -> tuple[Model, dict[str, Job]]:
-    """Checks the tensors, and gives the job that reads each weight."""
+) -> tuple[Model, dict[str, Loader]]:
+    """Checks the tensors, and gives the loader that reads each weight."""
     config, placement = blueprint.config, blueprint.placement
     format = read_format(config.origin)
     if format and rounding and any(name.endswith(f".{format.marker}") for name in stored):
@@ -36,7 +36,7 @@ def plan_import(
     if blueprint.head is None and not _share_head(config, named, format):
         blueprint = blueprint.replace(head=head_spec(config).blueprint())
     tensors = Tensors(named)
-    jobs = {
+    loaders = {
         path: _array(tensors, slot, slot.spec, placement)
         if isinstance(slot.spec, ArraySpec)
         else _linear(tensors, slot, format, placement, None if slot.spec.exact else rounding)
@@ -47,7 +47,7 @@ def plan_import(
             f"the checkpoint has {len(unused)} tensor(s) for which its {config.family} configuration "
             f"has no place: {', '.join(unused[:3])}{', ...' if unused[3:] else ''}"
         )
-    return blueprint, jobs
+    return blueprint, loaders
 
 
 def _share_head(config: Config, named: dict[str, Tensor], format: Format | None) -> bool:
@@ -69,21 +69,21 @@ def _equal(first: Tensor, second: Tensor) -> bool:
     )
 
 
-def _array(tensors: Tensors, slot: Slot, spec: ArraySpec, placement: Placement) -> Job:
+def _array(tensors: Tensors, slot: Slot, spec: ArraySpec, placement: Placement) -> Loader:
     tensor = tensors.take(slot.name, *spec.shape)
     if spec.table:
         return lambda: send_floats(tensor, spec, placement)
 
-    def job() -> Callable[[], Array]:
+    def loader() -> Callable[[], Array]:
         array = upload(tensor.read().astype(spec.dtype) + slot.offset, placement, *spec.axes)
         return lambda: array
 
-    return job
+    return loader
 
 
 def _linear(
     tensors: Tensors, slot: Slot, format: Format | None, placement: Placement, rounding: Rounding | None
-) -> Job:
+) -> Loader:
     spec, module = slot.spec, slot.name
     assert isinstance(spec, LinearSpec)
     shape = (slot.outputs, spec.shape[1])
@@ -96,7 +96,7 @@ def _linear(
         weight = tensors.take(f"{module}.weight", *(shape[::-1] if slot.transposed else shape))
     stored_bias = tensors.take(f"{module}.bias", slot.outputs) if biased else None
 
-    def job() -> Callable[[], Linear]:
+    def loader() -> Callable[[], Linear]:
         if read_words is None:
             finish = send_floats(_own_rows(weight, slot), spec, placement, rounding)
         else:
@@ -108,7 +108,7 @@ def _linear(
             bias = upload(vector, placement, spec.axes[0])
         return lambda: finish().replace(bias=bias)
 
-    return job
+    return loader
 
 
 def _own_rows(tensor: Tensor, slot: Slot) -> Tensor:

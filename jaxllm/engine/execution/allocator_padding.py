@@ -14,7 +14,7 @@ _SMALLEST = 4096
 _LARGEST_FOR_A_DRAW = 65536  # A draw has three arrays, and the layers one. Three steps' may be alive.
 
 
-class Gaps:
+class AllocatorPadding:
     def __init__(self, mesh: Mesh) -> None:
         self._devices = [device for device in mesh.local_devices if device.platform == "gpu"]
         self._fences: dict[int, list[list[Array]]] = {}

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Generic, TypeVar
 
 from jaxllm.engine.core import Engine
-from jaxllm.engine.inbox import Call
 from jaxllm.engine.request import Request, Update
+from jaxllm.engine.scheduling.inbox import Call
 
 Result = TypeVar("Result")
 

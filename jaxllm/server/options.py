@@ -8,7 +8,7 @@ from jaxllm.engine.options import check_integer, check_number
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Settings:
+class ServerOptions:
     served_model_name: str
     host: str = "127.0.0.1"
     port: int = 8000

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Array, Float32, Int32
 
-from jaxllm.engine.replicas import Step
-from jaxllm.engine.request import Generation, Request, Scoring
-from jaxllm.engine.scheduler import Chunk, Plan
+from jaxllm.engine.request import GenerationRequest, Request, ScoreRequest
+from jaxllm.engine.scheduling.replicas import Step
+from jaxllm.engine.scheduling.scheduler import Chunk, Plan
 
 _NOT_FINITE = (
     "the model's logits are not finite: its weights are damaged, or its activations overflow its dtype"
@@ -25,7 +25,7 @@ class Launched(NamedTuple):
     scored: list[Chunk]  # With their rows in `scores`.
     scores: Float32[Array, "replicas*rows 3"] | None
 
-    def tokens(self) -> Iterator[tuple[Generation, int]]:
+    def tokens(self) -> Iterator[tuple[GenerationRequest, int]]:
         """Waits for a step that has no drafts."""
         for plan, results in self._by_replica():
             yield from zip(plan.draws, results[:, 0].tolist(), strict=False)
@@ -57,7 +57,7 @@ class Launched(NamedTuple):
                     request.accept(token, logprob, sampling_logprob)
                 yield request
         for scoring, start, size, row in self.scored:
-            if isinstance(scoring, Scoring) and not scoring.finished:
+            if isinstance(scoring, ScoreRequest) and not scoring.finished:
                 logprobs, best, best_logprobs = np.asarray(self.scores)[row : row + size].T
                 if np.isnan(logprobs).any():
                     scoring.finish(FloatingPointError(f"prompt {scoring.index}: {_NOT_FINITE}"))
@@ -73,7 +73,7 @@ class Launched(NamedTuple):
             yield from zip(self.step, results.reshape(len(self.step), -1, results.shape[1]), strict=True)
 
 
-def _drawers(plan: Plan) -> Iterable[tuple[Generation, int | None]]:
+def _drawers(plan: Plan) -> Iterable[tuple[GenerationRequest, int | None]]:
     """Whose each row of the results is, and the guess that it follows."""
     if not plan.drafts:
         return zip(plan.draws, itertools.repeat(None))

@@ -9,8 +9,8 @@ from typing import Any, cast
 from jaxllm.engine.core import Engine
 from jaxllm.engine.limits import Limits
 from jaxllm.engine.options import Sampling, sampling_per_prompt
-from jaxllm.engine.request import Generation, Update
-from jaxllm.engine.results import Completion, Piece
+from jaxllm.engine.outputs import Completion, Piece
+from jaxllm.engine.request import GenerationRequest, Update
 from jaxllm.tokenizer.detokenizer import Detokenizer, whole_text
 from jaxllm.tokenizer.vocabulary import Vocabulary
 
@@ -56,7 +56,7 @@ class Generations:
         """After each step, the samples that it finished and their places."""
         with closing(self._engine.run(self.batches, self.count)) as steps:
             for updates in steps:
-                finished = [cast(Generation, update.request) for update in updates]
+                finished = [cast(GenerationRequest, update.request) for update in updates]
                 yield [(request.place, self._completion(request)) for request in finished]
 
     def pieces(self) -> Generator[Piece, None, None]:
@@ -67,7 +67,7 @@ class Generations:
 
     def piece(self, update: Update) -> Piece:
         """What a sample has gained between its last piece and this update."""
-        request = cast(Generation, update.request)
+        request = cast(GenerationRequest, update.request)
         first, characters = self._sent.get(request.place, (0, 0))
         prompt = len(request.prompt)
         completion = self._completion(request) if update.characters is None else None
@@ -86,7 +86,7 @@ class Generations:
             completion=completion,
         )
 
-    def _completion(self, request: Generation) -> Completion:
+    def _completion(self, request: GenerationRequest) -> Completion:
         tokens = request.tokens[len(request.prompt) :]
         if request.detokenizer:
             text = request.detokenizer.text
@@ -112,16 +112,16 @@ def _batches(
     eos: Collection[int],
     vocabulary: Vocabulary | None,
     streamed: bool,
-) -> Iterator[list[Generation]]:
+) -> Iterator[list[GenerationRequest]]:
     """The samples that prefill; the others are their forks. No engine is held here, to make no cycle."""
-    batch: list[Generation] = []
+    batch: list[GenerationRequest] = []
     places = itertools.count()
     for index, (prompt, options, seed) in enumerate(work):
         if len(batch) >= limits.prompts_at_once:
             yield batch
             batch = []
         for sample in range(options.n):
-            request = Generation(
+            request = GenerationRequest(
                 index,
                 prompt,
                 options,

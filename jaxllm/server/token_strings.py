@@ -7,7 +7,7 @@ from jaxllm.tokenizer.detokenizer import Detokenizer
 from jaxllm.tokenizer.vocabulary import Vocabulary
 
 
-class Spelling:
+class TokenStrings:
     def __init__(self, tokenizer: Any | None) -> None:
         self._vocabulary = None if tokenizer is None else Vocabulary(tokenizer.backend_tokenizer)
 

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float32, Int32
 
-from jaxllm.engine.guesses import guesses_above
-from jaxllm.engine.request import Generation
+from jaxllm.engine.execution.acceptance import guesses_above
+from jaxllm.engine.request import GenerationRequest
 
 
 class History(NamedTuple):
@@ -26,7 +26,7 @@ def empty_history(*shape: int, zeros: Any = np.zeros) -> History:
     return History(*(zeros(shape, dtype) for dtype in (np.float32, np.bool_, np.bool_, np.int32)))
 
 
-def entries_of(request: Generation, slot: int) -> Float32[np.ndarray, "entries 4"]:
+def entries_of(request: GenerationRequest, slot: int) -> Float32[np.ndarray, "entries 4"]:
     """The slot, table, token and value of what matters. A whole row takes too long to send."""
     sampling = request.sampling
     tables: tuple[Mapping[int, float], ...] = (

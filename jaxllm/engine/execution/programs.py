@@ -17,11 +17,11 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Array, Bool, Float, Float32, Int32
 
 from jaxllm.cache import Pages, copy_pages, pages_spec
-from jaxllm.engine.guesses import outcomes, standing
-from jaxllm.engine.layout import DRAW, Body
+from jaxllm.engine.execution.acceptance import outcomes, standing
+from jaxllm.engine.execution.packing import DRAW, ForwardShape
+from jaxllm.engine.execution.penalties import History, adjust, record
+from jaxllm.engine.execution.shapes import SampleShape
 from jaxllm.engine.options import Features
-from jaxllm.engine.penalties import History, adjust, record
-from jaxllm.engine.shapes import Head
 from jaxllm.model.sharding import Placement
 from jaxllm.model.transformer import Model, on_shards, unembed
 from jaxllm.sampling import best_tokens, draw, token_logprobs
@@ -52,7 +52,7 @@ def without_layers(model: Model) -> Model:
 
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=(3, 4))
 def body(
-    shape: Body,
+    shape: ForwardShape,
     trees: tuple[Any, Any],
     weights: Leaves,
     pages: Leaves,
@@ -96,7 +96,7 @@ def body(
 
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=(3, 4, 6))
 def section(
-    shape: Body,
+    shape: ForwardShape,
     trees: tuple[Any, Any],
     weights: Leaves,
     pages: Leaves,
@@ -111,7 +111,7 @@ def section(
 
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=3)
 def head(
-    shape: Head,
+    shape: SampleShape,
     tree: Any,
     weights: Leaves,
     history: History | None,
@@ -131,7 +131,7 @@ def head(
 
 
 def _draw(
-    shape: Head, model: Model, history: History | None, hidden: Hidden, packed: Array
+    shape: SampleShape, model: Model, history: History | None, hidden: Hidden, packed: Array
 ) -> tuple[History | None, Array, Array]:
     draws = {
         name: lax.bitcast_convert_type(packed[:, column], DRAW[name])

@@ -6,9 +6,9 @@ import sys
 from weakref import WeakKeyDictionary
 
 from jaxllm.engine.limits import MAX_DRAFTS
-from jaxllm.engine.request import Generation
-from jaxllm.engine.scheduler import Drafts
-from jaxllm.engine.speculation import Counts
+from jaxllm.engine.request import GenerationRequest
+from jaxllm.engine.scheduling.scheduler import Drafts
+from jaxllm.engine.speculation.speculator import Counts
 
 # How often a match of 0, 1, 2... tokens predicts the next, until a sequence shows otherwise.
 _FIRST_RATES = (0.0, 0.15, 0.35, 0.5, 0.6, 0.7, 0.75, 0.8, 0.9)
@@ -48,9 +48,9 @@ class Ngrams:
     runners = ()
 
     def __init__(self) -> None:
-        self._matches: WeakKeyDictionary[Generation, _Match] = WeakKeyDictionary()
+        self._matches: WeakKeyDictionary[GenerationRequest, _Match] = WeakKeyDictionary()
 
-    def chances(self, request: Generation) -> list[float]:
+    def chances(self, request: GenerationRequest) -> list[float]:
         if (match := self._matches.get(request)) is None:
             match = self._matches[request] = _Match()
         match.read(request.tokens)
@@ -63,17 +63,17 @@ class Ngrams:
     def draft(self, counts: Counts) -> list[Drafts]:
         return [{request: self._guess(request, count) for request, count in own.items()} for own in counts]
 
-    def _guess(self, request: Generation, count: int) -> list[int]:
+    def _guess(self, request: GenerationRequest, count: int) -> list[int]:
         unread = self._unread(request)
         return self._following(request, unread + count)[unread:]
 
-    def _unread(self, request: Generation) -> int:
+    def _unread(self, request: GenerationRequest) -> int:
         """The tokens that are still on the device, if they fit the match too."""
         pairs = zip(request.unconfirmed, self._following(request, len(request.unconfirmed)), strict=True)
         right = sum(itertools.takewhile(bool, itertools.starmap(operator.eq, pairs)))
         return request.cached - len(request.tokens) + right
 
-    def _following(self, request: Generation, count: int) -> list[int]:
+    def _following(self, request: GenerationRequest, count: int) -> list[int]:
         """A match near the end is a cycle, which is guessed to go on."""
         source = self._matches[request].source
         return (request.tokens[source : source + count] * count)[:count]

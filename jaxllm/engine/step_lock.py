@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator
 
 
-class Turns:
+class StepLock:
     """A lock whose waiters can also wake when a turn ends, since it may have done their work for them."""
 
     def __init__(self) -> None:

@@ -6,7 +6,7 @@ from contextlib import closing
 from typing import NamedTuple, TypeVar
 
 from jaxllm.engine.core import Engine
-from jaxllm.engine.request import Request, Scoring
+from jaxllm.engine.request import Request, ScoreRequest
 
 Item = TypeVar("Item")
 Pair = tuple[list[int], list[int]]  # A context and its continuation. Neither is empty.
@@ -17,7 +17,7 @@ class Likelihood(NamedTuple):
     is_greedy: bool
 
 
-class _Continuation(Scoring):
+class _Continuation(ScoreRequest):
     def __init__(self, index: int, context: list[int], continuation: list[int]) -> None:
         super().__init__(index, context + continuation[:-1], len(context) - 1, continuation[-1])
 
@@ -50,7 +50,7 @@ def _leader(pairs: Sequence[Pair], group: list[int]) -> Request:
     if len(group) == 1:
         return continuations[0]
     shared = pairs[group[0]][0][:-1]
-    leader = Scoring(group[0], shared, first=len(shared) - 1)
+    leader = ScoreRequest(group[0], shared, first=len(shared) - 1)
     leader.forks, leader.rope_length = continuations, continuations[0].rope_length
     return leader
 

@@ -9,7 +9,7 @@ from jax.sharding import AbstractMesh
 
 import jaxllm
 from engine import tiny
-from jaxllm.engine import compiler, runner, sections
+from jaxllm.engine.execution import compiler, layer_groups, runner
 
 SHAPE = {
     "model_type": "llama",
@@ -26,11 +26,11 @@ def compiled(llm):
 
 
 def in_sections(llm):
-    return any(isinstance(program, sections.Sections) for program in compiled(llm).values())
+    return any(isinstance(program, layer_groups.GroupedLayers) for program in compiled(llm).values())
 
 
 def test_chunked_prompts_among_decoding_sequences_give_the_forward_pass_also_after_an_update(monkeypatch):
-    monkeypatch.setattr(compiler, "count_sections", lambda model: 3)
+    monkeypatch.setattr(compiler, "count_layer_groups", lambda model: 3)
     monkeypatch.setattr(runner, "on_one_gpu", lambda model: True)  # Draws then go straight to the host, too.
     first, second = (
         jaxllm.init({**SHAPE, "num_hidden_layers": 6}, key, dtype="float32") for key in jax.random.split(KEY)
@@ -48,17 +48,17 @@ def test_chunked_prompts_among_decoding_sequences_give_the_forward_pass_also_aft
 @pytest.mark.parametrize("layers, expected", [(8, 4), (6, 3), (10, 2), (7, 1), (1, 1)])
 def test_sections_have_equal_numbers_of_layers(layers, expected):
     model = jax.eval_shape(lambda: jaxllm.init({**SHAPE, "num_hidden_layers": layers}, KEY))
-    assert sections.most_alike(model, 4) == expected
+    assert layer_groups.most_alike(model, 4) == expected
 
 
 def test_sections_are_alike_in_their_settings_and_their_weights():
     model = jax.eval_shape(lambda: jaxllm.init({**SHAPE, "num_hidden_layers": 4}, KEY))
     plain = model.layers[0]
     windowed = plain.replace(mixer=plain.mixer.replace(window=8))
-    assert sections.most_alike(model.replace(layers=(plain, windowed) * 2), 4) == 2
+    assert layer_groups.most_alike(model.replace(layers=(plain, windowed) * 2), 4) == 2
     for other in jaxllm.quantize, lambda model: jaxllm.add_lora(model, KEY):
         last = jax.eval_shape(other, model).layers[-1]
-        assert sections.most_alike(model.replace(layers=(*model.layers[:-1], last)), 4) == 1
+        assert layer_groups.most_alike(model.replace(layers=(*model.layers[:-1], last)), 4) == 1
 
 
 @pytest.mark.parametrize(
@@ -73,7 +73,7 @@ def test_sections_are_alike_in_their_settings_and_their_weights():
 def test_only_a_large_model_on_one_gpu_has_sections(config, changes, expected):
     model = jax.eval_shape(lambda: jaxllm.init(config, KEY, quantize="int4"))
     placement = dataclasses.replace(model.placement, **{"kernels": "hopper", **changes})
-    assert sections.count_sections(model.replace(placement=placement)) == expected
+    assert layer_groups.count_layer_groups(model.replace(placement=placement)) == expected
 
 
 @pytest.mark.gpu
@@ -87,7 +87,7 @@ def test_a_whole_8b_model_gives_the_same_in_sections(monkeypatch):
         return scores
 
     many, few = logprobs(divided=True)
-    monkeypatch.setattr(compiler, "count_sections", lambda model: 1)
+    monkeypatch.setattr(compiler, "count_layer_groups", lambda model: 1)
     many_at_once, few_at_once = logprobs(divided=False)
     np.testing.assert_array_equal(many, many_at_once)
     # For a few tokens, XLA sums the squares of a section's first norm, in another order than the kernel.

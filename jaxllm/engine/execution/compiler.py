@@ -9,13 +9,13 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxllm.cache import Pages
-from jaxllm.engine import programs
-from jaxllm.engine.layout import DRAW, Body
+from jaxllm.engine.execution import programs
+from jaxllm.engine.execution.layer_groups import GroupedLayers, count_layer_groups, layer_group
+from jaxllm.engine.execution.packing import DRAW, ForwardShape
+from jaxllm.engine.execution.penalties import clear, empty_history, write
+from jaxllm.engine.execution.shapes import Program, SampleShape, ScoreShape
 from jaxllm.engine.limits import Limits
 from jaxllm.engine.options import Features
-from jaxllm.engine.penalties import clear, empty_history, write
-from jaxllm.engine.sections import Sections, count_sections, section_of
-from jaxllm.engine.shapes import Head, Program, Score
 from jaxllm.model.sharding import no_context_mesh
 from jaxllm.model.transformer import Model
 
@@ -43,7 +43,7 @@ class Compiler:
         )
         self.by_replica = NamedSharding(model.mesh, PartitionSpec(model.placement.data_axes))
         self._model, self._pages = jax.tree.map(_describe, (model, pages))
-        self._sections = count_sections(model)
+        self._sections = count_layer_groups(model)
         head = programs.without_layers(model)
         self._head = jax.tree.structure(head), describe_arrays(head)
         self._states = (limits.max_batch_tokens, model.config.hidden_size), model.placement.stream_dtype
@@ -72,12 +72,14 @@ class Compiler:
 
     def _in_sections(self, program: Program) -> bool:
         """Not for decoding, whose launch the step before hides: sections take the host longer in all."""
-        return self._sections > 1 and isinstance(program, Body) and not (program.decode or program.short)
+        return (
+            self._sections > 1 and isinstance(program, ForwardShape) and not (program.decode or program.short)
+        )
 
     def _finish(self, program: Program, lowered: jax.stages.Lowered) -> Callable[..., Any]:
         compiled = lowered.compile(self._options)
         if self._in_sections(program):
-            return Sections(compiled, self._model, self._pages, self._sections)
+            return GroupedLayers(compiled, self._model, self._pages, self._sections)
         return compiled
 
     def _lower(self, program: Program) -> jax.stages.Lowered:
@@ -88,19 +90,19 @@ class Compiler:
         hidden = self.hidden(array)
         history = empty_history(self._max_batch, self._vocab, zeros=array)
         match program:
-            case Body():
+            case ForwardShape():
                 inputs = hidden, array((self._max_batch, 2)), array((1, program.size))
                 run, count = (
                     (programs.section, self._sections) if self._in_sections(program) else (programs.body, 1)
                 )
-                own = section_of(self._model, self._pages, 0, count)
+                own = layer_group(self._model, self._pages, 0, count)
                 trees = tuple(map(jax.tree.structure, own))
                 return run.lower(program, trees, *map(describe_arrays, own), *inputs)
-            case Head():
+            case SampleShape():
                 tables = history if program.features == Features.ALL else None
                 draws = array((program.rows, DRAW.itemsize // 4))
                 return programs.head.lower(program, *self._head, tables, hidden, draws)
-            case Score(rows):
+            case ScoreShape(rows):
                 return programs.score.lower(*self._head, hidden, array((rows, 2)))
             case "copy":
                 pairs = array((programs.COPIES_AT_ONCE, 2))

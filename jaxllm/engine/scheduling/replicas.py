@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from jaxllm.engine.limits import Limits
 from jaxllm.engine.request import Beam, Request
-from jaxllm.engine.scheduler import Counters, Plan, Scheduler
+from jaxllm.engine.scheduling.scheduler import Counters, Plan, Scheduler
 
 Step = list[Plan]  # One for each replica. They all run the same programs, at the same time.
 

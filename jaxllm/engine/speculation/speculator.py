@@ -8,14 +8,14 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Protocol
 
-from jaxllm.engine.costs import Costs
-from jaxllm.engine.replicas import Replicas, Step
-from jaxllm.engine.request import Generation
-from jaxllm.engine.runner import Runner
-from jaxllm.engine.scheduler import Drafts, Plan, Scheduler
-from jaxllm.engine.shapes import Shapes
+from jaxllm.engine.execution.runner import Runner
+from jaxllm.engine.execution.shapes import Shapes
+from jaxllm.engine.request import GenerationRequest
+from jaxllm.engine.scheduling.replicas import Replicas, Step
+from jaxllm.engine.scheduling.scheduler import Drafts, Plan, Scheduler
+from jaxllm.engine.speculation.costs import Costs
 
-Counts = list[dict[Generation, int]]  # For each replica, how many tokens to guess for each request.
+Counts = list[dict[GenerationRequest, int]]  # For each replica, how many tokens to guess for each request.
 
 _LEAST_SPEEDUP = 1.05  # The costs are rough, and the first check of a run waits twice.
 _LEAST_CHANCE = 0.05
@@ -29,7 +29,7 @@ class Drafter(Protocol):
         """Its own, if it uses the device."""
         ...
 
-    def chances(self, request: Generation) -> list[float]:
+    def chances(self, request: GenerationRequest) -> list[float]:
         """For each token that it could guess, the chance that it and those before it are right."""
         ...
 
@@ -45,7 +45,7 @@ class _Offer(NamedTuple):
 
     gain: float
     depth: int
-    request: Generation
+    request: GenerationRequest
 
 
 class Speculator:

@@ -9,12 +9,12 @@ import numpy as np
 from jaxtyping import Int32
 
 from jaxllm.engine.limits import MAX_DRAFTS
-from jaxllm.engine.replicas import Step
-from jaxllm.engine.request import Generation
-from jaxllm.engine.scheduler import Plan
+from jaxllm.engine.request import GenerationRequest
+from jaxllm.engine.scheduling.replicas import Step
+from jaxllm.engine.scheduling.scheduler import Plan
 
 
-class Body(NamedTuple):
+class ForwardShape(NamedTuple):
     """The shape of a pass through the layers. In a `decode` pass each sequence has one new token, and in
     a `short` one also some guesses. In both, no sequence may read what another writes.
     """
@@ -50,7 +50,7 @@ class Body(NamedTuple):
         return packed[: self.tokens], packed[self.tokens : end].reshape(4, -1), table
 
     def pack(
-        self, step: Step, previous: Sequence[Iterable[Generation]]
+        self, step: Step, previous: Sequence[Iterable[GenerationRequest]]
     ) -> Int32[np.ndarray, "replicas size"]:
         """`previous` has the requests of each replica's last draw."""
         packed = np.zeros((len(step), self.size), np.int32)
@@ -96,7 +96,7 @@ class Draw(NamedTuple):
     slot: int  # Its row of the History; out of range if it needs none.
 
     @staticmethod
-    def of(request: Generation, slot: int) -> "Draw":
+    def of(request: GenerationRequest, slot: int) -> "Draw":
         options = request.sampling
         fields = (
             *divmod(request.key, 2**32),
@@ -109,7 +109,7 @@ class Draw(NamedTuple):
 
 
 def pack_draws(
-    step: Step, draws: Sequence[Mapping[Generation, Draw]], rows: int, no_slot: int
+    step: Step, draws: Sequence[Mapping[GenerationRequest, Draw]], rows: int, no_slot: int
 ) -> Int32[np.ndarray, "replicas*rows fields"]:
     unused = _unused_draw(no_slot)
     records: list[bytes] = []

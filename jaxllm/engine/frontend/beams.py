@@ -7,8 +7,8 @@ from contextlib import ExitStack
 from typing import NamedTuple
 
 from jaxllm.engine.core import Engine
+from jaxllm.engine.outputs import Completion
 from jaxllm.engine.request import Beam
-from jaxllm.engine.results import Completion
 from jaxllm.tokenizer.detokenizer import whole_text
 from jaxllm.tokenizer.vocabulary import Vocabulary
 

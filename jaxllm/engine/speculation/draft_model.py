@@ -10,14 +10,14 @@ from weakref import WeakKeyDictionary
 
 import jax
 
-from jaxllm.engine.costs import Costs
+from jaxllm.engine.execution.runner import Runner
 from jaxllm.engine.limits import MAX_DRAFTS
 from jaxllm.engine.options import Sampling
-from jaxllm.engine.replicas import Replicas
-from jaxllm.engine.request import Generation
-from jaxllm.engine.runner import Runner
-from jaxllm.engine.scheduler import Drafts, Plan, Scheduler
-from jaxllm.engine.speculation import Counts
+from jaxllm.engine.request import GenerationRequest
+from jaxllm.engine.scheduling.replicas import Replicas
+from jaxllm.engine.scheduling.scheduler import Drafts, Plan, Scheduler
+from jaxllm.engine.speculation.costs import Costs
+from jaxllm.engine.speculation.speculator import Counts
 from jaxllm.model.assembly import placed
 from jaxllm.model.sharding import no_context_mesh
 from jaxllm.model.transformer import Model
@@ -41,10 +41,10 @@ def checked_draft(draft: Model, model: Model, vocab: int) -> Model:
     return jax.tree.map(lambda array: array.copy() if id(array) in shared else array, placed(draft))
 
 
-class Shadow(Generation):
+class Shadow(GenerationRequest):
     """A request as the draft model sees it: with the same tokens, pages and key, and the cheaper options."""
 
-    def __init__(self, request: Generation) -> None:
+    def __init__(self, request: GenerationRequest) -> None:
         options = request.sampling
         plain = Sampling(temperature=options.temperature, top_p=options.top_p, min_p=options.min_p)
         super().__init__(request.index, request.prompt, plain, request.max_length, key=request.key)
@@ -75,10 +75,10 @@ class DraftModel:
     def __init__(self, model: Model, replicas: Replicas, vocab: int) -> None:
         self._model, self._schedulers = model, replicas.schedulers
         self._costs = Costs(model, replicas.limits)
-        self._shadows: WeakKeyDictionary[Generation, Shadow] = WeakKeyDictionary()
+        self._shadows: WeakKeyDictionary[GenerationRequest, Shadow] = WeakKeyDictionary()
         self.runners = (Runner(model, replicas.limits, vocab),)
 
-    def chances(self, request: Generation) -> list[float]:
+    def chances(self, request: GenerationRequest) -> list[float]:
         if (shadow := self._shadows.get(request)) is None:
             shadow = self._shadows[request] = Shadow(request)
         rate, step = shadow.hit_rate(), self._costs.step

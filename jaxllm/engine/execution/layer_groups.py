@@ -1,7 +1,7 @@
 """Running a prompt through the layers in a few launches, so that the GPU starts sooner.
 
 The host takes about 60 µs a layer to launch a program, and the GPU can start only when that is over. Steps
-that follow one another hide this, but a first token waits for it. Sections are alike, so one is compiled.
+that follow one another hide this, but a first token waits for it. Groups are alike, so one is compiled.
 """
 
 import itertools
@@ -11,7 +11,7 @@ import jax
 from jaxtyping import ArrayLike
 
 from jaxllm.cache import Pages
-from jaxllm.engine.programs import Hidden, Leaves, Previous
+from jaxllm.engine.execution.programs import Hidden, Leaves, Previous
 from jaxllm.model.transformer import Model
 from pallas_kernels.backend import GPU_BACKENDS
 
@@ -23,7 +23,7 @@ def on_one_gpu(model: Model) -> bool:
     return model.kernels in GPU_BACKENDS and model.mesh.size == 1
 
 
-def count_sections(model: Model) -> int:
+def count_layer_groups(model: Model) -> int:
     if not on_one_gpu(model):
         return 1
     size = sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(model.layers))
@@ -36,12 +36,12 @@ def most_alike(model: Model, most: int) -> int:
     return max((n for n in range(2, most + 1) if layers[: len(layers) // n] * n == layers), default=1)
 
 
-def section_of(model: Model, pages: Pages, index: int, count: int) -> tuple[Model, Pages]:
+def layer_group(model: Model, pages: Pages, index: int, count: int) -> tuple[Model, Pages]:
     own = slice(index * len(pages) // count, (index + 1) * len(pages) // count)
     return model.replace(layers=model.layers[own]), pages[own]
 
 
-class Sections:
+class GroupedLayers:
     """Called like the program for all layers."""
 
     def __init__(self, program: jax.stages.Compiled, model: Model, pages: Pages, count: int) -> None:
@@ -49,7 +49,7 @@ class Sections:
         numbers = itertools.count()
         places = jax.tree.map(lambda _: next(numbers), model)
         self._weights_of = [
-            operator.itemgetter(*jax.tree.leaves(section_of(places, pages, index, count)[0]))
+            operator.itemgetter(*jax.tree.leaves(layer_group(places, pages, index, count)[0]))
             for index in range(count)
         ]
 

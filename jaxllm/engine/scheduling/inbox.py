@@ -6,8 +6,8 @@ from collections import deque
 from collections.abc import Collection, Iterator, Sequence
 
 from jaxllm.engine.limits import Limits
-from jaxllm.engine.replicas import Replicas, Step, count_sequences
 from jaxllm.engine.request import Request, Update
+from jaxllm.engine.scheduling.replicas import Replicas, Step, count_sequences
 from jaxllm.model.rope import Stretch
 
 

@@ -9,14 +9,13 @@ import numpy as np
 from jaxtyping import Array, Float32, Int32
 
 from jaxllm.cache import Pages, allocate_pages
-from jaxllm.engine.compiler import Compiler
-from jaxllm.engine.gaps import Gaps
-from jaxllm.engine.launched import Launched
-from jaxllm.engine.layout import Draw, pack_draws
-from jaxllm.engine.limits import Limits
-from jaxllm.engine.options import Features
-from jaxllm.engine.penalties import History, empty_history, entries_of
-from jaxllm.engine.programs import (
+from jaxllm.engine.execution.allocator_padding import AllocatorPadding
+from jaxllm.engine.execution.compiler import Compiler
+from jaxllm.engine.execution.launched import Launched
+from jaxllm.engine.execution.layer_groups import on_one_gpu
+from jaxllm.engine.execution.packing import Draw, pack_draws
+from jaxllm.engine.execution.penalties import History, empty_history, entries_of
+from jaxllm.engine.execution.programs import (
     COPIES_AT_ONCE,
     ENTRIES_AT_ONCE,
     SLOTS_AT_ONCE,
@@ -24,11 +23,12 @@ from jaxllm.engine.programs import (
     Leaves,
     without_layers,
 )
-from jaxllm.engine.replicas import Step
-from jaxllm.engine.request import Generation, Scoring
-from jaxllm.engine.scheduler import Chunk
-from jaxllm.engine.sections import on_one_gpu
-from jaxllm.engine.shapes import Head, Shapes
+from jaxllm.engine.execution.shapes import SampleShape, Shapes
+from jaxllm.engine.limits import Limits
+from jaxllm.engine.options import Features
+from jaxllm.engine.request import GenerationRequest, ScoreRequest
+from jaxllm.engine.scheduling.replicas import Step
+from jaxllm.engine.scheduling.scheduler import Chunk
 from jaxllm.model.sharding import no_context_mesh
 from jaxllm.model.transformer import Model
 from pallas_kernels.backend import GPU_BACKENDS
@@ -65,10 +65,10 @@ class Runner:
     def release(self) -> None:
         self._weights = self._head = ()
         self._pages: Leaves = ()
-        self._hidden, self._gaps = None, Gaps(self._mesh)
+        self._hidden, self._padding = None, AllocatorPadding(self._mesh)
         self._history: History | None = None
         # For each replica, the previous draw's requests, in the order of its rows.
-        self._draws: list[dict[Generation, Draw]] = [{} for _ in range(self._limits.replicas)]
+        self._draws: list[dict[GenerationRequest, Draw]] = [{} for _ in range(self._limits.replicas)]
 
     def allocate_history(self) -> History:
         if self._history is None:
@@ -80,7 +80,7 @@ class Runner:
         if body not in self.compiler.compiled:
             self.compiler.compile([*self.shapes.needed(step), *self.shapes.needed_next(step)])
         packed = body.pack(step, self._draws)
-        self._gaps.keep(packed[0].nbytes)
+        self._padding.keep(packed[0].nbytes)
         for pairs in _in_rounds([plan.copies for plan in step], COPIES_AT_ONCE, (0, self._limits.pages)):
             self._pages = self.compiler["copy"](self._pages, pairs)
         state = self._pages, self._hidden, self._previous
@@ -101,7 +101,9 @@ class Runner:
         self._pages = tuple(jax.tree.leaves(jax.block_until_ready(pages)))  # It raises if memory ran out.
         return pages
 
-    def _prepare_draws(self, replica: int, requests: Collection[Generation]) -> dict[Generation, int]:
+    def _prepare_draws(
+        self, replica: int, requests: Collection[GenerationRequest]
+    ) -> dict[GenerationRequest, int]:
         """A request keeps its slot of the history while it is in every draw. Returns those newly given."""
         before, nowhere = self._draws[replica], self._limits.max_batch
         kept, given = {request: before[request] for request in requests if request in before}, {}
@@ -112,7 +114,7 @@ class Runner:
         self._draws[replica] = kept
         return given
 
-    def _start_histories(self, given: list[dict[Generation, int]]) -> None:
+    def _start_histories(self, given: list[dict[GenerationRequest, int]]) -> None:
         nowhere = self._limits.max_batch
         for slots in _in_rounds([list(own.values()) for own in given], SLOTS_AT_ONCE, nowhere):
             self._history = self.compiler["clear_history"](self.allocate_history(), slots)
@@ -122,11 +124,11 @@ class Runner:
         for some in _in_rounds(entries, ENTRIES_AT_ONCE, (nowhere, 0, 0, 0), np.float32):
             self._history = self.compiler["write_history"](self._history, some)
 
-    def _draw(self, step: Step, head: Head) -> Int32[Array, "rows columns"]:
+    def _draw(self, step: Step, head: SampleShape) -> Int32[Array, "rows columns"]:
         if any(given := [self._prepare_draws(replica, plan.draws) for replica, plan in enumerate(step)]):
             self._start_histories(given)
         packed = pack_draws(step, self._draws, head.rows, self._limits.max_batch)
-        self._gaps.keep(packed.nbytes // len(step))
+        self._padding.keep(packed.nbytes // len(step))
         history = self.allocate_history() if head.features == Features.ALL else None
         history, self._previous, results = self.compiler[head](self._head, history, self._hidden, packed)
         self._history = history or self._history
@@ -144,7 +146,7 @@ class Runner:
         for replica, chunks in enumerate(wanted):
             place = replica * shape.rows
             for request, start, size, row in chunks:
-                targets = cast(Scoring, request).targets(start, size)
+                targets = cast(ScoreRequest, request).targets(start, size)
                 packed[place : place + size].T[:] = range(row, row + size), targets
                 scored.append(Chunk(request, start, size, place))
                 place += size

@@ -5,11 +5,11 @@ import sys
 from collections.abc import Iterable
 from typing import Literal, NamedTuple, get_args
 
-from jaxllm.engine.layout import Body
+from jaxllm.engine.execution.packing import ForwardShape
 from jaxllm.engine.limits import BUCKETS, MAX_DRAFTS, Limits, check_sizes
 from jaxllm.engine.options import MAX_TOP_LOGPROBS, Features
-from jaxllm.engine.replicas import Step
-from jaxllm.engine.request import Generation
+from jaxllm.engine.request import GenerationRequest
+from jaxllm.engine.scheduling.replicas import Step
 
 _SMALLEST_MIXED = 32
 # Reading shared pages together takes one more launch a layer, which fewer sequences or tokens do not repay.
@@ -18,7 +18,7 @@ _FEWEST_SHARERS, _SHORTEST_SHARED = 32, 256
 _MOST_ROWS_TO_HOST = 8
 
 
-class Head(NamedTuple):
+class SampleShape(NamedTuple):
     """The shape of a draw. Only ids below `vocab` are drawn, and `top` of the likeliest are reported."""
 
     rows: int
@@ -30,25 +30,27 @@ class Head(NamedTuple):
     to_host: bool = False  # The program itself copies its results there.
 
 
-class Score(NamedTuple):
+class ScoreShape(NamedTuple):
     rows: int
 
 
 Chore = Literal["copy", "clear_history", "write_history"]
-Program = Body | Head | Score | Chore
+Program = ForwardShape | SampleShape | ScoreShape | Chore
 
 
 class Shapes:
     """Shapes depend on a step's plans, never on what is compiled, so a call always gives the same bits."""
 
     def __init__(self, limits: Limits, vocab: int, can_share: bool, one_gpu: bool = False) -> None:
-        def bodies(smallest: int, largest: int, decode: bool) -> list[Body]:
+        def bodies(smallest: int, largest: int, decode: bool) -> list[ForwardShape]:
             sizes = [size for size in BUCKETS if smallest <= size < largest] + [largest]
-            return [Body(size, decode, limits.max_batch, width) for size in sizes]
+            return [ForwardShape(size, decode, limits.max_batch, width) for size in sizes]
 
         width = -(-limits.max_len // limits.page_size)
         sizes = check_sizes(limits.max_batch, limits.max_batch_tokens) if limits.speculates else {}
-        self.checks = [Body(size, False, sequences, width, short=True) for size, sequences in sizes.items()]
+        self.checks = [
+            ForwardShape(size, False, sequences, width, short=True) for size, sequences in sizes.items()
+        ]
         self._decode = bodies(1, limits.max_batch, decode=True)
         self._mixed = bodies(_SMALLEST_MIXED, limits.max_batch_tokens, decode=False)
         self._sharing = {
@@ -59,7 +61,7 @@ class Shapes:
         self._one_gpu = one_gpu
         self._vocab, self._shared_place = vocab, (_SHORTEST_SHARED - 1) // limits.page_size
 
-    def body(self, step: Step) -> Body:
+    def body(self, step: Step) -> ForwardShape:
         """The smallest that holds each replica's plan."""
         tokens, bodies = 0, self._decode
         for plan in step:
@@ -74,8 +76,8 @@ class Shapes:
             return self._sharing[body]
         return body
 
-    def head(self, step: Step) -> Head | None:
-        drawn: list[Generation] = []
+    def head(self, step: Step) -> SampleShape | None:
+        drawn: list[GenerationRequest] = []
         rows = 0
         for plan in step:
             drawn += plan.draws
@@ -88,8 +90,8 @@ class Shapes:
             return self._head(self.body(step).tokens, features, top, checks=True)
         return self._head(_smallest(self._decode, rows).tokens, features, top)
 
-    def score(self, rows: int) -> Score:
-        return Score(_smallest(self._mixed, rows).tokens)
+    def score(self, rows: int) -> ScoreShape:
+        return ScoreShape(_smallest(self._mixed, rows).tokens)
 
     def needed(self, step: Step) -> list[Program]:
         needed: list[Program] = [self.body(step)]
@@ -107,14 +109,14 @@ class Shapes:
         return [_smallest(self._decode, continuing)] if continuing else []
 
     def all(self) -> list[Program]:
-        return [*self.generating(Features), *(Score(body.tokens) for body in self._mixed)]
+        return [*self.generating(Features), *(ScoreShape(body.tokens) for body in self._mixed)]
 
     def generating(
         self, kinds: Iterable[Features], sequences: int = sys.maxsize, tokens: int = sys.maxsize
     ) -> list[Program]:
         """Whatever these kinds of draws can need, with no more sequences and tokens than these."""
 
-        def leading(bodies: list[Body], tokens: int) -> list[Body]:
+        def leading(bodies: list[ForwardShape], tokens: int) -> list[ForwardShape]:
             return bodies[: bisect.bisect_left(bodies, (tokens,)) + 1]
 
         decode, checks = leading(self._decode, sequences), leading(self.checks, sequences * (MAX_DRAFTS + 1))
@@ -124,11 +126,11 @@ class Shapes:
         ]
         return [*decode, *leading(self._mixed, tokens), *checks, *sharing, *heads, *get_args(Chore)]
 
-    def _head(self, rows: int, features: Features, top: int = 0, checks: bool = False) -> Head:
+    def _head(self, rows: int, features: Features, top: int = 0, checks: bool = False) -> SampleShape:
         top = min(max(top, MAX_TOP_LOGPROBS), self._vocab) if features == Features.ALL else 0
         to_host = self._one_gpu and rows <= _MOST_ROWS_TO_HOST
-        return Head(rows, features, top, self._vocab, self._decode[-1].max_batch, checks, to_host)
+        return SampleShape(rows, features, top, self._vocab, self._decode[-1].max_batch, checks, to_host)
 
 
-def _smallest(bodies: list[Body], tokens: int) -> Body:
+def _smallest(bodies: list[ForwardShape], tokens: int) -> ForwardShape:
     return bodies[bisect.bisect_left(bodies, (tokens,))]

@@ -7,11 +7,11 @@ from array import array
 from collections import OrderedDict
 from typing import Any, NamedTuple
 
+from jaxllm.engine.cache.pool import PagePool
 from jaxllm.engine.limits import BUCKETS, MAX_DRAFTS, Limits
-from jaxllm.engine.pool import PagePool
-from jaxllm.engine.request import Beam, Generation, Request, Scoring
+from jaxllm.engine.request import Beam, GenerationRequest, Request, ScoreRequest
 
-Drafts = dict[Generation, list[int]]  # Guesses at the tokens that follow those known.
+Drafts = dict[GenerationRequest, list[int]]  # Guesses at the tokens that follow those known.
 
 _STEP_IN_TOKENS = 80  # Reading the weights, which every step does, takes about as long as this many tokens.
 
@@ -37,7 +37,7 @@ class Plan:
 
     copies: list[tuple[int, int]] = dataclasses.field(default_factory=list)
     chunks: list[Chunk] = dataclasses.field(default_factory=list)
-    draws: dict[Generation, int] = dataclasses.field(default_factory=dict)
+    draws: dict[GenerationRequest, int] = dataclasses.field(default_factory=dict)
     drafts: Drafts = dataclasses.field(default_factory=dict)
     tokens: int = 0
     joins_prefix: bool = False  # A request starts on cached pages, which this very step may be writing.
@@ -76,7 +76,7 @@ class Plan:
         return [
             Chunk(request, start + skipped, size - skipped, row + skipped)
             for request, start, size, row in self.chunks
-            if isinstance(request, Scoring) and (skipped := max(request.first - start, 0)) < size
+            if isinstance(request, ScoreRequest) and (skipped := max(request.first - start, 0)) < size
         ]
 
     def shares_page(self, place: int) -> bool:
@@ -178,7 +178,7 @@ class Scheduler:
 
         return max(totals, key=speed)
 
-    def room_for_drafts(self, request: Generation) -> int:
+    def room_for_drafts(self, request: GenerationRequest) -> int:
         """How many guesses may follow the token just planned. They never cost another request its pages."""
         if request.finished or request.cached <= len(request.prompt):  # A prompt's last page may be shared.
             return 0
@@ -187,7 +187,7 @@ class Scheduler:
         slots = MAX_DRAFTS if plenty else len(request.pages) * size - request.occupied
         return min(slots, MAX_DRAFTS, request.pause_length - 1 - request.occupied)
 
-    def reserve(self, counts: dict[Generation, int]) -> None:
+    def reserve(self, counts: dict[GenerationRequest, int]) -> None:
         """Pages for guesses. Those of wrong ones stay with the request, which will soon need them."""
         for request, count in counts.items():
             while len(request.pages) * self.limits.page_size < request.occupied + count:
@@ -203,7 +203,7 @@ class Scheduler:
         if request.length == request.pause_length:
             request.choose_frequencies(request.stretch)
         # The last token is always computed, for its logits; a scored prompt needs those of earlier ones too.
-        reusable = (request.first if isinstance(request, Scoring) else request.length - 1) // size
+        reusable = (request.first if isinstance(request, ScoreRequest) else request.length - 1) // size
         found = pool.match(request.digest(page, size) for page in range(reusable))
         missing = -(-request.length // size) - len(found)
         # A spare page for each of the others, or this request would soon be preempted for them.
@@ -261,17 +261,17 @@ class Scheduler:
             self._publish(request)
         complete = request.cached == request.length
         self.counters.tokens_prefilled += size - (complete and request.length > len(request.prompt))
-        if complete and isinstance(request, Generation):
+        if complete and isinstance(request, GenerationRequest):
             self._draw(request, plan)
             if request.forks:
                 self._start_forks(request, plan)
         elif complete:
             self._start_continuations(request)
 
-    def _start_forks(self, request: Generation, plan: Plan) -> None:
+    def _start_forks(self, request: GenerationRequest, plan: Plan) -> None:
         forks, request.forks = request.forks, []
         for fork in forks:
-            if isinstance(fork, Generation) and not fork.finished and self._fork(request, fork):
+            if isinstance(fork, GenerationRequest) and not fork.finished and self._fork(request, fork):
                 self._draw(fork, plan)
             else:
                 self._wait_first(fork)
@@ -287,7 +287,7 @@ class Scheduler:
             else:
                 self._wait_first(fork)
 
-    def _draw(self, request: Generation, plan: Plan) -> None:
+    def _draw(self, request: GenerationRequest, plan: Plan) -> None:
         plan.draws[request] = plan.tokens - 1
         request.length += 1
 

@@ -1,0 +1,1 @@
+"""Which tokens of which requests each step computes. Nothing here holds an array."""
