@@ -1,6 +1,6 @@
 """Sharded language-model inference for JAX."""
 
-from jaxllm.cache import init_cache
+from jaxllm.cache.rows import init_cache
 from jaxllm.checkpoint.configuration import read_config
 from jaxllm.checkpoint.loading import init, load
 from jaxllm.checkpoint.saving import save

@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float32, Int32, Key
 
-from jaxllm.cache import PAGE_SIZE, Pages, copy_pages, local_pages
+from jaxllm.cache.pages import PAGE_SIZE, Pages, copy_pages, local_pages
 from jaxllm.inputs import check_count, check_key, integers, padded_prompts
 from jaxllm.model.assembly import for_inference
 from jaxllm.model.devices import check_room

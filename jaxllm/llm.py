@@ -9,7 +9,7 @@ from typing import Any, cast
 import numpy as np
 from jaxtyping import Float32
 
-from jaxllm.cache import PAGE_SIZE
+from jaxllm.cache.pages import PAGE_SIZE
 from jaxllm.checkpoint.loading import load
 from jaxllm.engine.core import Engine, Stats
 from jaxllm.engine.frontend.beams import Search, run_searches

@@ -7,7 +7,7 @@ from typing import Any, get_args
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from jaxllm.cache import page_bytes
+from jaxllm.cache.pages import page_bytes
 from jaxllm.checkpoint.configuration import ConfigSource, named_shapes, read_blueprint, read_config
 from jaxllm.checkpoint.footprint import check_fits, stored_rounding, weight_bytes
 from jaxllm.checkpoint.peft import read_settings

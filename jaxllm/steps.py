@@ -13,13 +13,13 @@ from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Float32, Int32
 
-from jaxllm.cache import Cache, Pages, pages_spec
+from jaxllm.cache.pages import PagedCaches, Pages, pages_spec
+from jaxllm.cache.rows import Cache
 from jaxllm.inputs import as_array, padded_prompts
-from jaxllm.model.attention import PagedKV
 from jaxllm.model.context import Context
 from jaxllm.model.devices import out_of_memory
 from jaxllm.model.hooks import Hook, HookFunction, anywhere, with_state
-from jaxllm.model.transformer import AfterBlock, Model, embed, on_shards, transform, unembed
+from jaxllm.model.transformer import AfterBlock, Caches, Model, embed, on_shards, transform, unembed
 from pallas_kernels.attention import RaggedBatch, locate_rows
 from pallas_kernels.backend import TOKEN_MULTIPLE
 from pallas_kernels.padding import pad_to, round_up
@@ -29,26 +29,26 @@ _RECOMPUTED_AT_ONCE = 512  # Tokens of a row.
 
 def ragged_step(
     model: Model,
-    pages: Pages,
+    caches: Caches,
     tokens: Int32[Array, " tokens"],
     batch: RaggedBatch,
     rope_lengths: Int32[Array, " sequences"],
     after_block: AfterBlock | None = None,
     before_blocks: Callable[[Array], Array] = lambda embedded: embedded,
-) -> tuple[Float[Array, "tokens hidden"], Pages]:
-    """Runs a flat run of tokens and appends them to their sequences' pages, inside `shard_map`.
+) -> Float[Array, "tokens hidden"]:
+    """Runs a flat run of tokens and appends them to `caches`, inside `shard_map`.
 
+    `batch` gives only each token's sequence and position: every layer's cache has its own page table.
     `rope_lengths` are those of the sequences' prompts, which some kinds of RoPE need.
     """
     # Padded once here, and not before each of the kernel's calls.
     padded = pad_to(tokens, round_up(len(tokens), TOKEN_MULTIPLE[model.kernels]))
     rows = locate_rows(batch, len(padded))
     context = Context(rows.position, rope_lengths[rows.sequence], model.placement)
-    caches = [pool and PagedKV(pool, batch, model.kernels) for pool in pages]
     hidden = transform(
         model, before_blocks(embed(model, padded, rows.position)), caches, context, after_block
     )
-    return hidden[: len(tokens)], tuple(cache and cache.pages for cache in caches)
+    return hidden[: len(tokens)]
 
 
 def append_rows(
@@ -69,12 +69,14 @@ def append_rows(
     batch = RaggedBatch(page_table, starts, cached, new, length, shares_pages)
     real = jnp.arange(length) < new[:, None]
     after_block = hook.at(jnp.where(real, cached[:, None] + jnp.arange(length), -1)) if hook else None
-    hidden, pages = ragged_step(model, pages, tokens.reshape(-1), batch, rope_lengths, after_block)
+    places = [pool and (layer, 0) for layer, pool in enumerate(pages)]
+    caches = PagedCaches(pages, [batch], places, model.kernels)
+    hidden = ragged_step(model, caches, tokens.reshape(-1), batch, rope_lengths, after_block)
     if all_logits:
         logits = unembed(model, hidden).reshape(rows, length, -1)
     else:
         logits, real = unembed(model, hidden[starts + jnp.maximum(new - 1, 0)]), new > 0
-    return jnp.where(real[..., None], logits, 0), pages
+    return jnp.where(real[..., None], logits, 0), caches.pools
 
 
 def recompute_rows(

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from jaxllm.cache import PAGE_SIZE, page_bytes
+from jaxllm.cache.pages import PAGE_SIZE, page_bytes
 from jaxllm.engine.options import Sampling, check_integer
 from jaxllm.model.transformer import Model
 from pallas_kernels.attention import FEW_TOKENS

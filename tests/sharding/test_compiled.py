@@ -12,7 +12,7 @@ from checkpoints import CHECKPOINTS
 from jax.sharding import Mesh, NamedSharding
 
 import jaxllm
-from jaxllm.cache import allocate_pages, pages_spec
+from jaxllm.cache.pages import allocate_pages, pages_spec
 from jaxllm.checkpoint.footprint import weight_bytes
 from jaxllm.engine.execution.compiler import Compiler
 from jaxllm.engine.execution.packing import ForwardShape

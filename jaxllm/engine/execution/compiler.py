@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxllm.cache import Pages
+from jaxllm.cache.pages import Pages
 from jaxllm.engine.execution import programs
 from jaxllm.engine.execution.layer_groups import GroupedLayers, count_layer_groups, layer_group
 from jaxllm.engine.execution.packing import DRAW, ForwardShape

@@ -10,7 +10,7 @@ import operator
 import jax
 from jaxtyping import ArrayLike
 
-from jaxllm.cache import Pages
+from jaxllm.cache.pages import Pages
 from jaxllm.engine.execution.programs import Hidden, Leaves, Previous
 from jaxllm.model.transformer import Model
 from pallas_kernels.backend import GPU_BACKENDS

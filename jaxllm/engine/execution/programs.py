@@ -16,7 +16,7 @@ from jax import lax
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Bool, Float, Float32, Int32
 
-from jaxllm.cache import Pages, copy_pages, pages_spec
+from jaxllm.cache.pages import PagedCaches, Pages, copy_pages, pages_spec
 from jaxllm.engine.execution.acceptance import outcomes, standing
 from jaxllm.engine.execution.packing import DRAW, ForwardShape
 from jaxllm.engine.execution.penalties import History, adjust, record
@@ -81,12 +81,13 @@ def body(
         cached += jnp.where(tokens < 0, right, 0)[starts]
         tokens = jnp.where(tokens < 0, newest, tokens)
         batch = RaggedBatch(table, starts, cached, new, shape.max_new, shape.shares_pages)
-        states, pool = ragged_step(
-            model, trees[1].unflatten(pages), tokens, batch, rope_lengths, None, first_input
-        )
+        pools = trees[1].unflatten(pages)
+        places = [pool and (layer, 0) for layer, pool in enumerate(pools)]
+        caches = PagedCaches(pools, [batch], places, model.kernels)
+        states = ragged_step(model, caches, tokens, batch, rope_lengths, None, first_input)
         rows = Hidden(states, locate_rows(batch, len(tokens)).position)
         write = functools.partial(lax.dynamic_update_slice_in_dim, start_index=0, axis=0)
-        return tuple(jax.tree.leaves(pool)), jax.tree.map(write, hidden, rows)
+        return tuple(jax.tree.leaves(caches.pools)), jax.tree.map(write, hidden, rows)
 
     model = trees[0].unflatten(weights)
     pool, own = _specs(model.placement)

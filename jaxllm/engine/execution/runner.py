@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float32, Int32
 
-from jaxllm.cache import Pages, allocate_pages
+from jaxllm.cache.pages import Pages, allocate_pages
 from jaxllm.engine.execution.allocator_padding import AllocatorPadding
 from jaxllm.engine.execution.compiler import Compiler
 from jaxllm.engine.execution.launched import Launched

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxllm.cache import page_bytes
+from jaxllm.cache.pages import page_bytes
 from jaxllm.engine.limits import Limits
 from jaxllm.model.transformer import Model
 from pallas_kernels.matmul.weight import PackedWeight

@@ -1,7 +1,4 @@
-"""The paged KV cache: pools of pages, and the cache of the pure functions on top of them."""
-
-import functools
-from typing import Any
+"""The cache of the pure functions, in which each row owns its pages."""
 
 import jax
 import jax.numpy as jnp
@@ -11,66 +8,12 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 from jaxtyping import Array, Int32
 
+from jaxllm.cache.pages import PAGE_SIZE, Pages, allocate_pages, pages_spec
 from jaxllm.inputs import check_count, integers
-from jaxllm.model.devices import out_of_memory, total_bytes
+from jaxllm.model.devices import out_of_memory
 from jaxllm.model.rope import Stretch
 from jaxllm.model.sharding import Placement, with_auto_axes
-from jaxllm.model.transformer import Model, on_shards
-from pallas_kernels.attention import empty_pages
-
-PAGE_SIZE = 64
-
-Pages = tuple[Any, ...]  # A pool for each layer; a page id means the same tokens in all.
-
-
-def pages_spec(placement: Placement, row_axis: tuple[str, ...] | None = None) -> PartitionSpec:
-    return PartitionSpec(row_axis, *placement.spec("heads"))
-
-
-def local_pages(model: Model, pages: int, page_size: int, kv_dtype: str | None) -> Pages:
-    """One device's share of an empty pool."""
-    if kv_dtype not in (None, "int8", model.dtype.name):
-        raise ValueError(f"kv_dtype must be None or 'int8', not {kv_dtype!r}")
-    dtype = jnp.dtype(kv_dtype or model.dtype)
-    on_cpu = model.mesh.devices.flat[0].platform == "cpu"
-    if dtype == jnp.bfloat16 and on_cpu and jax.__version_info__ < (0, 11):
-        # That XLA would widen the whole pool and narrow it again at every step.
-        dtype = jnp.dtype(jnp.float32)
-    return tuple(
-        spec
-        and empty_pages(
-            pages, spec.local_heads(model.placement), page_size, spec.head_dim, dtype, model.kernels
-        )
-        for spec in model.cache_specs
-    )
-
-
-@functools.partial(jax.jit, static_argnames=("pages", "page_size", "kv_dtype", "row_axis"))
-def allocate_pages(
-    model: Model,
-    pages: int,
-    page_size: int,
-    kv_dtype: str | None = None,
-    row_axis: tuple[str, ...] | None = None,
-) -> Pages:
-    """An empty pool. With `row_axis`, the devices along it share the pages out."""
-    share = pages // model.placement.replicas if row_axis else pages
-    allocate = functools.partial(local_pages, pages=share, page_size=page_size, kv_dtype=kv_dtype)
-    return on_shards(allocate, model, (), pages_spec(model.placement, row_axis))()
-
-
-def page_bytes(model: Model, page_size: int, kv_dtype: str | None = None) -> int:
-    """What one page of all layers takes on each device."""
-    return total_bytes(jax.eval_shape(lambda: local_pages(model, 1, page_size, kv_dtype)))
-
-
-def copy_pages(pages: Pages, sources: Int32[Array, " copies"], targets: Int32[Array, " copies"]) -> Pages:
-    """Copies whole pages. A target outside the pool is skipped."""
-
-    def copy(pool: Array) -> Array:
-        return pool.at[targets].set(pool[sources], mode="drop", wrap_negative_indices=False)
-
-    return jax.tree.map(copy, pages)
+from jaxllm.model.transformer import Model
 
 
 class RopeHistory(struct.PyTreeNode):
