@@ -15,7 +15,8 @@ from typing import Any
 import numpy as np
 
 from jaxllm import cli
-from jaxllm.engine.options import MAX_STOP_CHARACTERS, MAX_STOPS, Sampling, check_integer, sampling_per_prompt
+from jaxllm.checks import check_integer, must_be
+from jaxllm.engine.options import MAX_STOP_CHARACTERS, MAX_STOPS, Sampling, sampling_per_prompt
 from jaxllm.engine.outputs import Completion
 from jaxllm.llm import LLM
 from jaxllm.model.transformer import Model
@@ -56,7 +57,7 @@ class HarnessModel(TemplateLM):
         if max_length is not None:
             check_integer("max_length", max_length, 2)
         if think_end_token is not None and not isinstance(think_end_token, str):
-            raise ValueError(f"think_end_token must be text, such as '</think>', got {think_end_token!r}")
+            raise must_be("think_end_token", "text, such as '</think>'", think_end_token)
         if not isinstance(pretrained, LLM):
             pretrained = LLM(pretrained, **{"max_len": max_length, **options})
         elif options:

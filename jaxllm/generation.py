@@ -13,7 +13,9 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float32, Int32, Key
 
 from jaxllm.cache.pages import PAGE_SIZE, Pages, copy_pages, local_pages
-from jaxllm.inputs import check_count, check_key, integers, padded_prompts
+from jaxllm.checks import check_count
+from jaxllm.errors import ContextLengthError
+from jaxllm.inputs import check_key, integers, padded_prompts
 from jaxllm.model.assembly import for_inference
 from jaxllm.model.devices import check_room
 from jaxllm.model.hooks import Hook, HookFunction, anywhere, with_state
@@ -69,9 +71,10 @@ def generate(
     check_key(key)
     ids, counts = padded_prompts(tokens, lengths, config.vocab_size, None, shortest=1)
     if not isinstance(counts, jax.Array) and counts.max() + max_tokens > config.max_len:
-        raise ValueError(
-            f"prompt {counts.argmax()} has {counts.max()} tokens; with max_tokens={max_tokens} "
-            f"that is more than the model's limit of {config.max_len}"
+        raise ContextLengthError.of_prompt(
+            int(counts.argmax()),
+            f"has {counts.max()} tokens; with max_tokens={max_tokens} "
+            f"that is more than the model's limit of {config.max_len}",
         )
     options = traced_options(ids.shape[0], temperature, top_k, top_p, min_p)
     stops = None

@@ -1,28 +1,18 @@
 """Checks on the pure functions' arguments. Arrays on a device are never read back for this."""
 
-import numbers
 from typing import Any
 
 import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-
-def is_integer(value: Any) -> bool:
-    """Python's or NumPy's. True is not taken for 1."""
-    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
-
-
-def check_count(name: str, value: int, limit: int | None = None) -> None:
-    if not is_integer(value) or value < 1:
-        raise ValueError(f"{name} must be a positive integer, not {value!r}")
-    if limit is not None and value > limit:
-        raise ValueError(f"{name} is {value}, more than the model's limit of {limit}")
+from jaxllm.checks import must_be
+from jaxllm.errors import InputError
 
 
 def check_key(key: Any) -> None:
     if not isinstance(key, jax.Array | np.ndarray):
-        raise ValueError(f"key must be a JAX random key, such as jax.random.key(0), not {key!r}")
+        raise must_be("key", "a JAX random key, such as jax.random.key(0)", key)
 
 
 def on_device(value: Any) -> bool:
@@ -40,18 +30,20 @@ def as_array(
         try:
             array = np.asarray(value)
         except ValueError as error:
-            raise ValueError(f"the rows of {name} differ in length; pad them on the right") from error
+            raise InputError(f"the rows of {name} differ in length; pad them on the right", name) from error
     if broadcast and array.ndim == 0:
         array = array.__array_namespace__().broadcast_to(array, shape)
     if array.size == 0:
-        raise ValueError(f"{name} is empty")
+        raise InputError.of_option(name, "is empty")
     if array.ndim != len(shape) or any(
         want not in (None, got) for want, got in zip(shape, array.shape, strict=True)
     ):
         wanted = ", ".join("any" if size is None else str(size) for size in shape)
-        raise ValueError(f"{name} must have shape [{wanted}], not {list(array.shape)}")
+        raise InputError.of_option(name, f"must have shape [{wanted}], not {list(array.shape)}")
     if array.dtype.kind not in kinds:
-        raise ValueError(f"{name} must hold {'booleans' if 'b' in kinds else 'integers'}, not {array.dtype}")
+        raise InputError.of_option(
+            name, f"must hold {'booleans' if 'b' in kinds else 'integers'}, not {array.dtype}"
+        )
     return array
 
 
@@ -62,7 +54,7 @@ def integers(
     array = as_array(name, value, shape, "iu", broadcast)
     if isinstance(array, np.ndarray) and len(wrong := np.argwhere((array < low) | (array > high))):
         index = tuple(wrong[0].tolist())
-        raise ValueError(f"{name}{list(index)} is {array[index]}, but must be from {low} to {high}")
+        raise InputError(f"{name}{list(index)} is {array[index]}, but must be from {low} to {high}", name)
     return array.astype(np.int32)
 
 
@@ -75,7 +67,7 @@ def padded_prompts(
     counts = integers("lengths", width if lengths is None else lengths, (rows,), 0, width, broadcast=True)
     if isinstance(counts, np.ndarray):
         if counts.min() < shortest:
-            raise ValueError(f"prompt {counts.argmin()} is empty")
+            raise InputError.of_prompt(int(counts.argmin()), "is empty")
         if isinstance(ids, np.ndarray):
             real = np.where(np.arange(width) < counts[:, None], ids, 0)
             ids = integers("tokens", real, (rows, width), 0, vocab_size - 1)

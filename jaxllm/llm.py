@@ -11,15 +11,17 @@ from jaxtyping import Float32
 
 from jaxllm.cache.pages import PAGE_SIZE
 from jaxllm.checkpoint.loading import load
+from jaxllm.checks import check_integer, check_names, check_number
 from jaxllm.engine.core import Engine, Stats
 from jaxllm.engine.frontend.beams import Search, run_searches
 from jaxllm.engine.frontend.continuations import Likelihood, Pair, likelihoods
 from jaxllm.engine.frontend.generations import Generations
 from jaxllm.engine.frontend.job import Job
 from jaxllm.engine.limits import EngineOptions, Limits, Speculate
-from jaxllm.engine.options import MAX_TOKENS, Sampling, check_integer, check_names, check_number
+from jaxllm.engine.options import MAX_TOKENS, Sampling
 from jaxllm.engine.outputs import Completion, Piece, Scores
 from jaxllm.engine.request import ScoreRequest, Update
+from jaxllm.errors import InputError, attributed_to
 from jaxllm.hub.download import locate
 from jaxllm.hub.eos import eos_ids
 from jaxllm.model.transformer import Model, check_model
@@ -72,10 +74,11 @@ class LLM:
             kv_dtype=kv_dtype,
             prefix_cache=prefix_cache,
         )
-        check_names("LLM", load_options, [*_keywords(LLM), *_keywords(load)])
+        check_names("LLM option", load_options, [*_keywords(LLM), *_keywords(load)])
         # Before the weights, which can take minutes.
         if not isinstance(speculate, Model | None) and speculate != "ngram":
-            _find_draft(speculate)
+            with attributed_to("speculate"):
+                _find_draft(speculate)
         self.tokenizer = None if tokenizer is None else load_tokenizer(tokenizer)
         if isinstance(source, Model) and load_options:
             raise ValueError(f"{', '.join(load_options)} cannot be given with a model that is already loaded")
@@ -117,7 +120,7 @@ class LLM:
 
         `on_result(index, completion)` is called as each one finishes, with its index in the returned list.
         """
-        ids = encode_prompts(self.tokenizer, prompts, self._vocab_size)
+        ids = self._encode(prompts)
         generations = Generations(self._engine, self._vocabulary, ids, sampling, options)
         results: dict[int, Completion] = {}
         bar = sequence_bar(generations.count, self.progress)
@@ -148,7 +151,9 @@ class LLM:
             "continue_final_message": continue_final_message,
             "allow_special_tokens": allow_special_tokens,
         }
-        ids = encode_conversations(self.tokenizer, conversations, tools, chat_template_kwargs, **flags)
+        ids = encode_conversations(
+            self.tokenizer, conversations, tools, chat_template_kwargs, self.limits.max_len, **flags
+        )
         return self.generate(ids, **options)
 
     def stream(
@@ -170,12 +175,14 @@ class LLM:
             "allow_special_tokens": allow_special_tokens,
         }
         if is_conversation(prompt):
-            prompts = encode_conversations(self.tokenizer, prompts, tools, chat_template_kwargs, **flags)
+            prompts = encode_conversations(
+                self.tokenizer, prompts, tools, chat_template_kwargs, self.limits.max_len, **flags
+            )
         elif tools or chat_template_kwargs or continue_final_message:
             raise ValueError(
                 "tools, chat_template_kwargs and continue_final_message need a conversation, not a prompt"
             )
-        ids = encode_prompts(self.tokenizer, prompts, self._vocab_size)
+        ids = self._encode(prompts)
         return Generations(self._engine, self._vocabulary, ids, sampling, options, streamed=True).pieces()
 
     def score(self, prompts: str | Sequence[Prompt]) -> list[Float32[np.ndarray, " length-1"]]:
@@ -232,7 +239,7 @@ class LLM:
         Unless `streamed`, each sample comes as one piece, when it ends.
         """
         self._engine.check_not_released()
-        ids = encode_prompts(self.tokenizer, prompts, self._vocab_size)
+        ids = self._encode(prompts)
         generations = Generations(self._engine, self._vocabulary, ids, sampling, options, streamed)
         return Job(self._engine, generations.batches, generations.count, generations.piece)
 
@@ -269,7 +276,7 @@ class LLM:
                 raise ValueError("warmup takes sampling options only together with prompts")
             self._engine.warmup(None)
         else:
-            ids = encode_prompts(self.tokenizer, prompts, self._vocab_size)
+            ids = self._encode(prompts)
             self._engine.warmup(
                 list(Generations(self._engine, self._vocabulary, ids, sampling, options).batches)
             )
@@ -290,8 +297,11 @@ class LLM:
         size = self.limits.prompts_at_once
         return requests, [requests[first : first + size] for first in range(0, len(requests), size)]
 
+    def _encode(self, prompts: str | Sequence[Prompt]) -> list[list[int]]:
+        return encode_prompts(self.tokenizer, prompts, self._vocab_size, self.limits.max_len)
+
     def _checked(self, prompts: str | Sequence[Prompt], new: int) -> list[list[int]]:
-        encoded = encode_prompts(self.tokenizer, prompts, self._vocab_size)
+        encoded = self._encode(prompts)
         for index, ids in enumerate(encoded):
             self.limits.check_prompt(index, len(ids), new)
         return encoded
@@ -312,7 +322,7 @@ def _drafter(speculate: str | os.PathLike | Model | None, model: Model, tokenize
     if tokenizer is not None and (own := own_tokenizer(speculate.config)) is not None:
         ours, theirs = (each.encode(_SAMPLE, add_special_tokens=False) for each in (tokenizer, own))
         if ours != theirs:
-            raise ValueError("the draft model in speculate has another tokenizer than the model")
+            raise InputError("the draft model in speculate has another tokenizer than the model", "speculate")
     return speculate
 
 

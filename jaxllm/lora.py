@@ -1,8 +1,6 @@
 """Low-rank adapters on a float or quantised model, and the part of a model that is trained."""
 
 import functools
-import math
-import numbers
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -11,7 +9,8 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Key
 
-from jaxllm.inputs import check_count, check_key
+from jaxllm.checks import check_count, check_positive, must_be
+from jaxllm.inputs import check_key
 from jaxllm.model.assembly import place_linear, place_lora, unpack_linear
 from jaxllm.model.linear import Linear, LinearSpec, Lora
 from jaxllm.model.random_weights import salt_of
@@ -37,8 +36,8 @@ def add_lora(
     check_whole(model)
     check_key(key)
     check_count("rank", rank, model.config.hidden_size)
-    if alpha is not None and not (isinstance(alpha, numbers.Real) and 0 < float(alpha) < math.inf):
-        raise ValueError(f"alpha must be a positive number, not {alpha!r}")
+    if alpha is not None:
+        check_positive("alpha", alpha)
     specs = describe(model, model.placement)
     chosen = {
         path: spec
@@ -49,7 +48,7 @@ def add_lora(
     names = own if targets is None else [targets] if isinstance(targets, str) else targets
     chosen = {path: spec for path, spec in chosen.items() if path.split(".")[-1] in names}
     if not chosen or not set(names) <= {*own, "gate"}:  # One list serves MLPs with a gate and without.
-        raise ValueError(f"targets must be some of {', '.join(own)}, not {names!r}")
+        raise must_be("targets", f"some of {', '.join(own)}", names)
     scale = 1.0 if alpha is None else float(alpha / rank)
     loras = {
         path: _new_adapter(key, salt_of(path), spec, int(rank), scale, model.placement)

@@ -11,8 +11,9 @@ from jaxllm.cache.pages import page_bytes
 from jaxllm.checkpoint.configuration import ConfigSource, named_shapes, read_blueprint, read_config
 from jaxllm.checkpoint.footprint import check_fits, stored_rounding, weight_bytes
 from jaxllm.checkpoint.peft import read_settings
+from jaxllm.checks import check_names
 from jaxllm.engine.limits import EngineOptions, Limits, Speculate
-from jaxllm.engine.options import check_names
+from jaxllm.errors import InputError
 from jaxllm.hub.download import is_hub_id
 from jaxllm.hub.files import local_path
 from jaxllm.hub.sources import find_adapter, find_sources
@@ -77,7 +78,7 @@ def info(
 
     No weights are downloaded or read, so an adapter's settings are checked but its size is not counted.
     """
-    check_names("engine", engine_options, [field.name for field in dataclasses.fields(EngineOptions)])
+    check_names("engine option", engine_options, [field.name for field in dataclasses.fields(EngineOptions)])
     options, rounding = EngineOptions(**engine_options), choose_rounding(quantize, group_size)
     config = _configuration(source, revision, adapter)
     if (stored := stored_rounding(config)) and rounding:
@@ -126,7 +127,7 @@ def _configuration(source: ConfigSource, revision: str | None, adapter: str | os
     elif revision is None:
         lora = find_adapter(adapter)
     else:
-        raise ValueError(f"revision={revision!r} applies only to a hub id")
+        raise InputError(f"revision={revision!r} applies only to a hub id", "revision")
     config = read_config(source)
     if lora:
         read_settings(lora.folder)

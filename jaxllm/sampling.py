@@ -1,5 +1,6 @@
 """Drawing tokens from logits, with exact filters and no sort of the vocabulary."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,8 @@ from jax import lax
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, Key, UInt32
 
+from jaxllm.checks import check_number, check_positive, must_be
+from jaxllm.errors import InputError
 from jaxllm.inputs import check_key, on_device
 from jaxllm.model.sharding import with_auto_axes
 
@@ -20,45 +23,44 @@ _CHUNK = 256  # Tokens in one chunk of the vocabulary.
 _SEARCH_BITS = 4  # Bits of a threshold that one pass over the vocabulary settles.
 _GREEDY_BELOW = 1e-30  # Dividing by a smaller temperature could overflow.
 
-_RANGES = {
-    "temperature": ("between 0 and 1e30", lambda x: (x >= 0) & (x <= 1e30)),
-    "top_k": ("an integer from -1 to 2**31 - 1", lambda x: (x >= -1) & (x < 2**31) & (x == np.floor(x))),
-    "top_p": ("above 0 and at most 1", lambda x: (x > 0) & (x <= 1)),
-    "min_p": ("between 0 and 1", lambda x: (x >= 0) & (x <= 1)),
-}
+FILTERS = ("temperature", "top_k", "top_p", "min_p")
 
 
-def check_sampling(
-    rows: int,
-    temperature: PerRow,
-    top_k: PerRow | None = None,
-    top_p: PerRow | None = None,
-    min_p: PerRow | None = None,
-) -> None:
-    """Raise ValueError for a wrong shape or a host value out of range. Device arrays are not read."""
-    if temperature is None:
-        raise ValueError("temperature must be a number, got None")
-    for name, value in zip(_RANGES, (temperature, top_k, top_p, min_p), strict=True):
-        if value is None:
-            continue
-        if np.shape(value) not in ((), (rows,)):
-            raise ValueError(
-                f"{name} must be one value or one for each of {rows} rows, got {np.shape(value)}"
-            )
-        if not isinstance(value, jax.Array):
-            expected, holds = _RANGES[name]
-            values = np.asarray(value)
-            if values.dtype.kind not in "iuf" or not holds(values).all():
-                raise ValueError(f"{name} must be {expected}, got {value!r}")
+def check_filter(name: str, value: Any) -> None:
+    """One value of one of `FILTERS`, for the pure functions and the engine alike."""
+    if name == "temperature":
+        check_number(name, value, 0, 1e30)
+    elif value is None:
+        return
+    elif name == "top_k":
+        check_number(name, value, -1, 2**31 - 1)
+        if value % 1:
+            raise must_be(name, "an integer", value)
+    elif name == "top_p":
+        check_positive(name, value, 1)
+    else:
+        check_number(name, value, 0, 1)
 
 
-def traced_options(rows: int, *options: Any) -> tuple[Any, ...]:
-    """`check_sampling`'s options, checked. Host values get one type, or 0 and 0.7 would each compile."""
-    options = tuple(jnp.asarray(value) if on_device(value) else value for value in options)
-    check_sampling(rows, *options)
-    return tuple(
-        value if value is None or on_device(value) else np.full(rows, value, np.float32) for value in options
-    )
+def traced_options(rows: int, *options: PerRow | None) -> tuple[Any, ...]:
+    """The values of `FILTERS`, checked, though those on a device are not read."""
+    return tuple(_traced(name, value, rows) for name, value in zip(FILTERS, options, strict=True))
+
+
+def _traced(name: str, value: Any, rows: int) -> Any:
+    if value is None:
+        check_filter(name, value)
+        return None
+    values: Any = jnp.asarray(value) if on_device(value) else np.asarray(value)
+    if values.shape not in ((), (rows,)):
+        raise InputError.of_option(
+            name, f"must be one value or one for each of {rows} rows, not of shape {values.shape}"
+        )
+    if on_device(values):
+        return values
+    for each in values.ravel().tolist():
+        check_filter(name, math.nan if each is None else each)  # None cannot turn off a single row's.
+    return np.full(rows, values, np.float32)  # One type, or 0 and 0.7 would each compile.
 
 
 def sample(
@@ -78,7 +80,7 @@ def sample(
     """
     logits = jnp.asarray(logits)
     if logits.ndim != 2:
-        raise ValueError(f"logits must have shape [batch, vocabulary], got {logits.shape}")
+        raise InputError.of_option("logits", f"must have shape [batch, vocabulary], not {logits.shape}")
     check_key(key)
     return _sample(logits, key, *traced_options(logits.shape[0], temperature, top_k, top_p, min_p))
 

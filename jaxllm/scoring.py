@@ -11,7 +11,8 @@ from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Float32, Int32, Shaped
 
-from jaxllm.inputs import check_count, padded_prompts
+from jaxllm.checks import check_count
+from jaxllm.inputs import padded_prompts
 from jaxllm.model.attention import WholeSequences
 from jaxllm.model.context import Context
 from jaxllm.model.devices import out_of_memory

@@ -15,6 +15,7 @@ from jaxtyping import Array, Float, Float32, Int32
 
 from jaxllm.cache.pages import PagedCaches, Pages, pages_spec
 from jaxllm.cache.rows import Cache
+from jaxllm.errors import ContextLengthError
 from jaxllm.inputs import as_array, padded_prompts
 from jaxllm.model.context import Context
 from jaxllm.model.devices import out_of_memory
@@ -126,8 +127,8 @@ def prefill(
     """
     ids, counts = padded_prompts(tokens, lengths, model.config.vocab_size, cache.lengths.shape[0], shortest=0)
     if isinstance(counts, np.ndarray) and counts.max() > cache.max_len:
-        raise ValueError(
-            f"prompt {counts.argmax()} has {counts.max()} tokens, but the cache's max_len is {cache.max_len}"
+        raise ContextLengthError.of_prompt(
+            int(counts.argmax()), f"has {counts.max()} tokens, but the cache's max_len is {cache.max_len}"
         )
     return _step(model, cache, ids, counts, all_logits, hook, hook_state)
 

@@ -209,6 +209,8 @@ def test_an_unknown_setting_is_named_with_its_line_and_the_right_name(tmp_path):
         "kernels = 'fast'",
         "quantize = 'int3'",
         "group_size = 32",
+        "speculate = './absent'",
+        "revision = 'main'",
     ],
 )
 def test_a_setting_out_of_range_is_named_with_its_line(folder, tmp_path, setting):

@@ -13,10 +13,9 @@ import pytest
 from engine import tiny
 from servers import HELLO, in_a_thread
 
-from jaxllm.engine.limits import ContextLengthError
 from jaxllm.engine.outputs import Piece
+from jaxllm.errors import ContextLengthError
 from jaxllm.server.bodies import ChatBody, CompletionBody
-from jaxllm.server.bounded_tokenizer import BoundedTokenizer
 from jaxllm.server.replies import ChatReply, CompletionReply
 from jaxllm.server.token_strings import TokenStrings
 from jaxllm.server.wire import Writer
@@ -124,10 +123,11 @@ def test_text_is_tokenised_a_little_at_a_time_and_no_further_than_needed():
         return tiny.tokenizer()(texts, **options)
 
     texts = [f"{index} " * 5000 for index in range(12)]
-    bounded = BoundedTokenizer(tokenizer, max_len=20_000)
-    assert encode_prompts(bounded, texts, tiny.VOCAB) == [[tiny.BOS, *text.encode()] for text in texts]
+    assert encode_prompts(tokenizer, texts, tiny.VOCAB, 20_000) == [
+        [tiny.BOS, *text.encode()] for text in texts
+    ]
     with pytest.raises(ContextLengthError) as refusal:
-        encode_prompts(bounded, ["fine", "x" * 4_000_000], tiny.VOCAB)
+        encode_prompts(tokenizer, [[5], "x" * 4_000_000], tiny.VOCAB, 20_000)
     assert refusal.value.index == 1 and max(sizes) < 80_000 and sum(sizes) < 250_000
 
 

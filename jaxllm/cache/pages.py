@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Int32
 
+from jaxllm.checks import must_be
 from jaxllm.model.attention import PagedKV
 from jaxllm.model.devices import total_bytes
 from jaxllm.model.sharding import Placement
@@ -28,7 +29,7 @@ def pages_spec(placement: Placement, row_axis: tuple[str, ...] | None = None) ->
 def local_pages(model: Model, pages: int, page_size: int, kv_dtype: str | None) -> Pages:
     """One device's share of an empty pool."""
     if kv_dtype not in (None, "int8", model.dtype.name):
-        raise ValueError(f"kv_dtype must be None or 'int8', not {kv_dtype!r}")
+        raise must_be("kv_dtype", "None or 'int8'", kv_dtype)
     dtype = jnp.dtype(kv_dtype or model.dtype)
     on_cpu = model.mesh.devices.flat[0].platform == "cpu"
     if dtype == jnp.bfloat16 and on_cpu and jax.__version_info__ < (0, 11):

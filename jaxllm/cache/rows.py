@@ -9,7 +9,8 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Int32
 
 from jaxllm.cache.pages import PAGE_SIZE, Pages, allocate_pages, pages_spec
-from jaxllm.inputs import check_count, integers
+from jaxllm.checks import check_count
+from jaxllm.inputs import integers
 from jaxllm.model.devices import out_of_memory
 from jaxllm.model.rope import Stretch
 from jaxllm.model.sharding import Placement, with_auto_axes

@@ -18,6 +18,7 @@ from jaxllm.checkpoint.orbax.weights import read_model
 from jaxllm.checkpoint.peft import read_adapters
 from jaxllm.checkpoint.replacing import reading
 from jaxllm.checkpoint.tensors import Tensor, open_tensors
+from jaxllm.errors import InputError
 from jaxllm.families.settings import family_blueprint
 from jaxllm.hub.companions import remember_companions
 from jaxllm.hub.download import fetch_adapter, fetch_weights
@@ -87,7 +88,9 @@ def load(
         elif revision is None:
             lora = find_adapter(adapter)
         else:
-            raise ValueError(f"revision={revision!r} applies to a hub id, not to a mapping of tensors")
+            raise InputError(
+                f"revision={revision!r} applies to a hub id, not to a mapping of tensors", "revision"
+            )
         config = with_companions_of(lora, read_config(base.folder if config is None else config))
         config = remember_companions(config)
         parts = read_blueprint(config) if base else family_blueprint(config)

@@ -3,7 +3,6 @@
 import collections
 import math
 import re
-import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -14,9 +13,9 @@ import numpy as np
 from jaxllm.checkpoint.hf.slots import Slot, slots_by_path, spellings
 from jaxllm.checkpoint.tensors import Tensors, open_file, write_tensors
 from jaxllm.checkpoint.transfer import upload
+from jaxllm.checks import check_count, check_finite_number
 from jaxllm.families.family import FAMILIES
 from jaxllm.hub.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_json, write_json
-from jaxllm.inputs import check_count
 from jaxllm.model.linear import LinearSpec, Lora
 from jaxllm.model.transformer import Model
 
@@ -94,17 +93,12 @@ def read_settings(folder: Path) -> dict[str, Any]:
     if refused:
         raise ValueError(f"the adapter has {refused[0]}={settings.get(refused[0])!r}, which is not supported")
     for name, patterns in _PATTERNED:
-        check = check_count if name == "r" else _check_finite
+        check = check_count if name == "r" else check_finite_number
         if not isinstance(by_pattern := settings.get(patterns) or {}, dict):
             raise ValueError(f"{patterns} in the adapter's configuration must be a JSON object")
         for key, value in [(name, settings.get(name)), *((patterns, each) for each in by_pattern.values())]:
-            check(f"{key} in the adapter's configuration", value)  # type: ignore[arg-type]
+            check(f"{key} in the adapter's configuration", value)
     return settings
-
-
-def _check_finite(name: str, value: float) -> None:
-    if not (isinstance(value, int | float) and abs(value) <= sys.float_info.max):
-        raise ValueError(f"{name} must be a finite number, not {value!r}")
 
 
 def _setting_for(module: str, settings: dict[str, Any], name: str, patterns: str) -> Any:

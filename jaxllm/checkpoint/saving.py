@@ -18,6 +18,7 @@ from jaxllm.checkpoint.orbax.weights import check_weights, write_weights
 from jaxllm.checkpoint.ownership import entries, saved_entries, write_record
 from jaxllm.checkpoint.peft import read_adapters, write_adapters
 from jaxllm.checkpoint.tensors import open_tensors
+from jaxllm.checks import check_choice
 from jaxllm.families.settings import family_blueprint, settings_for
 from jaxllm.hub.companions import files_in, read_companions, write_companions
 from jaxllm.hub.download import locate
@@ -52,8 +53,7 @@ def save(
     The tokenizer is that of the hub id or folder `tokenizer`, or else the one that the model was loaded with.
     """
     check_model(model)
-    if format not in (*FORMATS, "peft"):
-        raise ValueError(f"format must be 'orbax', 'hf' or 'peft', not {format!r}")
+    check_choice("format", format, [*FORMATS, "peft"])
     target = _local_folder(path)
     placement = model.placement.automatic
     if format == "peft":

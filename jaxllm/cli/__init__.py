@@ -32,7 +32,7 @@ class _Commands(click.Group):
         except BrokenPipeError:  # As with `| head`; click then leaves quietly.
             raise
         except (ValueError, OSError, FloatingPointError, MemoryError) as error:
-            raise click.ClickException(with_its_place(context, str(error))) from error
+            raise click.ClickException(with_its_place(context, error)) from error
 
 
 @click.group(

@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from jaxllm.checks import check_names
 from jaxllm.cli.options import engine_options, given, on_command_line, take
 
 
@@ -23,8 +24,7 @@ def bench(names: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """Time the workloads NAMES, or list them all. '--quantize none' keeps float weights."""
     from jaxllm.bench import WORKLOADS, Workload, run_workloads, summary  # It needs a Unix.
 
-    if unknown := [name for name in names if name not in WORKLOADS]:
-        raise click.UsageError(f"unknown workload {unknown[0]!r}; the workloads are {', '.join(WORKLOADS)}")
+    check_names("workload", names, list(WORKLOADS))
     if not names:
         if any(map(on_command_line, ["as_json", *options])):
             raise click.UsageError("these flags need a workload's name; `jaxllm bench` alone lists them")

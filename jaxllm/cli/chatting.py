@@ -32,8 +32,10 @@ class Chats:
         self._options = with_checkpoint_defaults(llm, flags) if generation_config else flags
 
     def encode(self, conversations: Sequence[Conversation]) -> list[list[int]]:
-        allowed = self._allow_special_tokens
-        return encode_conversations(self._llm.tokenizer, conversations, allow_special_tokens=allowed)
+        llm, allowed = self._llm, self._allow_special_tokens
+        return encode_conversations(
+            llm.tokenizer, conversations, max_len=llm.limits.max_len, allow_special_tokens=allowed
+        )
 
     def sampling(self, prompt: list[int], **own: Any) -> Sampling:
         return self._llm.limits.chat_sampling(len(prompt), self._options | own)

@@ -6,12 +6,11 @@ from typing import BinaryIO, cast
 
 import click
 
+from jaxllm.checks import suggestion
 from jaxllm.cli.text import name_of, read_text
-from jaxllm.engine.options import suggestion
+from jaxllm.errors import field_of
 
 _PLACES = "jaxllm.config"  # In click's `meta`: the command's context, and where the file sets each option.
-# How the library's messages start when they refuse an option's value.
-_REFUSAL = re.compile(r"(?:prompt \d+: )?(?:a [a-z ]+ (?:in|of) )?(\w+)(?: must | may | is | needs |=)")
 # The options that a command lacks although they bear on what it gives, so that it may not pass over them.
 _LACKED = {
     "generate": ["calibration", "head"],
@@ -69,13 +68,13 @@ def read_config(context: click.Context, _: click.Parameter, file: BinaryIO | Non
         places[str(option.name)] = where
 
 
-def with_its_place(context: click.Context, message: str) -> str:
-    """A message about a value from the file gains its line. Many limits are known only with the model."""
-    if _PLACES in context.meta and (match := _REFUSAL.match(message)):
+def with_its_place(context: click.Context, error: Exception) -> str:
+    """The message of an error about a value from the file gains its line."""
+    if _PLACES in context.meta and (field := field_of(error)):
         command, places = context.meta[_PLACES]
-        if command.get_parameter_source(match[1]) is click.core.ParameterSource.DEFAULT_MAP:
-            return f"{places[match[1]]}: {message}"
-    return message
+        if command.get_parameter_source(field) is click.core.ParameterSource.DEFAULT_MAP:
+            return f"{places[field]}: {error}"
+    return str(error)
 
 
 def _where(name: str, text: str, key: str) -> str:

@@ -54,7 +54,7 @@ def _options(path: Path, recommended: dict[str, Any]) -> dict[str, Any]:
     """Only a `do_sample` that is written out is heeded: most files that lack it say nothing of sampling."""
     options = {name: recommended[key] for name, key in _KEYS.items() if recommended.get(key) is not None}
     if not isinstance(samples := recommended.get("do_sample"), bool | None):
-        raise _refusal(path, f"do_sample must be true or false, got {samples!r}")
+        raise _refusal(path, f"do_sample must be true or false, not {samples!r}")
     return options | {"temperature": 0} if samples is False else options
 
 

@@ -7,9 +7,11 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any, BinaryIO, NamedTuple
 
+from jaxllm.checks import check_names
 from jaxllm.cli.chatting import checked_sampling, opening
 from jaxllm.cli.text import name_of, read_lines
-from jaxllm.engine.options import SAMPLING_NAMES, check_names
+from jaxllm.engine.options import SAMPLING_NAMES
+from jaxllm.errors import InputError, LocatedError
 
 FORMATS = ("text", "jsonl")
 
@@ -72,11 +74,13 @@ def errors_by_line(name: str, lines: Sequence[Line]) -> Iterator[None]:
     """The library names a prompt by its index in the call."""
     try:
         yield
-    except (ValueError, FloatingPointError) as error:
-        if not (match := re.search(r"\b(prompt|conversation) (\d+)", str(error))):
+    except LocatedError as error:
+        if error.index is None:
             raise
-        message = str(error).replace(match[0], f"the {match[1]}", 1).removeprefix("the prompt: ")
-        raise ValueError(f"{name}, line {lines[int(match[2])].number}: {message}") from error
+        line = lines[error.index]
+        if error.field and error.field not in line.options:  # A flag or `--config` set it, for every line.
+            raise InputError(error.unnumbered, error.field) from error
+        raise ValueError(f"{name}, line {line.number}: {error.unnumbered}") from error
 
 
 def _json_fields(text: str) -> dict[str, Any]:
@@ -89,7 +93,7 @@ def _json_fields(text: str) -> dict[str, Any]:
         raise ValueError(f"it is nested too deeply; {expected}") from None
     if not isinstance(fields, dict):
         raise ValueError(expected)
-    check_names("prompt", fields, ["prompt", "messages", "id", *SAMPLING_NAMES])
+    check_names("prompt option", fields, ["prompt", "messages", "id", *SAMPLING_NAMES])
     try:
         json.dumps(fields.get("id"), allow_nan=False)
     except ValueError:

@@ -5,7 +5,9 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from jaxllm.cache.pages import PAGE_SIZE, page_bytes
-from jaxllm.engine.options import Sampling, check_integer
+from jaxllm.checks import check_count, check_integer
+from jaxllm.engine.options import Sampling
+from jaxllm.errors import ContextLengthError, InputError, attributed_to
 from jaxllm.model.transformer import Model
 from pallas_kernels.attention import FEW_TOKENS
 
@@ -20,14 +22,6 @@ BUCKETS = (1, 4, 8, 16, 32, 64, 128, *(size << shift for shift in range(16) for 
 MAX_DRAFTS = FEW_TOKENS - 1  # Guesses for one sequence in a step, which attention takes in one launch.
 # The tokens of each step that checks guesses, and its sequences. Fewer sequences get more of the chip each.
 _CHECKS = {8: 1, 16: 4, 32: 8, 64: 32, 128: 64, 256: 128}
-
-
-class ContextLengthError(ValueError):
-    """The prompt at `index` in its call is too long, alone or with its completion."""
-
-    def __init__(self, message: str, index: int) -> None:
-        super().__init__(message)
-        self.index = index
 
 
 def check_sizes(max_batch: int, max_batch_tokens: int) -> dict[int, int]:
@@ -58,11 +52,10 @@ class EngineOptions:
                 check_integer(name, getattr(self, name), least)
 
     def check_against(self, model: Model) -> None:
-        if (self.max_len or 0) > model.config.max_len:
-            raise ValueError(
-                f"max_len is {self.max_len}, more than the model's limit of {model.config.max_len}"
-            )
-        page_bytes(model, self.page_size, self.kv_dtype)  # Raises for a layout that the kernels lack.
+        if self.max_len is not None:
+            check_count("max_len", self.max_len, model.config.max_len)
+        with attributed_to("page_size"):
+            page_bytes(model, self.page_size, self.kv_dtype)  # Raises for a layout that the kernels lack.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -101,14 +94,14 @@ class Limits:
         if length + min(new, 1) > self.max_len:
             room = ", which must leave room for a new one" if new else ""
             why = "; that is all the cache holds, see cache_tokens" if held == self.max_len else ""
-            raise ContextLengthError(
-                f"prompt {index} has {length} tokens, but max_len is {self.max_len}{room}{why}", index
+            raise ContextLengthError.of_prompt(
+                index, f"has {length} tokens, but max_len is {self.max_len}{room}{why}"
             )
         if needed > held:
-            raise ContextLengthError(
-                f"prompt {index} and its completion need {needed} tokens, but the cache holds {held}; "
-                "lower max_tokens or raise cache_tokens",
+            raise ContextLengthError.of_prompt(
                 index,
+                f"and its completion need {needed} tokens, but the cache holds {held}; "
+                "lower max_tokens or raise cache_tokens",
             )
 
     def chat_sampling(self, length: int, options: Mapping[str, Any]) -> Sampling:
@@ -134,9 +127,10 @@ class Limits:
         if options.cache_tokens:
             pages = -(-options.cache_tokens // size)
             if memory and pages * one_page > memory[1]:
-                raise ValueError(
+                raise InputError(
                     f"cache_tokens={options.cache_tokens} takes {pages * one_page / 1e9:.1f} GB a device, "
-                    f"and {memory[1] / 1e9:.1f} GB are free"
+                    f"and {memory[1] / 1e9:.1f} GB are free",
+                    "cache_tokens",
                 )
         elif memory is None:
             pages = max(_CPU_POOL_BYTES // one_page, -(-(options.max_len or 2) // size))

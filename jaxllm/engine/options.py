@@ -1,18 +1,15 @@
 """The sampling options of a request."""
 
 import dataclasses
-import difflib
 import enum
 import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from numbers import Real
 from typing import Any
 
-import numpy as np
-
-from jaxllm.inputs import is_integer
-from jaxllm.sampling import check_sampling
+from jaxllm.checks import check_flag, check_integer, check_names, check_number, check_size, must_be
+from jaxllm.errors import InputError
+from jaxllm.sampling import FILTERS, check_filter
 
 MAX_TOP_LOGPROBS = 20
 MAX_TOKENS = 2**24  # More than any model's context.
@@ -20,37 +17,6 @@ MAX_SAMPLES = 2**16
 MAX_STOPS = 256  # Strings, and ids. Each is looked for after every token.
 MAX_STOP_CHARACTERS = 1024
 MAX_BIASES = 2**19  # More than any model's vocabulary.
-
-
-def check_integer(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> None:
-    if not is_integer(value):
-        raise ValueError(f"{name} must be an integer, got {value!r}")
-    check_number(name, value, low, high)
-
-
-def check_number(name: str, value: Any, low: float, high: float) -> None:
-    number: Any = value  # Not converted: an integer can be too large for a float.
-    if not isinstance(value, Real) or not low <= number <= high:
-        bounds = f"at least {low}" if high == math.inf else f"between {low} and {high}"
-        raise ValueError(f"{name} must be {bounds}, got {value!r}")
-
-
-def check_names(kind: str, given: Iterable[str], known: Sequence[str]) -> None:
-    for name in given:
-        if name not in known:
-            hint = suggestion(name, known)
-            raise ValueError(f"unknown {kind} option {name!r}{hint}; the options are {', '.join(known)}")
-
-
-def suggestion(name: str, known: Iterable[str]) -> str:
-    """To follow an unknown name in a message."""
-    close = difflib.get_close_matches(name[:100].lower(), known, n=1)
-    return f" (did you mean {close[0]!r}?)" if close else ""
-
-
-def check_size(name: str, size: int, most: int, unit: str = "entries") -> None:
-    if size > most:
-        raise ValueError(f"{name} may have at most {most:,} {unit}")
 
 
 class Features(enum.IntEnum):
@@ -92,33 +58,29 @@ class Sampling:
             check_integer("top_logprobs", self.top_logprobs, 0, MAX_TOP_LOGPROBS)
         if self.seed is not None:
             check_integer("seed", self.seed)
-        filters = {name: getattr(self, name) for name in ("temperature", "top_k", "top_p", "min_p")}
-        for name, value in filters.items():
-            if value is not None and not isinstance(value, Real):
-                raise ValueError(f"{name} must be a number, got {value!r}")
-        check_sampling(1, **filters)
+        for name in FILTERS:
+            check_filter(name, getattr(self, name))
         check_number("repetition_penalty", self.repetition_penalty, 1e-6, 1e6)
         check_number("presence_penalty", self.presence_penalty, -2, 2)
         check_number("frequency_penalty", self.frequency_penalty, -2, 2)
         for name in ("include_stop_str_in_output", "skip_special_tokens", "ignore_eos"):
-            if not isinstance(getattr(self, name), bool | np.bool_):
-                raise ValueError(f"{name} must be True or False, got {getattr(self, name)!r}")
+            check_flag(name, getattr(self, name))
 
         # Copies, so that a caller who reuses a list cannot change a running request.
         object.__setattr__(
             self, "stop", _listed("stop", [self.stop] if isinstance(self.stop, str) else self.stop)
         )
         object.__setattr__(self, "stop_token_ids", _listed("stop_token_ids", self.stop_token_ids))
-        if not all(isinstance(text, str) and text for text in self.stop or ()):
-            raise ValueError(f"stop must hold strings that are not empty, got {self.stop!r}")
         for text in self.stop or ():
-            check_size("a string in stop", len(text), MAX_STOP_CHARACTERS, "characters")
+            if not (isinstance(text, str) and text):
+                raise InputError.of_option("stop", f"must hold strings that are not empty, not {text!r:.200}")
+            check_size("a string in stop", len(text), MAX_STOP_CHARACTERS, "characters", field="stop")
         if self.logit_bias is not None:
             if not isinstance(self.logit_bias, Mapping):
-                raise ValueError(f"logit_bias must map token ids to numbers, got {self.logit_bias!r}")
+                raise must_be("logit_bias", "a mapping of token ids to numbers", self.logit_bias)
             check_size("logit_bias", len(self.logit_bias), MAX_BIASES)
             for bias in self.logit_bias.values():
-                check_number("a value of logit_bias", bias, -math.inf, 1e30)
+                check_number("a value of logit_bias", bias, -math.inf, 1e30, field="logit_bias")
             # What would overflow float32, in the middle of a step, is a ban.
             biases = {token: bias if bias > -1e38 else -math.inf for token, bias in self.logit_bias.items()}
             object.__setattr__(self, "logit_bias", biases)
@@ -127,7 +89,7 @@ class Sampling:
     def check_token_ids(self, vocab_size: float) -> None:
         for name in ("stop_token_ids", "logit_bias"):
             for token in getattr(self, name) or ():
-                check_integer(f"a token id in {name}", token, 0, vocab_size - 1)
+                check_integer(f"a token id in {name}", token, 0, vocab_size - 1, field=name)
 
     @property
     def adjusts_logits(self) -> bool:
@@ -150,7 +112,7 @@ def _listed(name: str, values: Any) -> tuple[Any, ...] | None:
     if values is None:
         return None
     if not isinstance(values, Iterable):
-        raise ValueError(f"{name} must be a list, got {values!r}")
+        raise must_be(name, "a list", values)
     listed = tuple(itertools.islice(values, MAX_STOPS + 1))
     check_size(name, len(listed), MAX_STOPS)
     return listed
@@ -160,13 +122,13 @@ def sampling_per_prompt(
     count: int, sampling: Sampling | Sequence[Sampling] | None, keywords: Mapping[str, Any]
 ) -> list[Sampling]:
     """One `Sampling` for each of `count` prompts. Keywords override the fields of `sampling`."""
-    check_names("sampling", keywords, SAMPLING_NAMES)
+    check_names("sampling option", keywords, SAMPLING_NAMES)
     if sampling is None:
         return [Sampling(**keywords)] * count
     if isinstance(sampling, Sampling):
         return [dataclasses.replace(sampling, **keywords)] * count
     if not isinstance(sampling, Sequence) or not all(isinstance(each, Sampling) for each in sampling):
-        raise ValueError("sampling must be a jaxllm.Sampling or a list with one for each prompt")
+        raise InputError.of_option("sampling", "must be a jaxllm.Sampling or a list with one for each prompt")
     if len(sampling) != count:
-        raise ValueError(f"sampling has {len(sampling)} entries for {count} prompts")
+        raise InputError.of_option("sampling", f"has {len(sampling)} entries for {count} prompts")
     return [dataclasses.replace(each, **keywords) if keywords else each for each in sampling]

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float64
 
+from jaxllm.checks import check_finite_number, check_positive, must_be
 from jaxllm.model.config import Settings
 from jaxllm.model.rope import Rope, Stretch
 
@@ -30,7 +31,7 @@ def rope_parameters(s: Settings, layer_type: str) -> Settings:
     for key in ("rope_parameters",) if local else ("rope_parameters", "rope_scaling"):
         given = s.get(key) or {}
         if not isinstance(given, dict):
-            raise ValueError(f"{key} in the configuration must be a dictionary, not {given!r}")
+            raise must_be(f"{key} in the configuration", "a dictionary", given)
         if given.keys() & {FULL, SLIDING}:
             given = given.get(layer_type) or {}
         p |= ({"rope_type": given["type"]} if "type" in given else {}) | given
@@ -48,10 +49,10 @@ def make_rope(given: Settings, head_dim: int, max_len: int) -> Rope:
     for key, value in p.items():
         if key not in WORDS | NUMBERS or (key == "attn_factor" and kind != "yarn"):
             raise ValueError(f"the RoPE setting {key} is not supported")
-        if key in NUMBERS and not (
-            isinstance(value, int | float) and (0 < value < 1e30 or key.startswith("mscale"))
-        ):
-            raise ValueError(f"the RoPE setting {key} must be a positive number, not {value!r}")
+        if key in NUMBERS and key.startswith("mscale"):
+            check_finite_number(f"the RoPE setting {key}", value)
+        elif key in NUMBERS:
+            check_positive(f"the RoPE setting {key}", value, 1e30)
     if p[TRAINED_LEN] > MOST_POSITIONS:
         raise ValueError(f"{TRAINED_LEN} is {p[TRAINED_LEN]}, more than the limit of {MOST_POSITIONS:,}")
     dims = int(head_dim * p.get("partial_rotary_factor", 1))

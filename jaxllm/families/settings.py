@@ -3,14 +3,13 @@
 import contextlib
 import itertools
 import json
-import math
 from collections.abc import Iterator
 from pathlib import Path
 
+from jaxllm.checks import check_count, check_positive, is_number, must_be
 from jaxllm.families.family import FAMILIES, WRAPPERS, Family
 from jaxllm.families.frequencies import FULL, MOST_POSITIONS, SLIDING, longest_sequence, rope_parameters
 from jaxllm.hub.eos import eos_ids
-from jaxllm.inputs import check_count
 from jaxllm.model.config import Config, Origin, Settings
 from jaxllm.model.linear import LinearSpec
 from jaxllm.model.part import abstract, walk
@@ -130,15 +129,15 @@ def _check(s: Settings, family: Family) -> None:
         value = s[key]
         if isinstance(default, bool):
             if value not in (True, False, None):
-                raise ValueError(f"{key} in the configuration must be true or false, not {value!r}")
+                raise must_be(f"{key} in the configuration", "true or false", value)
         elif isinstance(default, str | dict | list) or (
             (key in MAY_BE_OFF + OPTIONAL_SIZES or default is None) and value in (None, 0)
         ):
             continue
-        elif not (isinstance(value, int | float) and 0 < value < math.inf):
-            raise ValueError(f"{key} in the configuration must be a positive number, not {value!r}")
+        else:
+            check_positive(f"{key} in the configuration", value)
     for key, largest in LARGEST.items():
-        if isinstance(s.get(key), int | float) and s[key] > largest:
+        if is_number(s.get(key)) and s[key] > largest:
             raise ValueError(f"{key} in the configuration is {s[key]}, more than the limit of {largest:,}")
     for key in ("layer_types", "no_rope_layers"):
         if s.get(key) and len(s[key]) != s["num_hidden_layers"]:

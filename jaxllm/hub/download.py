@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
+from jaxllm.errors import InputError
 from jaxllm.hub.errors import explained
 from jaxllm.hub.files import (
     ADAPTER_CONFIG,
@@ -44,7 +45,9 @@ def locate(source: str | os.PathLike, revision: str | None = None) -> Path:
     if not folder.is_dir():
         raise ValueError(f"{source} is a file; name the folder that holds it")
     if revision is not None:
-        raise ValueError(f"revision={revision!r} applies to a hub id, but {source} is a local folder")
+        raise InputError(
+            f"revision={revision!r} applies to a hub id, but {source} is a local folder", "revision"
+        )
     return folder
 
 

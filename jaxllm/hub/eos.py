@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+from jaxllm.checks import is_integer, must_be
 from jaxllm.hub.companions import companion_files
 from jaxllm.hub.files import GENERATION_CONFIG, TOKENIZER_CONFIG, read_json
 from jaxllm.model.config import Origin, Settings
@@ -13,9 +14,9 @@ def eos_ids(*sources: Settings) -> tuple[int, ...]:
     ids: list[int] = []
     for given in (source.get("eos_token_id") for source in sources):
         ids += () if given is None else given if isinstance(given, list | tuple) else (given,)
-        if not all(type(token) is not bool and isinstance(token, int) for token in ids):
-            raise ValueError(f"eos_token_id must be an integer or a list of them, not {given!r}")
-    return tuple(dict.fromkeys(ids))
+        if not all(map(is_integer, ids)):
+            raise must_be("eos_token_id", "an integer or a list of them", given)
+    return tuple(dict.fromkeys(map(int, ids)))
 
 
 def with_eos_ids_of(origin: Origin, settings: Settings) -> Settings:

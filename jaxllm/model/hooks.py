@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int32
 
+from jaxllm.checks import must_be
 from jaxllm.model.fingerprint import Fingerprinted, fingerprint
 from jaxllm.model.transformer import AfterBlock, Model
 
@@ -34,7 +35,7 @@ class Hook:
         if function is None and state is None:
             return None
         if not callable(function):
-            raise ValueError(f"hook must be a function of (state, layer, x, positions), not {function!r}")
+            raise must_be("hook", "a function of (state, layer, x, positions)", function)
 
         def every_call(state: Any, passes: list[tuple[Stream, Positions]]) -> tuple[list[Stream], Any]:
             hook, layers = Hook(state, function, None), range(len(model.layers))

@@ -11,7 +11,8 @@ import numpy as np
 from jax.sharding import AbstractMesh, Mesh
 from jax.typing import DTypeLike
 
-from jaxllm.inputs import check_count
+from jaxllm.checks import check_choice, check_count, must_be
+from jaxllm.errors import attributed_to
 from jaxllm.model.sharding import DATA, MODEL, RULES, Placement
 from jaxllm.model.specs import whole_axes
 from jaxllm.model.transformer import Model
@@ -45,7 +46,9 @@ def place(
     arithmetic = _one_of("dtype", _default_dtype(device) if dtype is None else dtype, FLOAT_DTYPES)
     stored = arithmetic if param_dtype is None else param_dtype
     stored = _one_of("param_dtype", stored, sorted({arithmetic.name, "float32"}))
-    whole = Placement(mesh, arithmetic, stored, choose_backend(device, arithmetic, kernels), frozenset())
+    with attributed_to("kernels"):
+        backend = choose_backend(device, arithmetic, kernels)
+    whole = Placement(mesh, arithmetic, stored, backend, frozenset())
     return _split(blueprint, whole)
 
 
@@ -64,8 +67,7 @@ def _split(blueprint: Model, placement: Placement) -> Model:
 
 def _one_of(option: str, dtype: DTypeLike, allowed: Sequence[str]) -> np.dtype:
     name = jnp.dtype(dtype).name if isinstance(dtype, type | np.dtype) else dtype
-    if name not in allowed:
-        raise ValueError(f"{option} must be one of {', '.join(allowed)}, not {name!r}")
+    check_choice(option, name, allowed)
     return jnp.dtype(name)
 
 
@@ -77,7 +79,7 @@ def _resolve_mesh(mesh: Mesh | str | None, blueprint: Model) -> Mesh:
         shards = math.gcd(jax.device_count(), WIDEST_AUTO_SPLIT, *kv_heads)
         return make_mesh(jax.device_count() // shards, shards)
     if not isinstance(mesh, Mesh):
-        raise ValueError(f"mesh must be 'auto' or a jax.sharding.Mesh, not {mesh!r}")
+        raise must_be("mesh", "'auto' or a jax.sharding.Mesh", mesh)
     return mesh
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxllm.inputs import check_count
+from jaxllm.checks import check_count
 from jaxllm.model.assembly import placed
 from jaxllm.model.linear import Linear
 from jaxllm.model.sharding import no_context_mesh

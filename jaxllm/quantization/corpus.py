@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Int32
 
+from jaxllm.errors import InputError
 from jaxllm.model.config import Config
 from jaxllm.tokenizer import Prompt, encode_prompts, load_tokenizer, own_tokenizer
 
@@ -24,16 +25,17 @@ def calibration_rows(
 ) -> Int32[np.ndarray, "rows length"]:
     """The text, joined and cut into equal rows, of which an even sample is kept."""
     if isinstance(calibration, os.PathLike):
-        raise ValueError("calibration is the text itself, not a file: pass its read_text()")
+        raise InputError.of_option("calibration", "is the text itself, not a file: pass its read_text()")
     prompts = excerpts(enumerate([calibration] if isinstance(calibration, str) else calibration))
     if any(isinstance(prompt, str) for prompt in prompts):
         tokenizer = own_tokenizer(config) if tokenizer is None else load_tokenizer(tokenizer)
     encoded = encode_prompts(tokenizer, prompts, config.vocab_size)
     tokens = np.fromiter(itertools.chain.from_iterable(encoded), np.int32)
     if len(tokens) < FEWEST_TOKENS:
-        raise ValueError(
-            f"calibration has {len(tokens)} tokens, but needs at least {FEWEST_TOKENS}: "
-            "give the text itself, not a file's name"
+        raise InputError.of_option(
+            "calibration",
+            f"has {len(tokens)} tokens, but needs at least {FEWEST_TOKENS}: "
+            "give the text itself, not a file's name",
         )
     length = min(ROW_TOKENS, config.max_len)
     rows = tokens[: len(tokens) // length * length].reshape(-1, length)

@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jaxllm.checks import check_choice, is_integer, must_be
+from jaxllm.errors import InputError
 from pallas_kernels.matmul import Codes
 from pallas_kernels.matmul.records import SMALLEST_GROUP
 from pallas_kernels.padding import pad_to, round_up
@@ -33,16 +35,13 @@ def choose_rounding(quantize: str | None, group_size: int | None) -> Rounding | 
     """Checks the user's choices and fills in the default."""
     if quantize is None:
         if group_size is not None:
-            raise ValueError("group_size needs quantize='int4' or 'int8'")
+            raise InputError.of_option("group_size", "needs quantize='int4' or 'int8'")
         return None
-    if quantize not in BITS:
-        raise ValueError(f"quantize must be 'int4' or 'int8', not {quantize!r}")
+    check_choice("quantize", quantize, list(BITS))
     size = GROUP_SIZE if group_size is None else group_size
-    if not isinstance(size, int) or (size != PER_CHANNEL and (size < 1 or size % SMALLEST_GROUP)):
-        raise ValueError(
-            f"group_size must be a multiple of {SMALLEST_GROUP}, or -1 for whole rows, not {size!r}"
-        )
-    return Rounding(BITS[quantize], size)
+    if not is_integer(size) or (size != PER_CHANNEL and (size < 1 or size % SMALLEST_GROUP)):
+        raise must_be("group_size", f"a multiple of {SMALLEST_GROUP}, or -1 for whole rows", size)
+    return Rounding(BITS[quantize], int(size))
 
 
 def in_groups(matrix: Float[Array, "outputs inputs"], size: int) -> Float[Array, "outputs groups size"]:

@@ -4,7 +4,8 @@ from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from jaxllm.engine.options import MAX_TOP_LOGPROBS, SAMPLING_NAMES, suggestion
+from jaxllm.checks import suggestion
+from jaxllm.engine.options import MAX_TOP_LOGPROBS, SAMPLING_NAMES
 from jaxllm.server.errors import ApiError
 from jaxllm.tokenizer import check_template_variables
 

@@ -7,7 +7,7 @@ from typing import Any
 from fastapi.responses import Response
 from starlette.exceptions import HTTPException
 
-from jaxllm.engine.limits import ContextLengthError
+from jaxllm.errors import ContextLengthError, InputError, field_of
 from jaxllm.server.wire import json_response
 
 _LONGEST_MESSAGE = 2000  # A message can quote the request.
@@ -27,8 +27,11 @@ class ApiError(Exception):
         self.status, self.code, self.param, self.headers = status, code, param, headers
 
     @staticmethod
-    def of(error: BaseException) -> "ApiError":
-        """A new error, with no traceback. Throughout the package, a `ValueError` is the caller's fault."""
+    def of(error: BaseException, prompts: str | None = None) -> "ApiError":
+        """A new error, with no traceback. Throughout the package, a `ValueError` is the caller's fault.
+
+        `prompts` is the field of the body that has them.
+        """
         if isinstance(error, ApiError):
             return ApiError(
                 error.status, str(error), code=error.code, param=error.param, headers=error.headers
@@ -37,10 +40,12 @@ class ApiError(Exception):
             return ApiError(error.status_code, error.detail, headers=error.headers)
         if isinstance(error, asyncio.CancelledError):  # How uvicorn ends what outlasts its shutdown.
             return ApiError(503, "the server was stopped before this request ended")
-        if isinstance(error, ContextLengthError):
-            return ApiError(400, str(error), code="context_length_exceeded")
         if isinstance(error, ValueError):
-            return ApiError(400, str(error))
+            code = "context_length_exceeded" if isinstance(error, ContextLengthError) else None
+            in_prompts = isinstance(error, InputError) and error.index is not None
+            return ApiError(
+                400, str(error), code=code, param=field_of(error) or (prompts if in_prompts else None)
+            )
         return ApiError(500, f"{type(error).__name__}: {error}")
 
     @property

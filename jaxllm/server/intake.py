@@ -4,11 +4,10 @@ import asyncio
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from jaxllm.engine.limits import ContextLengthError
 from jaxllm.engine.options import Sampling
+from jaxllm.errors import ContextLengthError
 from jaxllm.llm import LLM
 from jaxllm.server.bodies import ChatBody, CompletionBody
-from jaxllm.server.bounded_tokenizer import BoundedTokenizer
 from jaxllm.server.errors import ApiError
 from jaxllm.server.options import ServerOptions
 from jaxllm.tokenizer import encode_conversations, encode_prompts
@@ -31,9 +30,6 @@ class Intake:
 
     def __init__(self, llm: LLM, server_options: ServerOptions) -> None:
         self._llm, self._options = llm, server_options
-        self._tokenizer = (
-            None if llm.tokenizer is None else BoundedTokenizer(llm.tokenizer, llm.limits.max_len)
-        )
         self._short, self._long = ThreadPoolExecutor(_THREADS_FOR_SHORT_BODIES), ThreadPoolExecutor(1)
 
     def check_model(self, name: str | None) -> None:
@@ -60,21 +56,21 @@ class Intake:
             body.return_token_ids |= self._llm.tokenizer is None  # There is no text to give.
             return self._chat(body) if isinstance(body, ChatBody) else self._completion(body)
         except (ApiError, ValueError) as error:
-            refusal = ApiError.of(error)
-            if isinstance(error, ContextLengthError):
-                refusal.param = "messages" if kind is ChatBody else "prompt"
-            return refusal
+            return ApiError.of(error, prompts="messages" if kind is ChatBody else "prompt")
 
     def _chat(self, body: ChatBody) -> Order:
-        tokenizer, limits = self._tokenizer, self._llm.limits
+        tokenizer, limits = self._llm.tokenizer, self._llm.limits
         self._check_count(body.n)
         if (count := len(body.messages)) > limits.max_len:
-            raise ContextLengthError(f"there are {count:,} messages, but max_len is {limits.max_len}", 0)
+            raise ContextLengthError(
+                f"there are {count:,} messages, but max_len is {limits.max_len}", index=0
+            )
         (prompt,) = encode_conversations(
             tokenizer,
             [message.for_template() for message in body.messages],
             None,
             body.template_options(tokenizer),
+            limits.max_len,
             allow_special_tokens=self._options.allow_special_tokens,
         )
         sampling = limits.chat_sampling(len(prompt), {**self._options.chat_defaults, **body.sampling()})
@@ -91,9 +87,10 @@ class Intake:
         options = {"max_tokens": _PROMPT_MAX_TOKENS, **self._options.completion_defaults, **body.sampling()}
         sampling = Sampling(**options | {"max_tokens": 1, "min_tokens": 0} if body.only_echoes else options)
         body.skip_special_tokens = sampling.skip_special_tokens  # The echo follows it.
-        prompts = encode_prompts(self._tokenizer, body.prompts, self._llm.model.config.vocab_size)
+        llm = self._llm
+        prompts = encode_prompts(llm.tokenizer, body.prompts, llm.model.config.vocab_size, llm.limits.max_len)
         for index, prompt in enumerate(prompts):
-            self._llm.limits.check_prompt(index, len(prompt), 0 if body.only_echoes else sampling.max_tokens)
+            llm.limits.check_prompt(index, len(prompt), 0 if body.only_echoes else sampling.max_tokens)
         return Order(body, prompts, sampling)
 
     def _check_count(self, count: int) -> None:

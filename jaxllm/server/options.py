@@ -4,7 +4,8 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from jaxllm.engine.options import check_integer, check_number
+from jaxllm.checks import check_integer, check_number
+from jaxllm.errors import InputError
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -29,7 +30,9 @@ class ServerOptions:
         check_integer("max_memory_bytes", self.max_memory_bytes, 2**20)
         check_number("client_timeout", self.client_timeout, 0.1, 86400)
         if not self.host:
-            raise ValueError("host is empty; 0.0.0.0 stands for every interface")
+            raise InputError.of_option("host", "is empty; 0.0.0.0 stands for every interface")
         key = self.api_key
         if key is not None and not (key and key.isascii() and key.isprintable() and key == key.strip()):
-            raise ValueError("the API key must be printable ASCII, not empty and with no space at its ends")
+            raise InputError.of_option(
+                "the API key", "must be printable ASCII, not empty and with no space at its ends", "api_key"
+            )

@@ -4,6 +4,9 @@ import inspect
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from jaxllm.checks import check_flag
+from jaxllm.errors import InputError
+from jaxllm.tokenizer.batches import tokenize
 from jaxllm.tokenizer.escaping import Escaper
 from jaxllm.tokenizer.messages import plain_messages
 from jaxllm.tokenizer.prompts import Conversation, check_text, is_conversation
@@ -18,6 +21,7 @@ def encode_conversations(
     conversations: Conversation | Sequence[Conversation],
     tools: Sequence[Any] | None = None,
     template_options: Mapping[str, Any] | None = None,
+    max_len: int | None = None,
     *,
     continue_final_message: bool = False,
     allow_special_tokens: bool = False,
@@ -26,8 +30,7 @@ def encode_conversations(
     given = dict(template_options or {})
     if tokenizer is None or not (tokenizer.chat_template or given.get("chat_template")):
         raise ValueError("chat needs a tokenizer with a chat template; use generate() for a base model")
-    if not isinstance(allow_special_tokens, bool):
-        raise ValueError(f"allow_special_tokens must be True or False, got {allow_special_tokens!r}")
+    check_flag("allow_special_tokens", allow_special_tokens)
     check_template_variables(tokenizer, given.keys() - _RENDERING)
     continues = continue_final_message or given.get("continue_final_message", False)
     options = {"add_generation_prompt": not continues, **given, "continue_final_message": continues}
@@ -38,12 +41,11 @@ def encode_conversations(
     listed: Sequence[Any] = [conversations] if single else conversations
     chats, texts = [], []
     for index, messages in enumerate(listed):
-        name = f"conversation {index}"
-        chats.append(chat := Chat(tokenizer, name, plain_messages(name, messages, template), options))
+        chats.append(chat := Chat(tokenizer, index, plain_messages(index, messages, template), options))
         texts.append(text := chat.render())
         check_nothing_is_lost(chat, text)
         check_text(index, text)
-    encoded = tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"] if texts else []
+    encoded = tokenize(tokenizer, dict(enumerate(texts)), max_len, add_special_tokens=False)
     if allow_special_tokens:
         return encoded
     # Markup that only another of the model's templates writes, such as that for tools, is markup still.
@@ -57,7 +59,9 @@ def check_template_variables(tokenizer: Any | None, names: Iterable[str]) -> Non
     reserved = inspect.signature(tokenizer.apply_chat_template).parameters if tokenizer is not None else {}
     for name in names:
         if name in reserved:
-            raise ValueError(f"chat_template_kwargs takes the template's own variables, and not {name!r}")
+            raise InputError.of_option(
+                "chat_template_kwargs", f"takes the template's own variables, and not {name!r}"
+            )
 
 
 def _schemas(tools: Sequence[Any] | None) -> list[Any] | None:
@@ -68,8 +72,8 @@ def _schemas(tools: Sequence[Any] | None) -> list[Any] | None:
         return None
     listed = None if isinstance(tools, str | Mapping) or not isinstance(tools, Iterable) else list(tools)
     if listed is None or not all(isinstance(tool, Mapping) or callable(tool) for tool in listed):
-        raise ValueError("tools must be a list of JSON schemas or functions")
+        raise InputError.of_option("tools", "must be a list of JSON schemas or functions")
     try:
         return [dict(tool) if isinstance(tool, Mapping) else get_json_schema(tool) for tool in listed]
     except (DocstringParsingException, TypeHintParsingException) as error:
-        raise ValueError(f"a function in tools cannot be described: {error}") from error
+        raise InputError.of_option("a function in tools", f"cannot be described: {error}", "tools") from error

@@ -11,7 +11,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from jaxllm.tokenizer.messages import ASSISTANT_ROLES, Message
+from jaxllm.tokenizer.messages import ASSISTANT_ROLES, Message, conversation_error
 from jaxllm.tokenizer.special_tokens import special_tokens_of, stem
 from jaxllm.tokenizer.template import Chat
 
@@ -32,7 +32,7 @@ class Escaper:
 
     def corrected(self, chat: Chat, text: str, ids: list[int]) -> list[int]:
         """The `ids` of the chat's `text`, or others if any of their special tokens came from a user."""
-        mask = _Mask(self._parts, chat.name, text)
+        mask = _Mask(self._parts, chat.index, text)
         masked = dataclasses.replace(
             chat,
             messages=[mask.message(message) for message in chat.messages],
@@ -80,8 +80,8 @@ class _Parts:
 class _Mask:
     """The stand-ins of one chat."""
 
-    def __init__(self, parts: _Parts, name: str, text: str) -> None:
-        self._parts, self._name = parts, name
+    def __init__(self, parts: _Parts, conversation: int, text: str) -> None:
+        self._parts, self._conversation = parts, conversation
         taken = {int(digits, 16) for digits in _ESCAPED_SURROGATE.findall(text)}
         self._free = (code for code in _SURROGATES if code not in taken)
         self._stand_ins: dict[str, str] = {}
@@ -135,8 +135,8 @@ class _Mask:
     def _stand_in(self, character: str) -> str:
         if character not in self._stand_ins:
             if (code := next(self._free, None)) is None:
-                raise ValueError(
-                    f"{self._name} holds the escape of almost every surrogate, \\ud800 to \\udfff"
+                raise conversation_error(
+                    self._conversation, "holds the escape of almost every surrogate, \\ud800 to \\udfff"
                 )
             self._stand_ins[character], self._originals[code] = chr(code), character
         return self._stand_ins[character]

@@ -9,6 +9,7 @@ from typing import Any
 
 from tokenizers import Tokenizer, decoders, pre_tokenizers
 
+from jaxllm.checks import must_be
 from jaxllm.hub.companions import tokenizer_folder
 from jaxllm.hub.download import locate
 from jaxllm.hub.files import VOCABULARY_FILES
@@ -41,9 +42,7 @@ def load_tokenizer(tokenizer: Any) -> Any:
         except Exception as error:  # The tokenizers library raises plain Exceptions.
             raise ValueError(f"cannot load the tokenizer of {path}: {error}") from error
     if not hasattr(tokenizer, "backend_tokenizer"):
-        raise ValueError(
-            f"tokenizer must be a hub id, a folder or a fast transformers tokenizer, got {tokenizer!r}"
-        )
+        raise must_be("tokenizer", "a hub id, a folder or a fast transformers tokenizer", tokenizer)
     return tokenizer
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from jaxllm.errors import InputError
 from jaxllm.tokenizer.prompts import is_conversation
 
 Message = dict[str, Any]
@@ -12,12 +13,16 @@ _TOOL_ROLES = ("tool", "ipython")  # Llama 3's do.
 _MEDIA_FIELDS = ("images", "audio")
 
 
-def plain_messages(name: str, messages: Any, template: str) -> list[Message]:
+def conversation_error(index: int, after: str = "", *, before: str = "") -> InputError:
+    return InputError.of_prompt(index, after, before=before, noun="conversation")
+
+
+def plain_messages(conversation: int, messages: Any, template: str) -> list[Message]:
     """Each with a role and a content, which is a string unless it is a tool's structured result."""
     if not is_conversation(messages) or not all(
         isinstance(message, Mapping) and isinstance(message.get("role"), str) for message in messages
     ):
-        raise ValueError(f"{name} must be a list of {{'role': ..., 'content': ...}} messages")
+        raise conversation_error(conversation, "must be a list of {'role': ..., 'content': ...} messages")
     knows_developer = "'developer'" in template or '"developer"' in template
     plain = []
     for index, given in enumerate(messages):
@@ -28,7 +33,7 @@ def plain_messages(name: str, messages: Any, template: str) -> list[Message]:
         try:
             message["content"] = _content(message)
         except ValueError as error:
-            raise ValueError(f"message {index} of {name} {error}") from None
+            raise conversation_error(conversation, str(error), before=f"message {index} of") from None
         plain.append(message)
     return plain
 

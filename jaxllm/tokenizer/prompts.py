@@ -5,31 +5,33 @@ from typing import Any
 
 import numpy as np
 
+from jaxllm.errors import InputError
+from jaxllm.tokenizer.batches import tokenize
+
 Prompt = str | Sequence[int] | np.ndarray
 Conversation = Sequence[Mapping[str, Any]]
 
 
 def encode_prompts(
-    tokenizer: Any | None, prompts: str | Sequence[Prompt], vocab_size: int
+    tokenizer: Any | None, prompts: str | Sequence[Prompt], vocab_size: int, max_len: int | None = None
 ) -> list[list[int]]:
     """The checked ids of each prompt. Text gets the tokenizer's special tokens, such as BOS."""
     if not isinstance(prompts, str) and not (
         hasattr(prompts, "__iter__") and not isinstance(prompts, Mapping)
     ):
-        raise ValueError(f"prompts must be a string or a list of prompts, got {type(prompts).__name__}")
+        raise InputError.of_option(
+            "prompts", f"must be a string or a list of prompts, not {type(prompts).__name__}"
+        )
     listed: list[Any] = [prompts] if isinstance(prompts, str) else list(prompts)
     texts = {index: prompt for index, prompt in enumerate(listed) if isinstance(prompt, str)}
     for index, text in texts.items():
         if tokenizer is None:
-            raise ValueError(
-                f"prompt {index} is text, but there is no tokenizer: pass tokenizer= or token ids"
+            raise InputError.of_prompt(
+                index, "is text, but there is no tokenizer: pass tokenizer= or token ids"
             )
         check_text(index, text)
-    if tokenizer is not None and texts:
-        for index, ids in zip(
-            texts, tokenizer(list(texts.values()), verbose=False)["input_ids"], strict=True
-        ):
-            listed[index] = ids
+    for index, ids in zip(texts, tokenize(tokenizer, texts, max_len), strict=True):
+        listed[index] = ids
     return [_checked_ids(index, prompt, vocab_size) for index, prompt in enumerate(listed)]
 
 
@@ -39,11 +41,11 @@ def is_conversation(value: Any) -> bool:
 
 def check_text(index: int, text: str) -> None:
     if not text:
-        raise ValueError(f"prompt {index} is empty")
+        raise InputError.of_prompt(index, "is empty")
     try:
         text.encode()
     except UnicodeEncodeError as error:
-        raise ValueError(f"prompt {index} is not valid Unicode: {error}") from error
+        raise InputError.of_prompt(index, f"is not valid Unicode: {error}") from error
 
 
 def _checked_ids(index: int, prompt: Any, vocab_size: int) -> list[int]:
@@ -52,13 +54,13 @@ def _checked_ids(index: int, prompt: Any, vocab_size: int) -> list[int]:
     except ValueError:
         ids = np.asarray(None)  # Nested lists of different lengths.
     if ids.size == 0:
-        raise ValueError(f"prompt {index} is empty")
+        raise InputError.of_prompt(index, "is empty")
     if ids.ndim != 1 or ids.dtype.kind not in "iu":
         hint = "; one prompt of ids is written [[1, 2, 3]]" if ids.dtype.kind in "iu" else ""
         if isinstance(prompt, Mapping) or is_conversation(prompt):
             hint = "; messages go to chat()"
-        raise ValueError(f"prompt {index} must be a string or a list of token ids{hint}")
+        raise InputError.of_prompt(index, f"must be a string or a list of token ids{hint}")
     if ids.min() < 0 or ids.max() >= vocab_size:
         wrong = ids[(ids < 0) | (ids >= vocab_size)][0]
-        raise ValueError(f"prompt {index} has the token id {wrong}; ids go from 0 to {vocab_size - 1}")
+        raise InputError.of_prompt(index, f"has the token id {wrong}; ids go from 0 to {vocab_size - 1}")
     return ids.tolist()

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from jaxllm.tokenizer.messages import ASSISTANT_ROLES, Message
+from jaxllm.tokenizer.messages import ASSISTANT_ROLES, Message, conversation_error
 
 _LABEL = "70431958"  # Digits pass through a template's escaping and changes of case.
 
@@ -15,7 +15,7 @@ class Chat:
     """All that a template is given for one conversation."""
 
     tokenizer: Any
-    name: str  # For errors.
+    index: int  # In its call, for errors.
     messages: list[Message]
     options: Mapping[str, Any]  # Of `apply_chat_template`: tools, documents, the template's own variables.
 
@@ -23,31 +23,35 @@ class Chat:
         try:
             return self.tokenizer.apply_chat_template(self.messages, tokenize=False, **self.options)
         except Exception as error:  # A template is a program, and can fail in any way.
-            raise ValueError(f"the chat template refuses {self.name}: {error!s:.500}") from error
+            raise conversation_error(
+                self.index, f": {error!s:.500}", before="the chat template refuses"
+            ) from error
 
 
 def check_nothing_is_lost(chat: Chat, text: str) -> None:
     """Refuses a chat with a part that has no effect on `text`, which is what it renders as."""
     for option in ("tools", "documents"):
         if chat.options.get(option) and _variant(chat, options={**chat.options, option: None}) == text:
-            raise ValueError(f"the chat template has no place for {option} in {chat.name}")
+            raise _no_place(chat, f"{option} in")
     if any("tool_calls" in message for message in chat.messages):
         without = [{key: value for key, value in m.items() if key != "tool_calls"} for m in chat.messages]
         if _variant(chat, messages=without) == text:
-            raise ValueError(f"the chat template has no place for the tool_calls in {chat.name}")
+            raise _no_place(chat, "the tool_calls in")
     for role, index in _first_unseen_messages(chat).items():
         # A template that only shortens a message cuts its labels off too, but it reacts to other content.
         other = list(chat.messages)
         other[index] = other[index] | {"content": _LABEL}
         if _variant(chat, messages=other) == text:
-            raise ValueError(
-                f"the chat template has no place for message {index} ({role!r:.50}) of {chat.name}"
-            )
+            raise _no_place(chat, f"message {index} ({role!r:.50}) of")
     results = (m["content"] for m in chat.messages if isinstance(m["content"], Mapping | list | tuple))
     if "'" in (printed := str(next(results, ""))) and printed in text:
-        raise ValueError(
-            f"the chat template takes only text as a tool's result in {chat.name}; use json.dumps"
+        raise conversation_error(
+            chat.index, "; use json.dumps", before="the chat template takes only text as a tool's result in"
         )
+
+
+def _no_place(chat: Chat, part: str) -> ValueError:
+    return conversation_error(chat.index, before=f"the chat template has no place for {part}")
 
 
 def _first_unseen_messages(chat: Chat) -> dict[str, int]:

@@ -93,7 +93,7 @@ def test_awq_keeps_the_function_of_layer_norms_biases_and_an_ungated_mlp():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"to": "int3"}, "'int4' or 'int8', not 'int3'"),
+        ({"to": "int3"}, "one of int4, int8, not 'int3'"),
         ({"group_size": 24}, "multiple of 16"),
         ({"calibration": [[1, 2, 3]]}, "has 3 tokens"),
         ({"calibration": DATA / "sample.txt"}, "not a file"),

@@ -13,6 +13,7 @@ from jaxllm.checkpoint.formats.compressed_tensors import CompressedTensors
 from jaxllm.checkpoint.formats.gptq import Gptq
 from jaxllm.checkpoint.formats.packed_ints import PackedInts
 from jaxllm.checkpoint.tensors import Tensors
+from jaxllm.checks import must_be
 from jaxllm.hub.files import QUANTIZATION_FILES, read_json
 from jaxllm.model.config import Origin, Settings
 
@@ -32,7 +33,7 @@ def read_format(origin: Origin) -> Format | None:
     """The format that a configuration names, or None for floats. Any that is not implemented is refused."""
     q = origin.settings.get("quantization_config") or origin.settings.get("compression_config") or {}
     if not isinstance(q, dict):
-        raise ValueError(f"quantization_config in the configuration must be a dictionary, not {q!r}")
+        raise must_be("quantization_config in the configuration", "a dictionary", q)
     if origin.settings.get("quantization") and not q.get("quant_method"):
         raise ValueError("MLX's quantisation is not supported; AWQ, GPTQ and compressed-tensors are")
     for path in (origin.folder / name for name in QUANTIZATION_FILES if origin.folder):

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from jaxllm.checkpoint.formats.common import lowercase, require
 from jaxllm.checkpoint.formats.packed_ints import AWQ_ORDER, PackedInts, split_rows
 from jaxllm.checkpoint.tensors import Tensors
-from jaxllm.inputs import check_count
+from jaxllm.checks import check_count
 from jaxllm.model.config import Settings
 
 

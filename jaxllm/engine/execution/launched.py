@@ -11,6 +11,7 @@ from jaxtyping import Array, Float32, Int32
 from jaxllm.engine.request import GenerationRequest, Request, ScoreRequest
 from jaxllm.engine.scheduling.replicas import Step
 from jaxllm.engine.scheduling.scheduler import Chunk, Plan
+from jaxllm.errors import InputError, NotFiniteError
 
 _NOT_FINITE = (
     "the model's logits are not finite: its weights are damaged, or its activations overflow its dtype"
@@ -45,9 +46,9 @@ class Launched(NamedTuple):
                 if not stands:
                     continue
                 if math.isnan(logprob):
-                    request.finish(FloatingPointError(f"prompt {request.index}: {_NOT_FINITE}"))
+                    request.finish(NotFiniteError.in_prompt(request.index, _NOT_FINITE))
                 elif math.isnan(sampling_logprob):
-                    request.finish(ValueError(f"prompt {request.index}: the options leave no token to draw"))
+                    request.finish(InputError.in_prompt(request.index, "the options leave no token to draw"))
                 else:
                     if count := request.top_count:
                         pairs = zip(
@@ -60,7 +61,7 @@ class Launched(NamedTuple):
             if isinstance(scoring, ScoreRequest) and not scoring.finished:
                 logprobs, best, best_logprobs = np.asarray(self.scores)[row : row + size].T
                 if np.isnan(logprobs).any():
-                    scoring.finish(FloatingPointError(f"prompt {scoring.index}: {_NOT_FINITE}"))
+                    scoring.finish(NotFiniteError.in_prompt(scoring.index, _NOT_FINITE))
                 else:
                     scoring.accept(
                         start, logprobs.tolist(), best.astype(int).tolist(), best_logprobs.tolist()

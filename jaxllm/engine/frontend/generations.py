@@ -11,6 +11,7 @@ from jaxllm.engine.limits import Limits
 from jaxllm.engine.options import Sampling, sampling_per_prompt
 from jaxllm.engine.outputs import Completion, Piece
 from jaxllm.engine.request import GenerationRequest, Update
+from jaxllm.errors import InputError
 from jaxllm.tokenizer.detokenizer import Detokenizer, whole_text
 from jaxllm.tokenizer.vocabulary import Vocabulary
 
@@ -47,10 +48,10 @@ class Generations:
             try:
                 if index == 0 or options is not per_prompt[index - 1]:  # A bias can be long.
                     options.check_token_ids(self._engine.vocab)
-            except ValueError as error:
-                raise ValueError(f"prompt {index}: {error}") from None
+            except InputError as error:
+                raise InputError.in_prompt(index, str(error), error.field) from None
             if options.stop and self._vocabulary is None:
-                raise ValueError(f"prompt {index} has stop strings, but there is no tokenizer")
+                raise InputError.of_prompt(index, "has stop strings, but there is no tokenizer", field="stop")
 
     def completions(self) -> Generator[list[tuple[int, Completion]], None, None]:
         """After each step, the samples that it finished and their places."""

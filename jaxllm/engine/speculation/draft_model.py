@@ -18,6 +18,7 @@ from jaxllm.engine.scheduling.replicas import Replicas
 from jaxllm.engine.scheduling.scheduler import Drafts, Plan, Scheduler
 from jaxllm.engine.speculation.costs import Costs
 from jaxllm.engine.speculation.speculator import Counts
+from jaxllm.errors import InputError
 from jaxllm.model.assembly import placed
 from jaxllm.model.sharding import no_context_mesh
 from jaxllm.model.transformer import Model
@@ -32,10 +33,11 @@ _FIRST_HALF_LIFE = 16  # In tokens.
 def checked_draft(draft: Model, model: Model, vocab: int) -> Model:
     """`draft`, with copies of any arrays that it shares with `model`, which a trainer may donate."""
     if draft.mesh != model.mesh:
-        raise ValueError("the draft model in speculate must be on the model's mesh")
+        raise InputError("the draft model in speculate must be on the model's mesh", "speculate")
     if draft.config.vocab_size < vocab:
-        raise ValueError(
-            f"the draft model in speculate has {draft.config.vocab_size} token ids, and needs {vocab}"
+        raise InputError(
+            f"the draft model in speculate has {draft.config.vocab_size} token ids, and needs {vocab}",
+            "speculate",
         )
     shared = set(map(id, jax.tree.leaves(model)))
     return jax.tree.map(lambda array: array.copy() if id(array) in shared else array, placed(draft))
