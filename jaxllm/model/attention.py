@@ -111,7 +111,7 @@ class Attention(Part):
         """All that lies between the projections."""
         q, k, v = self._own_heads(q, k, v, context.placement)
         preparation = Preparation(
-            turns=self.rope.cos_sin(context.positions, context.rope_lengths) if self.rope else None,
+            cos_sin=self.rope.cos_sin(context.positions, context.rope_lengths) if self.rope else None,
             query_factors=self.query_scale and self.query_scale(context.positions),
         )
         if type(self.q_norm) is type(self.k_norm) is RMSNorm and self.q_norm.eps == self.k_norm.eps:

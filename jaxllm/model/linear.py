@@ -15,8 +15,8 @@ from jaxllm.model.context import Context
 from jaxllm.model.part import Part, abstract, register, static
 from jaxllm.model.sharding import Axis, Placement
 from pallas_kernels.matmul import Normed, PackedWeight, Weight, matmul
-from pallas_kernels.matmul.norm import computed
-from pallas_kernels.matmul.reference import Activation, apply_gate
+from pallas_kernels.matmul.epilogue import Activation, apply_gate
+from pallas_kernels.matmul.norm import materialize
 
 # The kernels do not depend on Flax, so it learns of their weight here.
 serialization.register_serialization_state(
@@ -110,14 +110,14 @@ def project(
         return apply_gate(products, gate)
     x = x if isinstance(x, Normed) else x.astype(placement.dtype)
     if context.observe:
-        context.observe(linears, computed(x))
+        context.observe(linears, materialize(x))
     hints: dict[str, Any] = {
         "backend": placement.kernels,
         "out_dtype": out_dtype,
         "upcoming": weights_of(upcoming),
     }
     if any(linear.order is not None for linear in linears):
-        products = tuple(matmul(reorder(computed(x), each), [each.weight], **hints)[0] for each in linears)
+        products = tuple(matmul(reorder(materialize(x), each), [each.weight], **hints)[0] for each in linears)
     elif gate in IN_KERNELS and all(linear.bias is None and linear.lora is None for linear in linears):
         return matmul(x, weights_of(linears), gate=gate, **hints)
     else:
@@ -164,7 +164,7 @@ def reorder(x: Float[Array, "tokens inputs"], linear: Linear) -> Float[Array, "t
 def _add_adapter(y: Array, x: Array | Normed, linear: Linear) -> Array:
     if linear.lora is None:
         return y
-    (narrow,) = matmul(computed(x), [linear.lora.a], backend="xla")
+    (narrow,) = matmul(materialize(x), [linear.lora.a], backend="xla")
     (change,) = matmul(narrow, [linear.lora.b], backend="xla", out_dtype=jnp.float32)
     return (y + change * linear.lora.scale).astype(y.dtype)
 

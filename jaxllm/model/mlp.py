@@ -9,8 +9,7 @@ from jaxllm.model.activations import silu
 from jaxllm.model.context import Context
 from jaxllm.model.linear import Linear, project
 from jaxllm.model.part import Fold, Part, register, static
-from pallas_kernels.matmul import Normed
-from pallas_kernels.matmul.reference import Activation
+from pallas_kernels.matmul import Activation, Normed
 
 
 @register("jaxllm.MLP")

@@ -14,7 +14,7 @@ import numpy as np
 from jaxllm.model.linear import Linear, LinearSpec
 from jaxllm.model.part import Node, Part, walk
 from jaxllm.model.sharding import RULES, Axis, Placement
-from pallas_kernels.matmul.records import SMALLEST_GROUP
+from pallas_kernels.matmul.layouts.affine import SMALLEST_GROUP
 
 Tree = TypeVar("Tree")
 

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 from jaxllm.checks import check_choice, is_integer, must_be
 from jaxllm.errors import InputError
 from pallas_kernels.matmul import Codes
-from pallas_kernels.matmul.records import SMALLEST_GROUP
+from pallas_kernels.matmul.layouts.affine import SMALLEST_GROUP
 from pallas_kernels.padding import pad_to, round_up
 
 BITS = {"int4": 4, "int8": 8}

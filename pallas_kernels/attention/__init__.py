@@ -5,11 +5,11 @@ import functools
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from pallas_kernels.attention import causal, reference
 from pallas_kernels.attention.batch import FEW_TOKENS, RaggedBatch, locate_rows
 from pallas_kernels.attention.pages import GPU_HEAD_SIZES, KVPages, empty_pages, write
 from pallas_kernels.attention.preparation import Preparation
-from pallas_kernels.attention.scores import Scoring
+from pallas_kernels.attention.scoring import Scoring
+from pallas_kernels.attention.xla import causal, paged
 from pallas_kernels.backend import GPU_BACKENDS, Backend
 from pallas_kernels.padding import pad_to
 
@@ -41,17 +41,17 @@ def append_and_attend(
 ) -> tuple[Float[Array, "tokens heads dim"], KVPages]:
     """`preparation.apply`, `write` and `paged_attention`; on a GPU, in one launch or two."""
     if backend in GPU_BACKENDS:
-        from pallas_kernels.attention import gpu, tiling  # Mosaic GPU is not importable everywhere.
+        from pallas_kernels.attention.gpu import launch, tiling  # Mosaic GPU is not importable everywhere.
 
         (tokens, heads, dim), width = q.shape, pages.entries.shape[-1]
         if tiling.suits_kernel(heads, pages, backend):
-            whole_turns = preparation.turns is None or preparation.turns.shape[1] == dim
-            if dim < width or not whole_turns or preparation.query_factors is not None:
+            full_rope = preparation.cos_sin is None or preparation.cos_sin.shape[1] == dim
+            if dim < width or not full_rope or preparation.query_factors is not None:
                 (q, k), preparation = preparation.apply(q, k), Preparation()
             # Joined flat, XLA sees that this is the projection's own result.
             rows = jnp.concatenate([pad_to(x, width).reshape(tokens, -1) for x in (q, k, v)], axis=1)
             rows = rows.reshape(tokens, -1, width)
-            out, pages = gpu.paged_attention(rows, preparation, pages, batch, scoring, backend)
+            out, pages = launch.paged_attention(rows, preparation, pages, batch, scoring, backend)
             return out[..., :dim], pages
     q, k = preparation.apply(q, k)
     pages = write(pages, k, v, batch)
@@ -71,16 +71,18 @@ def paged_attention(
     Rows of `q` that belong to no sequence give undefined values.
     """
     if backend == "tpu":
-        from pallas_kernels.attention import tpu  # Other chips need not wait for Pallas to be imported.
+        from pallas_kernels.attention.tpu import (
+            kernel,  # Other chips need not wait for Pallas to be imported.
+        )
 
-        return tpu.paged_attention(q, pages, batch, scoring)
+        return kernel.paged_attention(q, pages, batch, scoring)
     padded = pad_to(q, pages.entries.shape[-1])
     if backend in GPU_BACKENDS:
-        from pallas_kernels.attention import gpu, tiling  # Mosaic GPU is not importable everywhere.
+        from pallas_kernels.attention.gpu import launch, tiling  # Mosaic GPU is not importable everywhere.
 
         if tiling.suits_kernel(q.shape[1], pages, backend):
-            return gpu.paged_attention(padded, None, pages, batch, scoring, backend)[0][..., : q.shape[-1]]
-    return reference.paged_attention(padded, pages, batch, scoring)[..., : q.shape[-1]]
+            return launch.paged_attention(padded, None, pages, batch, scoring, backend)[0][..., : q.shape[-1]]
+    return paged.paged_attention(padded, pages, batch, scoring)[..., : q.shape[-1]]
 
 
 def causal_attention(
@@ -96,7 +98,7 @@ def causal_attention(
     suits_kernel = backend in GPU_BACKENDS and q.dtype == jnp.bfloat16 and dim in GPU_HEAD_SIZES
     if not (suits_kernel and rows and length > causal.BLOCK):
         return plain(q, keys, values)
-    from pallas_kernels.attention import derivatives  # Mosaic GPU is not importable everywhere.
+    from pallas_kernels.attention.gpu import derivatives  # Mosaic GPU is not importable everywhere.
 
     def through_pages(q: Array, keys: Array, values: Array) -> Array:
         size, each = 64, jnp.ones(rows, jnp.int32)

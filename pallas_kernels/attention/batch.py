@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int32
 
+from pallas_kernels.padding import cdiv
+
 FEW_TOKENS = 8
 
 
@@ -52,11 +54,11 @@ class Tiles(NamedTuple):
 
 def most_tiles(batch: RaggedBatch, tokens: int, tile_size: int) -> int:
     sequences = min(batch.new.shape[0], tokens)
-    return min(sequences * -(-batch.max_new // tile_size), sequences + (tokens - sequences) // tile_size)
+    return min(sequences * cdiv(batch.max_new, tile_size), sequences + (tokens - sequences) // tile_size)
 
 
 def plan_tiles(batch: RaggedBatch, tiles: int, tile_size: int) -> Tiles:
-    counts = (batch.new + tile_size - 1) // tile_size
+    counts = cdiv(batch.new, tile_size)
     sequence, index, used = _find_runs(jnp.cumsum(counts) - counts, counts, tiles)
     offset = index * tile_size
     queries = jnp.minimum(batch.new[sequence] - offset, tile_size)

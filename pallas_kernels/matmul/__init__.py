@@ -8,25 +8,24 @@ import jax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32
 
-from pallas_kernels.backend import GPU_BACKENDS, Backend
-from pallas_kernels.matmul import records, reference, tpu_layout, words
-from pallas_kernels.matmul.norm import Halfway, Normed, computed, goes_halfway
-from pallas_kernels.matmul.reference import Activation, check_shapes, unpack
+from pallas_kernels.backend import Backend
+from pallas_kernels.matmul.epilogue import Activation, check_shapes, finish
+from pallas_kernels.matmul.layouts import pack, unpack
+from pallas_kernels.matmul.norm import Normed, PartialNorm, fuses_norm, materialize
 from pallas_kernels.matmul.weight import Codes, PackedWeight, Weight
+from pallas_kernels.matmul.xla import reference
 
-__all__ = ["Codes", "Normed", "PackedWeight", "Weight", "add_and_normalize", "matmul", "pack", "unpack"]
-
-
-def pack(codes: Codes, backend: Backend) -> PackedWeight:
-    """Lays a quantised matrix out for the back end that will multiply it."""
-    if codes.bits not in (4, 8):
-        raise ValueError(f"weights must have 4 or 8 bits, not {codes.bits}")
-    group = records.stored_group(codes.group_size, codes.values.shape[1])
-    if backend in GPU_BACKENDS and group >= records.SMALLEST_GROUP:
-        return records.pack(codes)
-    if backend == "tpu" and group >= records.SMALLEST_GROUP:
-        return tpu_layout.pack(codes)
-    return words.pack(codes)
+__all__ = [
+    "Activation",
+    "Codes",
+    "Normed",
+    "PackedWeight",
+    "Weight",
+    "add_and_normalize",
+    "matmul",
+    "pack",
+    "unpack",
+]
 
 
 def matmul(
@@ -59,9 +58,15 @@ def add_and_normalize(
     upcoming: Sequence[Weight] = (),
 ) -> Normed:
     """`residual + x @ weight.T`, and its RMS norm as the next matmul's input."""
-    fused = scale if goes_halfway(residual, backend) else None
-    (y,), halfway = _matmul(x, (weight,), residual, fused, tuple(upcoming), None, residual.dtype, backend)
-    return Normed(y, scale, halfway, eps, x.dtype) if halfway else Normed.of(y, scale, eps, x.dtype, backend)
+    fused = scale if fuses_norm(residual, backend) else None
+    (y,), partial_norm = _matmul(
+        x, (weight,), residual, fused, tuple(upcoming), None, residual.dtype, backend
+    )
+    return (
+        Normed(y, scale, partial_norm, eps, x.dtype)
+        if partial_norm
+        else Normed.of(y, scale, eps, x.dtype, backend)
+    )
 
 
 def _matmul(
@@ -73,37 +78,37 @@ def _matmul(
     gate: Activation | None,
     out_dtype: DTypeLike,
     backend: Backend,
-) -> tuple[tuple[Array, ...], Halfway | None]:
+) -> tuple[tuple[Array, ...], PartialNorm | None]:
     check_shapes(x.shape, weights, residual, gate)
 
     def by_reference(
         x: Array | Normed, weights: tuple[Weight, ...], residual: Array | None
     ) -> tuple[Array, ...]:
-        return reference.matmul(computed(x), weights, residual, gate, out_dtype)
+        return reference.matmul(materialize(x), weights, residual, gate, out_dtype)
 
     if backend == "xla":
         return by_reference(x, weights, residual), None
     if backend == "tpu":
-        from pallas_kernels.matmul import tpu  # Other chips need not wait for Pallas to be imported.
+        from pallas_kernels.matmul.tpu import kernel  # Other chips need not wait for Pallas to be imported.
 
         def by_kernel(x: Array | Normed, weights: tuple[Weight, ...], residual: Array | None, *_: Any) -> Any:
-            return tpu.matmul(computed(x), weights, residual, gate, out_dtype), None
+            return kernel.matmul(materialize(x), weights, residual, gate, out_dtype), None
 
     else:
-        from pallas_kernels.matmul import gpu, tiling  # Mosaic GPU is not importable everywhere.
+        from pallas_kernels.matmul.gpu import launch, tiling  # Mosaic GPU is not importable everywhere.
 
         if len({tiling.kind_of(weight) for weight in weights}) > 1:
             products = tuple(matmul(x, [w], backend=backend, out_dtype=out_dtype)[0] for w in weights)
-            return reference.finish(products, residual, gate), None
+            return finish(products, residual, gate), None
         if not tiling.suits_kernel(x, weights[0], backend):
             return by_reference(x, weights, residual), None
-        x = x if isinstance(x, Normed) and x.halfway and backend == "hopper" else computed(x)
-        by_kernel = functools.partial(gpu.matmul, gate=gate, out_dtype=out_dtype, backend=backend)
+        x = x if isinstance(x, Normed) and x.partial_norm and backend == "hopper" else materialize(x)
+        by_kernel = functools.partial(launch.matmul, gate=gate, out_dtype=out_dtype, backend=backend)
 
-    def with_halfway(x: Any, weights: Any, residual: Any, scale: Array | None, _: Any) -> Any:
+    def with_partial_norm(x: Any, weights: Any, residual: Any, scale: Array | None, _: Any) -> Any:
         products = by_reference(x, weights, residual)
-        return products, None if scale is None else Halfway.of(products[0], scale)
+        return products, None if scale is None else PartialNorm.of(products[0], scale)
 
     run = jax.custom_jvp(lambda *operands: by_kernel(*operands))
-    run.defjvp(functools.partial(jax.jvp, with_halfway))
+    run.defjvp(functools.partial(jax.jvp, with_partial_norm))
     return run(x, weights, residual, scale, upcoming)

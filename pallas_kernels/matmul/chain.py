@@ -10,8 +10,8 @@ from jaxtyping import Array, Float
 
 from pallas_kernels.backend import Backend
 from pallas_kernels.matmul import Normed, PackedWeight, Weight, add_and_normalize, matmul
-from pallas_kernels.matmul.links import Chained, Link, Zero, check_links, with_hints
-from pallas_kernels.matmul.norm import computed, goes_halfway
+from pallas_kernels.matmul.links import Chained, CompletionCounter, Link, check_links, with_upcoming
+from pallas_kernels.matmul.norm import fuses_norm, materialize
 
 MOST_CHAINED_TOKENS = 16  # Above this, separate launches are as fast.
 
@@ -23,11 +23,11 @@ def chain(
     backend: Backend,
     residual: Float[Array, "tokens hidden"] | None = None,
     upcoming: Sequence[Weight] = (),
-    zero: Zero | None = None,
+    zero: CompletionCounter | None = None,
 ) -> Chained:
     """The links that normalise add to `residual` in turn. Only the last link may have several results.
 
-    `upcoming` is a hint, as for `matmul`. `zero` may only be that of an earlier chain's result.
+    `upcoming` is a hint, as for `matmul`. `zero` is the cleared counter in an earlier chain's result.
     """
     check_links(x.shape, links, residual)
     if zero is not None and (zero.shape, zero.dtype) != ((1,), jnp.int32):
@@ -36,10 +36,10 @@ def chain(
     operands = x, tuple(links), residual, tuple(upcoming), jnp.zeros(1, jnp.int32) if zero is None else zero
     if not takes_one_launch(x, links, residual, backend):
         return one_by_one(*operands)
-    from pallas_kernels.matmul import chain_kernel  # Mosaic GPU is not importable everywhere.
+    from pallas_kernels.matmul.gpu.chain import multiply  # Mosaic GPU is not importable everywhere.
 
     # The examples of a `vmap` would otherwise count their finished blocks together.
-    run = jax.custom_jvp(lambda *operands: sequential_vmap(chain_kernel.multiply)(*operands))
+    run = jax.custom_jvp(lambda *operands: sequential_vmap(multiply)(*operands))
     run.defjvp(functools.partial(jax.jvp, one_by_one))
     return run(*operands)
 
@@ -49,9 +49,11 @@ def takes_one_launch(
 ) -> bool:
     if backend != "hopper" or x.shape[0] > MOST_CHAINED_TOKENS or x.shape[0] % 8 or x.dtype != "bfloat16":
         return False
-    from pallas_kernels.matmul.tiling import kind_of
+    from pallas_kernels.matmul.gpu.tiling import kind_of
 
-    if (isinstance(x, Normed) and not x.halfway) or not (residual is None or goes_halfway(residual, backend)):
+    if (isinstance(x, Normed) and not x.partial_norm) or not (
+        residual is None or fuses_norm(residual, backend)
+    ):
         return False
     return all(
         isinstance(weight, PackedWeight)
@@ -67,12 +69,12 @@ def _one_by_one(
     links: tuple[Link, ...],
     residual: Array | None,
     upcoming: tuple[Weight, ...],
-    zero: Zero,
+    zero: CompletionCounter,
     backend: Backend,
 ) -> Chained:
     stream: Normed | None = None
     products: tuple[Array, ...] = ()
-    for link, hint in with_hints(links, upcoming):
+    for link, hint in with_upcoming(links, upcoming):
         if link.scale is None:
             products = matmul(x, link.weights, backend=backend, gate=link.gate, upcoming=hint)
             if link.biases:
@@ -80,7 +82,7 @@ def _one_by_one(
             x = products[0]
         else:
             assert residual is not None
-            operands = computed(x), link.weights[0], residual, link.scale, link.eps
+            operands = materialize(x), link.weights[0], residual, link.scale, link.eps
             x = stream = add_and_normalize(*operands, backend=backend, upcoming=hint)
             residual = stream.x
     return Chained(stream, products, zero)

@@ -7,12 +7,13 @@ from typing import NamedTuple
 import jax
 from jaxtyping import Array, Float, Float32, Int32
 
+from pallas_kernels.matmul.epilogue import Activation, check_shapes
 from pallas_kernels.matmul.norm import Normed
-from pallas_kernels.matmul.reference import Activation, check_shapes
 from pallas_kernels.matmul.weight import STATIC, Weight
 
-# A launch counts its finished blocks up from this, and makes another so that XLA need not for the next.
-Zero = Int32[Array, "1"]
+# A chain's launch counts its finished blocks in one of these, which must start at zero. It also clears
+# another for the next chain, which saves XLA a launch to do so.
+CompletionCounter = Int32[Array, "1"]
 
 
 @jax.tree_util.register_dataclass
@@ -30,10 +31,10 @@ class Link:
 class Chained(NamedTuple):
     stream: Normed | None  # After the last link that adds to it.
     products: tuple[Float[Array, "tokens _"], ...]  # Of the last link that does not.
-    zero: Zero
+    zero: CompletionCounter  # Cleared, for the next chain's `zero=`.
 
 
-def with_hints(
+def with_upcoming(
     links: Sequence[Link], upcoming: tuple[Weight, ...]
 ) -> Iterator[tuple[Link, tuple[Weight, ...]]]:
     """Each link, and the weights that are multiplied after it."""

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, UInt8, UInt32
+from jaxtyping import Array, Float, Integer, UInt8, UInt32
 
 from pallas_kernels.backend import Backend
 
@@ -68,9 +68,9 @@ class PackedWeight:
 
         An optimization barrier would say this better, but jax 0.10 removes it too early on CPU.
         """
-        words, *others = self.arrays
-        nothing = jax.lax.population_count(jnp.signbit(x.ravel()[0]).astype(words.dtype)) >> 6
-        return dataclasses.replace(self, arrays=(words | nothing, *others))
+        packed_ints, *others = self.arrays
+        nothing = jax.lax.population_count(jnp.signbit(x.ravel()[0]).astype(packed_ints.dtype)) >> 6
+        return dataclasses.replace(self, arrays=(packed_ints | nothing, *others))
 
 
 Weight = Float[Array, "outputs inputs"] | PackedWeight
@@ -83,7 +83,13 @@ def join_lanes(lanes: UInt8[Array, "*words lanes"], bits: int) -> UInt32[Array, 
 
 
 def split_lanes(
-    words: UInt32[Array, "*words"], bits: int, order: tuple[int, ...] | None = None
-) -> UInt8[Array, "*words lanes"]:
-    shifts = bits * np.array(order or range(32 // bits), np.uint32)
-    return (words[..., None] >> shifts & 2**bits - 1).astype(jnp.uint8)
+    packed_ints: UInt32[Array, "*words"],
+    bits: int,
+    order: tuple[int, ...] | None = None,
+    axis: int = -1,
+    dtype: DTypeLike = jnp.uint8,
+) -> Integer[Array, "..."]:
+    """The inverse of `join_lanes`, for NumPy arrays too. The new `axis` counts from the end."""
+    later = -1 - axis
+    shifts = bits * np.array(order or range(32 // bits), np.uint32).reshape(-1, *[1] * later)
+    return (packed_ints[..., None, *[slice(None)] * later] >> shifts & 2**bits - 1).astype(dtype)

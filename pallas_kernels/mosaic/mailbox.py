@@ -1,4 +1,7 @@
-"""Sharing out the columns of several warpgroups' matrices among them, within a block or a cluster."""
+"""Split-K's exchange through shared memory, within a block or a cluster.
+
+Each warpgroup has a matrix of partial sums. It sends each run of columns to the warpgroup that adds it up.
+"""
 
 import dataclasses
 from typing import Any

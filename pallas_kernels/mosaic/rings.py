@@ -1,4 +1,4 @@
-"""Rings of slots in shared memory, which copies from global memory fill ahead of their use.
+"""Ring buffers of slots in shared memory, which copies from global memory fill ahead of their use.
 
 A kernel calls `fill` once. Then, for each step, it calls `wait`, reads the slot that this returns,
 and calls `release` once all of the warpgroup's threads have done so.
@@ -34,8 +34,8 @@ Fetch = Callable[[Index, Index, Copy], None]  # Issues a step's copies into a sl
 
 
 @dataclasses.dataclass(frozen=True)
-class BulkRing:
-    """Filled by Hopper's tensor memory accelerator. With `free`, a team of warpgroups reads it."""
+class TmaRing:
+    """Filled by Hopper's tensor memory accelerator. With `free`, several warpgroups read it."""
 
     fetch: Fetch
     steps: Index
@@ -43,7 +43,7 @@ class BulkRing:
     ready: Ref
     free: Ref = None
     first_slot: Index = 0
-    team: int | None = None  # Its size, unless it is the whole block.
+    readers: int | None = None  # The warpgroups that share it, unless all of the block's do.
     unrolled: bool = False  # Less code than the loop that ptxas makes, if a step has few copies.
     read_once: bool = False  # Its matrices are then the first to leave L2, which keeps code and activations.
 
@@ -87,12 +87,13 @@ class BulkRing:
         self.fetch(step, self._slot(step), copy)
 
     def _leads(self) -> Any:
+        """Whether this is the warpgroup that issues the copies."""
         wg = lax.axis_index("warpgroup")
-        return (lax.rem(wg, self.team) if self.team else wg) == 0
+        return (lax.rem(wg, self.readers) if self.readers else wg) == 0
 
 
 @dataclasses.dataclass(frozen=True)
-class ThreadRing:
+class CpAsyncRing:
     """Filled by one warpgroup's threads with cp.async, which checks no bounds. A kernel can have only one."""
 
     fetch: Fetch

@@ -17,7 +17,7 @@ from pallas_kernels.attention import (
     paged_attention,
     write,
 )
-from pallas_kernels.attention.sharing import group_by_prefix
+from pallas_kernels.attention.gpu.cascade import group_by_prefix
 
 
 def attention_in_float64(q, keys, values, scoring):

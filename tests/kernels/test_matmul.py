@@ -5,7 +5,9 @@ import pytest
 from exact import ACTIVATIONS, in_float64, packed, relative_error
 from kernel_cases import BACKENDS, NORMED, PRODUCTS, Product
 
-from pallas_kernels.matmul import add_and_normalize, matmul, pack, unpack, words
+from pallas_kernels.matmul import add_and_normalize, matmul, pack, unpack
+from pallas_kernels.matmul.layouts.xla import in_lanes
+from pallas_kernels.matmul.xla import packed_ints
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -106,7 +108,7 @@ def test_gradients_flow_through_a_norm_between_two_products(backend):
 )
 def test_the_xla_product_that_gpus_use_for_a_few_tokens_matches_float64(tokens, inputs, group, bits):
     x, (codes,), _ = Product(tokens, inputs, (37,), bits, group, scale_dtype="float16").arguments()
-    run = jax.jit(lambda x, weight: words._by_runs(words._in_words(x, group, bits), weight, jnp.float32))
+    run = jax.jit(lambda x, weight: packed_ints._by_runs(in_lanes(x, group, bits), weight, jnp.float32))
     expected = x.astype(np.float64) @ in_float64(codes).T
     assert relative_error(run(x, pack(codes, "xla")), expected, axis=1) < 1e-6
 

@@ -28,8 +28,8 @@ def allocated(buffer):
 @pytest.mark.parametrize("backend", ["hopper", "mma"])
 @pytest.mark.parametrize(("bits", "group"), [(4, 128), (4, 64), (4, 16), (8, 128), (8, 32), (16, 128)])
 def test_every_tiling_fits_shared_memory(bits, group, backend):
-    from pallas_kernels.matmul.kernel import Kernel  # Mosaic GPU is not importable everywhere.
-    from pallas_kernels.matmul.tiling import Problem, choose_tiling
+    from pallas_kernels.matmul.gpu.kernel import Kernel  # Mosaic GPU is not importable everywhere.
+    from pallas_kernels.matmul.gpu.tiling import Problem, choose_tiling
     from pallas_kernels.mosaic import SHARED_MEMORY
 
     groups = 64, 128 // group
@@ -47,20 +47,20 @@ def test_every_tiling_fits_shared_memory(bits, group, backend):
 
 
 def test_each_candidate_gives_every_part_of_both_sides_to_one_warpgroup_and_every_run_too(monkeypatch):
-    from pallas_kernels.matmul.roles import Role
-    from pallas_kernels.matmul.tiling import Problem, _candidates
+    from pallas_kernels.matmul.gpu.roles import Role
+    from pallas_kernels.matmul.gpu.tiling import Problem, _candidates
 
     def role(t, split, **place):
         plain = SimpleNamespace(
             axis_index=place.get, axis_size=lambda _: 4, div=operator.floordiv, rem=operator.mod
         )
-        monkeypatch.setattr("pallas_kernels.matmul.roles.lax", plain)
+        monkeypatch.setattr("pallas_kernels.matmul.gpu.roles.lax", plain)
         return Role.of(t, split)
 
     for tokens, gated in itertools.product((8, 16, 48, 64, 128), (False, True)):
         for t in _candidates(Problem(tokens, 384, 32, 4352, 128, gated)):
             roles = [role(t, warpgroup=w, split=s) for w in range(4) for s in range(t.split)]
             work = itertools.product(range(t.out_tiles), range(t.sides), range(t.parts))
-            assert sorted((r.group, r.side, r.part) for r in roles if r.works) == list(work), t
+            assert sorted((r.out_tile, r.side, r.part) for r in roles if r.works) == list(work), t
             runs = itertools.product(range(t.out_tiles), range(t.runs))
-            assert sorted((r.group, r.run) for r in roles if r.run < t.runs) == list(runs), t
+            assert sorted((r.out_tile, r.run) for r in roles if r.run < t.runs) == list(runs), t

@@ -22,7 +22,8 @@ from checkpoints import (
 import jaxllm
 from jaxllm.checkpoint.hf.slots import slots_by_path
 from jaxllm.model.specs import weights
-from pallas_kernels.attention import Scoring, causal, causal_attention
+from pallas_kernels.attention import Scoring, causal_attention
+from pallas_kernels.attention.xla import causal
 
 pytestmark = pytest.mark.slow
 

@@ -12,10 +12,9 @@ from jaxllm.model.fusion.branches import Branch, branches
 from jaxllm.model.linear import Linear, add_projection, project, reorder, weights_of
 from jaxllm.model.norm import RMSNorm
 from jaxllm.model.sharding import Placement
-from pallas_kernels.matmul import Normed, add_and_normalize
+from pallas_kernels.matmul import Activation, Normed, add_and_normalize
 from pallas_kernels.matmul.chain import chain, takes_one_launch
-from pallas_kernels.matmul.links import Link, Zero
-from pallas_kernels.matmul.reference import Activation
+from pallas_kernels.matmul.links import CompletionCounter, Link
 
 
 class Carry(NamedTuple):
@@ -23,7 +22,7 @@ class Carry(NamedTuple):
 
     stream: Normed
     qkv: tuple[Columns, ...] = ()
-    counter: Zero | None = None
+    counter: CompletionCounter | None = None
 
     @staticmethod
     def into(block: Block, x: Stream, placement: Placement) -> "Carry":

@@ -1,0 +1,1 @@
+"""Attention in Pallas Mosaic GPU, for "hopper" and "mma". Start at `launch`, then `kernel`."""

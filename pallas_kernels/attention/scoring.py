@@ -1,0 +1,53 @@
+"""How queries score keys, and which keys they see: shared by every implementation."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float32, Int32
+
+from pallas_kernels.padding import cdiv
+
+MASKED = -1e30  # Finite, so that a row with no visible key yet subtracts no infinity from itself.
+
+Run = tuple[Int32[Array, ""], Int32[Array, ""]]  # Its first position and its last.
+
+
+@dataclasses.dataclass(frozen=True)
+class Scoring:
+    """A query at position p sees the keys p - window < j <= p."""
+
+    scale: float
+    window: int | None = None
+    soft_cap: float | None = None
+    mask: Callable[[Array, Array], Array] | None = None
+
+    @property
+    def scale_log2(self) -> float:
+        """The scale, for a softmax that takes powers of two."""
+        return self.scale * math.log2(math.e)
+
+    def cap(self, products: Float32[Array, "*shape"]) -> Float32[Array, "*shape"]:
+        """Applies the soft cap to products that are yet to be scaled."""
+        if self.soft_cap is None:
+            return products
+        limit = self.soft_cap / self.scale
+        return limit * jnp.tanh(products * (1 / limit))
+
+    def logits(self, products: Float32[Array, "*shape"]) -> Float32[Array, "*shape"]:
+        return self.cap(products) * self.scale
+
+    def sees(self, query: Int32[Array, "*shape"], key: Int32[Array, "*shape"]) -> Bool[Array, "*shape"]:
+        seen = key <= query if self.window is None else (key <= query) & (key > query - self.window)
+        return seen if self.mask is None else seen & (self.mask(query, key) | (key == query))
+
+    def sees_all(self, queries: Run, keys: Run) -> Bool[Array, ""]:
+        return self.sees(queries[0], keys[1]) & self.sees(queries[1], keys[0])
+
+    def reach(self, size: int, blocks: int) -> int:
+        """How many blocks of `size` tokens before its own a block of queries sees."""
+        return blocks if self.window is None else cdiv(self.window - 1, size)
+
+    def first_key(self, query: Int32[Array, ""]) -> Int32[Array, ""] | int:
+        return 0 if self.window is None else jnp.maximum(query - self.window + 1, 0)

@@ -1,0 +1,1 @@
+"""Attention in plain XLA. It defines the result, and runs on every chip."""

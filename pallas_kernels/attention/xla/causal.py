@@ -1,0 +1,115 @@
+"""Attention over whole sequences with no cache, in plain XLA, and its gradient.
+
+Beyond BLOCK tokens, both passes visit only the pairs of blocks that the mask leaves, one pair at a time, so
+memory follows the length and not its square.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Float32, Int32
+
+from pallas_kernels.attention.scoring import MASKED, Scoring
+from pallas_kernels.attention.xla.paged import contract
+from pallas_kernels.padding import cdiv, round_up
+
+BLOCK = 512
+
+Queries = Float[Array, "*blocks batch kv_heads group size dim"]
+Keys = Float[Array, "*blocks batch kv_heads size dim"]
+PerQuery = Float32[Array, "*blocks batch kv_heads group size 1"]
+Pair = Int32[Array, " 2"]  # A block of queries, and a block of keys.
+
+
+def attention(
+    q: Float[Array, "batch length heads dim"],
+    keys: Float[Array, "batch length kv_heads dim"],
+    values: Float[Array, "batch length kv_heads dim"],
+    scoring: Scoring,
+) -> Float[Array, "batch length heads dim"]:
+    batch, length, kv_heads, dim = keys.shape
+    blocks = cdiv(length, BLOCK)
+    size = length if blocks == 1 else round_up(cdiv(length, blocks), 64)
+
+    def in_blocks(x: Array) -> Array:
+        x = jnp.pad(x, [(0, 0), (0, blocks * size - length), *[(0, 0)] * (x.ndim - 2)])
+        return jnp.moveaxis(x.reshape(batch, blocks, size, *x.shape[2:]), (1, 2), (0, -2))
+
+    queries, keys, values = map(in_blocks, (q.reshape(batch, length, kv_heads, -1, dim), keys, values))
+    if blocks == 1:  # JAX differentiates this itself, in either mode.
+        weights = jax.nn.softmax(_logits(queries[0], keys[0], jnp.zeros(2, jnp.int32), scoring))
+        out = _weighted(weights, values[0]).astype(q.dtype)[None]
+    else:
+        out = _by_blocks(queries, keys, values, scoring)
+    return jnp.moveaxis(out, (0, -2), (1, 2)).reshape(batch, -1, *q.shape[2:])[:, :length]
+
+
+def _logits(q: Queries, keys: Keys, pair: Pair, scoring: Scoring) -> Float32[Array, "... size size"]:
+    size = keys.shape[-2]
+    rows, columns = pair[:, None] * size + jnp.arange(size)
+    logits = scoring.logits(contract("bhgqd,bhkd->bhgqk", q, keys))
+    return jnp.where(scoring.sees(rows[:, None], columns), logits, MASKED)
+
+
+def _weighted(weights: Float32[Array, "... size size"], values: Keys) -> Float32[Array, "... size dim"]:
+    return contract("bhgqk,bhkd->bhgqd", weights.astype(values.dtype), values)
+
+
+def _visible_pairs(keys: Keys, scoring: Scoring) -> Int32[Array, "pairs 2"]:
+    blocks, size = keys.shape[0], keys.shape[-2]
+    reach = scoring.reach(size, blocks)
+    return jnp.array([(i, j) for i in range(blocks) for j in range(max(i - reach, 0), i + 1)], jnp.int32)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
+def _by_blocks(q: Queries, keys: Keys, values: Keys, scoring: Scoring) -> Queries:
+    return _forward(q, keys, values, scoring)[0]
+
+
+def _forward(q: Queries, keys: Keys, values: Keys, scoring: Scoring) -> tuple[Queries, tuple]:
+    def visit(state: tuple[Array, PerQuery, PerQuery], pair: Pair) -> tuple[Any, None]:
+        i, j = pair
+        out, row_max, row_sum = (x[i] for x in state)
+        logits = _logits(q[i], keys[j], pair, scoring)
+        new_max = jnp.maximum(row_max, logits.max(-1, keepdims=True))
+        weights, decay = jnp.exp(logits - new_max), jnp.exp(row_max - new_max)
+        out = out * decay + _weighted(weights, values[j])
+        block = out, new_max, row_sum * decay + weights.sum(-1, keepdims=True)
+        return jax.tree.map(lambda whole, part: whole.at[i].set(part), state, block), None
+
+    zeros = _zeros_after(q)
+    start = zeros, zeros[..., :1] + MASKED, zeros[..., :1]
+    (out, row_max, row_sum), _ = lax.scan(visit, start, _visible_pairs(keys, scoring))
+    out /= row_sum
+    return out.astype(q.dtype), (q, keys, values, out, row_max + jnp.log(row_sum))
+
+
+def _backward(scoring: Scoring, saved: tuple, d_out: Queries) -> tuple[Queries, Keys, Keys]:
+    q, keys, values, out, lse = saved
+    d_row_sum = -(d_out * out).sum(-1, keepdims=True)
+
+    def visit(gradients: tuple[Array, ...], pair: Pair) -> tuple[Any, None]:
+        i, j = pair
+
+        def share(q: Queries, keys: Keys, values: Keys) -> tuple[Array, PerQuery]:
+            """What the pair adds to the softmax's numerator and denominator, when the latter is 1."""
+            weights = jnp.exp(_logits(q, keys, pair, scoring) - lse[i])
+            return _weighted(weights, values), weights.sum(-1, keepdims=True)
+
+        parts = jax.vjp(share, q[i], keys[j], values[j])[1]((d_out[i].astype(jnp.float32), d_row_sum[i]))
+        return jax.tree.map(lambda whole, at, part: whole.at[at].add(part), gradients, (i, j, j), parts), None
+
+    start = tuple(map(_zeros_after, (q, keys, values)))
+    d_q, d_keys, d_values = lax.scan(visit, start, _visible_pairs(keys, scoring))[0]
+    return d_q.astype(q.dtype), d_keys.astype(keys.dtype), d_values.astype(values.dtype)
+
+
+_by_blocks.defvjp(_forward, _backward)
+
+
+def _zeros_after(x: Float[Array, "*shape"]) -> Float32[Array, "*shape"]:
+    """Plain zeros, XLA would make for all the layers before it ran the first."""
+    return x.astype(jnp.float32) * 0

@@ -1,0 +1,1 @@
+"""The matmul in Pallas Mosaic GPU, for "hopper" and "mma". Start at `launch`, then `kernel`."""

@@ -1,0 +1,299 @@
+"""One block of the GPU matmul kernel.
+
+It computes the transpose, `weight @ x.T`: weights are the tensor cores' wide operand and tokens
+their narrow one, so eight tokens fill an instruction. Quantised weights are unpacked in registers.
+
+The inputs (the K dimension) are split into parts, among blocks and among a block's warpgroups.
+
+Warp roles: there is no producer warp. Each warpgroup fetches the weights of one part and one tile of outputs
+into its own slots of shared memory, unpacks them and multiplies. A block's warpgroups with the same part form
+a split-K group, whose first also fetches the tokens for all. On Hopper, the warpgroups that work on one tile
+of the result, its gate's too, then divide the tokens among them. Each adds up the parts of its own tokens in
+a fixed order, and runs the epilogue: norm, gate, bias and residual. Other chips leave both to XLA.
+"""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Float32
+
+from pallas_kernels.backend import Backend
+from pallas_kernels.matmul.epilogue import Activation
+from pallas_kernels.matmul.gpu.registers import (
+    dequantize,
+    load_rows,
+    load_transposed,
+    store_sums,
+    store_transposed,
+    sum_rows,
+)
+from pallas_kernels.matmul.gpu.roles import BlockIndex, Role
+from pallas_kernels.matmul.gpu.tiling import Tiling
+from pallas_kernels.matmul.layouts.affine import DEPTH, stored_group
+from pallas_kernels.matmul.layouts.gpu import ROWS, first_tiles
+from pallas_kernels.matmul.norm import MOST_TOKENS, SCRATCH
+from pallas_kernels.matmul.weight import PackedWeight, Weight
+from pallas_kernels.mosaic import WGMMA, Index, Ref, barriers, tiled
+from pallas_kernels.mosaic.mailbox import Mailbox
+from pallas_kernels.mosaic.prefetch import prefetch
+from pallas_kernels.mosaic.products import Factors, across, sum_products
+from pallas_kernels.mosaic.rings import Copy, CpAsyncRing, TmaRing
+from pallas_kernels.mosaic.stream import StreamRing
+from pallas_kernels.mosaic.threads import warpgroup_barrier
+from pallas_kernels.padding import cdiv
+
+Ring = TmaRing | StreamRing | CpAsyncRing
+Sums = Float32[Array, "ROWS tokens"]
+
+
+class Operands(NamedTuple):
+    x: Ref
+    weights: list[Ref]  # A quantised one has a row of records for each tile.
+    squares: Ref = None  # With them, `x` is a PartialNorm's `scaled`.
+    residual: Ref = None
+    scale: Ref = None  # Of a norm that follows. Its `PartialNorm` comes after the first output.
+    upcoming: Sequence[Ref] = ()
+    biases: Sequence[Ref] = ()  # Of whole tiles, for each of several weights that are not a gate.
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernel:
+    first_tiles: list[int]  # Of each weight; then the number of tiles.
+    packed: PackedWeight | None  # What the weights are like, unless they are float.
+    gate: Activation | None
+    eps: float | None  # Of the norm before.
+    backend: Backend
+    tiling: Tiling
+
+    @staticmethod
+    def of(
+        weights: tuple[Weight, ...],
+        gate: Activation | None,
+        eps: float | None,
+        backend: Backend,
+        tiling: Tiling,
+    ) -> "Kernel":
+        packed = weights[0] if isinstance(weights[0], PackedWeight) else None
+        return Kernel(first_tiles(weights), packed, gate, eps, backend, tiling)
+
+    @property
+    def record(self) -> int:
+        """Its length along a weight's second axis."""
+        return self.packed.arrays[0].shape[2] if self.packed else DEPTH
+
+    @property
+    def exchanges(self) -> bool:
+        return self.backend == "hopper" and self.tiling.senders > 1
+
+    @property
+    def clustered(self) -> bool:
+        return self.exchanges and self.tiling.split > 1
+
+    def shared_memory(self) -> dict[str, Ref]:
+        t = self.tiling
+        w_slots, x_slots = t.warpgroups * t.stages, t.split_k_groups * t.stages
+        boxes = Mailbox.shared_memory(*t.mailbox)
+        slots = {
+            "tokens_then_boxes": plgpu.RefUnion(
+                tiled(jnp.bfloat16, x_slots, t.tokens, t.records * DEPTH),
+                [boxes] if self.exchanges and t.aliases_slots else [],
+            ),
+            "weights": plgpu.SMEM((w_slots, t.records * self.record), jnp.int32)
+            if self.packed
+            else tiled(jnp.bfloat16, w_slots, ROWS, t.records * self.record),
+        }
+        if self.backend == "mma":
+            return slots
+        return slots | {
+            "boxes": [boxes] if self.exchanges and not t.aliases_slots else [],
+            "delivered": barriers.shared_memory() if self.clustered else None,
+            "w_ready": barriers.shared_memory(w_slots)
+            if self.packed
+            else plgpu.Barrier(num_barriers=w_slots),
+            "x_ready": plgpu.Barrier(num_barriers=x_slots),
+            "x_free": plgpu.Barrier(num_arrivals=t.tiles, num_barriers=x_slots) if t.tiles > 1 else None,
+            "row_sums": plgpu.SMEM((t.warpgroups, SCRATCH if t.tokens <= MOST_TOKENS else 4), jnp.float32),
+        }
+
+    def __call__(self, operands: Operands, outputs: list[Ref], **shared: Ref) -> None:
+        peers = "tiles", "split"
+        tokens, tiles, split, rank = map(lax.axis_index, ("tokens", *peers, peers))
+        self.run(
+            BlockIndex(tokens, tiles, split, rank, lax.axis_size(peers)),
+            operands,
+            outputs,
+            shared,
+            lambda: None,
+        )
+
+    def run(
+        self,
+        block: BlockIndex,
+        operands: Operands,
+        outputs: list[Ref],
+        shared: Ref,
+        await_inputs: Callable[[], None],
+    ) -> None:
+        """It reads nothing but its weights before `await_inputs`."""
+        t, role, paired = self.tiling, Role.of(self.tiling, block.split), self.packed is not None
+        side_tiles = self.first_tiles[-1] // t.sides
+        # Spare warpgroups of the last block repeat the last tile.
+        tile = lax.min(block.tiles * t.out_tiles + role.out_tile, side_tiles - 1)
+        tokens, rows = pl.ds(block.tokens * t.tokens, t.tokens), pl.ds(tile * ROWS, ROWS)
+
+        rings, steps = self._rings(operands, tile + role.side * side_tiles, role, tokens, shared)
+        pl.when(role.works)(rings[0].fill)
+        await_inputs()
+        for ring in rings[1:]:
+            ring.fill()
+        if self.exchanges:
+            (boxes,) = shared["boxes"] or shared["tokens_then_boxes"][1]
+            mailbox = Mailbox(boxes, shared["delivered"], t.split, t.aliases_slots)
+            mailbox.open()
+            tokens = pl.ds(tokens.start + lax.min(role.run, t.runs - 1) * mailbox.columns, mailbox.columns)
+
+        # These loads are issued early, where registers allow, so that the products hide their latency.
+        def load_residual() -> Sums:
+            return load_transposed(operands.residual.at[tokens, rows], paired)
+
+        early = load_residual() if operands.residual is not None and tokens.size <= 32 else None
+        scale = None if operands.scale is None else load_rows(operands.scale.at[rows], paired)
+        bias = self._load_bias(operands.biases, tile) if operands.biases else None
+        scratch: Ref = shared["row_sums"].at[lax.axis_index("warpgroup")] if "row_sums" in shared else None
+        if operands.squares is not None:
+            pl.when(role.works)(lambda: self._store_inverse_rms(operands, tokens, scratch))
+
+        def release(step: Index) -> None:
+            warpgroup_barrier()
+            for ring in rings:
+                ring.release(step)
+
+        multiply = functools.partial(self._factors, rings, shared)
+        y = sum_products(
+            steps, multiply, release, t.tokens, self.backend, overlap=t.overlap, scaled=t.scales_sums
+        )
+        worker = lax.axis_index("warpgroup") * block.peers + block.rank
+        prefetch(operands.upcoming, worker, lax.axis_size("warpgroup") * block.peers, t.prefetched)
+
+        def epilogue(*sides: Sums) -> None:
+            if operands.squares is not None:
+                factors = plgpu.load(scratch.at[: tokens.size], layout=WGMMA.reduce(0), optimized=False)
+                sides = tuple(y * across(factors, y, 1) for y in sides)
+            y = self.gate(sides[0]) * sides[1] if self.gate else sides[0]
+            if bias is not None:
+                y += across(bias, y, 0)
+            if operands.residual is not None:
+                y += load_residual() if early is None else early
+            store_transposed(y, outputs[0].at[0 if self.exchanges else role.part, tokens, rows], paired)
+            if scale is not None:
+                y = y.astype(outputs[0].dtype).astype(jnp.float32)
+                store_transposed(y * across(scale, y, 0), outputs[1].at[tokens, rows], paired)
+                store_sums(sum_rows(y * y, scratch), outputs[2].at[tile, tokens])
+
+        def reduce_own_run() -> None:
+            mailbox.wait()
+            parts = [mailbox.read(role.box, role.out_tile, sender) for sender in range(t.senders)]
+            epilogue(*(functools.reduce(jnp.add, parts[side :: t.sides]) for side in range(t.sides)))
+
+        if self.exchanges:
+            if not self.clustered and (all_steps := self._all_steps(operands)) % t.parts:
+                # racecheck sees a race across a block's barrier if the reader passed fewer of its own.
+                pl.loop(steps, cdiv(all_steps, t.parts))(lambda _: warpgroup_barrier())
+            mailbox.send(role.out_tile, role.part * t.sides + role.side, y, role.works)
+            pl.when(role.run < t.runs)(reduce_own_run)
+        else:
+            pl.when(role.works)(lambda: epilogue(y))
+
+    def _all_steps(self, operands: Operands) -> int:
+        return cdiv(operands.x.shape[1], DEPTH) // self.tiling.records
+
+    def _rings(
+        self, operands: Operands, tile: Index, role: Role, tokens: pl.Slice, shared: Ref
+    ) -> tuple[list[Ring], Index]:
+        """The weights' ring and the tokens', or one for both; and the steps of this part."""
+        t, wg, part = self.tiling, lax.axis_index("warpgroup"), role.part
+        all_steps = self._all_steps(operands)
+        part_steps = cdiv(all_steps, t.parts)
+        steps = jnp.clip(all_steps - part * part_steps, 0, part_steps * role.works)
+
+        def span(step: Index, length: int) -> pl.Slice:
+            return pl.ds((part * part_steps + step) * t.records * length, t.records * length)
+
+        def fetch_w(step: Index, slot: Index, copy: Copy) -> None:
+            for weight, (first, end) in zip(
+                operands.weights, itertools.pairwise(self.first_tiles), strict=True
+            ):
+                rows = tile - first if self.packed else pl.ds((tile - first) * ROWS, ROWS)
+                source, target = weight.at[rows, span(step, self.record)], shared["weights"].at[slot]
+                pl.when((tile >= first) & (tile < end))(functools.partial(copy, source, target))
+
+        def fetch_x(step: Index, slot: Index, copy: Copy) -> None:
+            copy(operands.x.at[tokens, span(step, DEPTH)], shared["tokens_then_boxes"][0].at[slot])
+
+        def fetch_both(step: Index, slot: Index, copy: Copy) -> None:
+            fetch_w(step, slot, copy)
+            fetch_x(step, slot, copy)
+
+        if self.backend == "mma":
+            return [CpAsyncRing(fetch_both, steps, t.stages)], steps
+        x_slot = lax.div(wg, t.tiles) * t.stages
+        tma_ring = functools.partial(TmaRing, steps=steps, stages=t.stages, unrolled=True)
+        x_ring = tma_ring(
+            fetch_x, ready=shared["x_ready"], free=shared["x_free"], first_slot=x_slot, readers=t.tiles
+        )
+        if not self.packed:
+            return [
+                tma_ring(fetch_w, ready=shared["w_ready"], first_slot=wg * t.stages, read_once=True),
+                x_ring,
+            ], steps
+        which = functools.reduce(jnp.add, [jnp.int32(tile >= first) for first in self.first_tiles[1:]])
+        first = functools.reduce(jnp.maximum, [jnp.where(tile >= each, each, 0) for each in self.first_tiles])
+        start = (tile - first) * operands.weights[0].shape[1] + span(0, self.record).start
+        slots = shared["weights"], shared["w_ready"], wg * t.stages
+        return [StreamRing(operands.weights, which, start, steps, t.stages, *slots), x_ring], steps
+
+    def _factors(self, rings: list[Ring], shared: Ref, step: Index) -> Iterator[Factors]:
+        t, w_smem, x_smem = self.tiling, shared["weights"], shared["tokens_then_boxes"][0]
+        w_slot = x_slot = rings[0].wait(step)
+        # With more than two pieces in flight, ptxas serialises them.
+        size = t.records * DEPTH // 2
+        if t.scales_sums:
+            assert self.packed
+            size = stored_group(self.packed.group_size, self.packed.shape[1])
+        for start in range(0, t.records * DEPTH, size):
+            if self.packed:
+                record = w_smem.at[w_slot, pl.ds(start // DEPTH * self.record, self.record)]
+                w, scales = dequantize(record, start % DEPTH, size, self.packed, t.scales_sums)
+            else:
+                w, scales = w_smem.at[w_slot, :, pl.ds(start, size)], None
+            if start == 0 and len(rings) > 1:
+                x_slot = rings[1].wait(step)
+            yield Factors(w, x_smem.at[x_slot, :, pl.ds(start, size)].transpose((1, 0)), scales)
+
+    def _load_bias(self, biases: Sequence[Ref], tile: Index) -> Float32[Array, " ROWS"]:
+        chosen = None
+        for bias, (first, end) in zip(biases, itertools.pairwise(self.first_tiles), strict=True):
+            rows = pl.ds((jnp.clip(tile, first, end - 1) - first) * ROWS, ROWS)
+            values = load_rows(bias.at[rows], self.packed is not None)
+            chosen = values if chosen is None else jnp.where(tile >= first, values, chosen)
+        assert chosen is not None
+        return chosen
+
+    def _store_inverse_rms(self, operands: Operands, tokens: pl.Slice, scratch: Ref) -> None:
+        """In `scratch`, since the products need the registers."""
+        inputs, squares = operands.x.shape[1], operands.squares.at[:, tokens]
+        row = plgpu.broadcasted_iota(jnp.int32, (ROWS, squares.shape[1]), 0, layout=WGMMA)
+        pieces = []
+        for first in range(0, inputs // ROWS, ROWS):
+            piece = plgpu.load(squares.at[pl.ds(first, ROWS)], layout=WGMMA, optimized=False)
+            pieces.append(jnp.where(first + row < inputs // ROWS, piece, 0))
+        total = sum_rows(functools.reduce(jnp.add, pieces), scratch)
+        store_sums(lax.rsqrt(total * (1 / inputs) + self.eps), scratch.at[: len(total)])
+        warpgroup_barrier()

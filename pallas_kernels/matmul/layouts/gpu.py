@@ -1,0 +1,86 @@
+"""The layout of a quantised weight for Mosaic GPU kernels.
+
+A record holds a tile of ROWS outputs by DEPTH inputs: first its values, in the order in which the
+128 threads of a warpgroup hold a wgmma operand, so that each reads its share in 16-byte loads and
+shuffles nothing; then an affine word (see `affine`) for each row and group.
+
+A thread's two rows of the operand are neighbouring outputs, so that it can store them as one word.
+"""
+
+import itertools
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float
+
+from pallas_kernels.matmul.layouts.affine import (
+    DEPTH,
+    affine_words,
+    codes_from_affine,
+    exact_scales,
+    stored_group,
+)
+from pallas_kernels.matmul.weight import Codes, PackedWeight, Weight, join_lanes, split_lanes
+from pallas_kernels.padding import cdiv, pad_to
+
+ROWS = 64  # The outputs of a tile, and the rows of one wgmma instruction.
+
+# Output = (tile, warp, lane row, half); input = (record, load, word, column tile, lane column, pair).
+# Stored: tile, record, load, thread (warp, lane row, lane column), word, lane (pair, column tile, half).
+_VALUE_ORDER = (0, 4, 5, 1, 2, 8, 6, 9, 7, 3)
+# Output = (tile, row); group = (record, group). Stored: tile, record, group, row.
+_AFFINE_ORDER = (0, 2, 3, 1)
+
+
+def value_words(bits: int) -> int:
+    return ROWS * DEPTH * bits // 32
+
+
+def first_tiles(weights: Sequence[Weight]) -> list[int]:
+    """Where each weight's tiles start when their outputs are laid end to end; then their number."""
+    return [0, *itertools.accumulate(cdiv(weight.shape[0], ROWS) for weight in weights)]
+
+
+def split_outputs(out: Float[Array, "tokens tiles*ROWS"], weights: Sequence[Weight]) -> tuple[Array, ...]:
+    starts = [tile * ROWS for tile in first_tiles(weights)[:-1]]
+    return tuple(out[:, start : start + w.shape[0]] for start, w in zip(starts, weights, strict=True))
+
+
+def _axes(tiles: int, depth: int, bits: int, group: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    return (tiles, 4, 8, 2, depth, bits // 2, 4, 8 // bits, 4, 2), (tiles, ROWS, depth, DEPTH // group)
+
+
+def pack(codes: Codes) -> PackedWeight:
+    outputs, inputs = codes.values.shape
+    tiles, depth = cdiv(outputs, ROWS), cdiv(inputs, DEPTH)
+    group = stored_group(codes.group_size, inputs)
+    value_axes, affine_axes = _axes(tiles, depth, codes.bits, group)
+
+    values = pad_to(codes.values, tiles * ROWS, depth * DEPTH).reshape(value_axes).transpose(_VALUE_ORDER)
+    packed_ints = join_lanes(values.reshape(tiles, depth, -1, 32 // codes.bits), codes.bits)
+
+    affine = pad_to(affine_words(codes), tiles * ROWS, depth * DEPTH // group).reshape(affine_axes)
+    affine = affine.transpose(_AFFINE_ORDER).reshape(tiles, depth, -1)
+
+    packed = lax.bitcast_convert_type(jnp.concatenate([packed_ints, affine], -1), jnp.int32)
+    return PackedWeight.of(codes, "hopper", (packed, *exact_scales(codes)))
+
+
+def unpack(weight: PackedWeight) -> Codes:
+    packed, *exact = weight.arrays
+    outputs, inputs = weight.shape
+    tiles, depth, _ = packed.shape
+    group = stored_group(weight.group_size, inputs)
+    value_axes, affine_axes = _axes(tiles, depth, weight.bits, group)
+
+    def restore(stored: Array, axes: tuple[int, ...], order: tuple[int, ...]) -> Array:
+        stored = stored.reshape([axes[axis] for axis in order])
+        return stored.transpose(*np.argsort(order)).reshape(tiles * ROWS, -1)[:outputs]
+
+    packed_ints, affine = jnp.split(
+        lax.bitcast_convert_type(packed, jnp.uint32), [value_words(weight.bits)], -1
+    )
+    values = restore(split_lanes(packed_ints, weight.bits), value_axes, _VALUE_ORDER)[:, :inputs]
+    return codes_from_affine(weight, values, restore(affine, affine_axes, _AFFINE_ORDER), *exact)

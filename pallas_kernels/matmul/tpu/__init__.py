@@ -1,0 +1,1 @@
+"""The matmul in Pallas for a TPU. Start at `kernel`."""
