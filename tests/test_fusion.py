@@ -1,4 +1,8 @@
-"""A block's projections as a chain give what they give one by one."""
+"""The fused schedule computes what the plain blocks say, and leaves alone what it does not know."""
+
+import collections
+import dataclasses
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -6,97 +10,143 @@ import numpy as np
 import pytest
 
 import jaxllm
-from jaxllm.model import fusion
+from jaxllm.families.family import FAMILIES
+from jaxllm.model import MLP, LayerNorm, fusion
+from jaxllm.model.fusion import schedule
+from jaxllm.model.specs import weights, with_weights
 
-# No other test has these sizes, so none finds a block that was traced here.
 SHAPE = {
-    "hidden_size": 96,
+    "hidden_size": 128,
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
     "head_dim": 32,
-    "intermediate_size": 160,
+    "intermediate_size": 192,
     "num_hidden_layers": 3,
     "vocab_size": 50,
 }
 KEY, TOKENS = jax.random.key(0), np.random.default_rng(0).integers(50, size=(2, 4))
+SCALES = {"scale_emb": 12, "scale_depth": 1.4, "dim_model_base": 16}
+OWN_SETTINGS = {"minicpm": SCALES, "fm9g": SCALES}
+BUILT_IN = [name for name, family in FAMILIES.items() if family.block.__module__.startswith("jaxllm.")]
+PLAIN = {"gpt2", "gpt_neox", "olmo3"}
+CHAINED = set(BUILT_IN) - PLAIN - {"gemma2", "gemma3_text", "internlm2", *OWN_SETTINGS}
+_unused_lengths = itertools.count(1000)
 
 
-@pytest.fixture
-def chain_lengths(monkeypatch):
-    """Makes every back end take chains."""
-    lengths, chain = [], fusion.chain
-    monkeypatch.setattr(fusion, "takes_one_launch", lambda *_: True)
-    monkeypatch.setattr(
-        fusion, "chain", lambda x, links, **k: lengths.append(len(links)) or chain(x, links, **k)
-    )
-    return lengths
+class SquaredMLP(MLP):
+    def __call__(self, x, context):
+        return super().__call__(x, context) ** 2
 
 
-def disturbed(model):
-    """Norms start at one and biases at zero, where mixing them up would not show."""
-    rng = np.random.default_rng(0)
+def init(family="llama", **options):
+    settings = {**SHAPE, "model_type": family, **OWN_SETTINGS.get(family, {}), **options.pop("settings", {})}
+    model, rng = jaxllm.init(settings, KEY, **{"dtype": "float32"} | options), np.random.default_rng(0)
+    # Norms start at one and biases at zero, where mixing them up would not show.
     return jax.tree.map(lambda a: a + rng.normal(0, 0.2, a.shape) if a.ndim == 1 else a, model)
 
 
-def assert_as_with_a_hook(model):
-    one_by_one, _ = jaxllm.forward(model, TOKENS, hook=lambda state, layer, x, positions: (x, state))
-    np.testing.assert_allclose(jaxllm.forward(model, TOKENS), one_by_one, atol=1e-5, rtol=0)
+def with_layer(model, index, **parts):
+    layers = list(model.layers)
+    layers[index] = layers[index].replace(**parts)
+    return model.replace(layers=tuple(layers))
 
 
-@pytest.mark.parametrize(("shards", "length"), [(1, 4), (2, 2)])
-@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3"])
-def test_a_chain_reaches_the_next_attention_or_all_reduce(family, shards, length, chain_lengths):
-    if jax.device_count() < shards:
-        pytest.skip("needs two devices")
-    mesh = jaxllm.make_mesh(model=shards)
-    assert_as_with_a_hook(
-        disturbed(jaxllm.init({**SHAPE, "model_type": family}, KEY, mesh=mesh, dtype="float32"))
-    )
-    assert set(chain_lengths) == {length}
+def squared(model, index):
+    return with_layer(model, index, ffn=SquaredMLP(**vars(model.layers[index].ffn)))
 
 
-@pytest.mark.parametrize(
-    "settings",
-    [
-        {"model_type": "llama", "mlp_bias": True},
-        {"model_type": "llama", "attention_bias": True},
-        {"model_type": "gemma2"},
-        {"model_type": "minicpm", "scale_depth": 1.4},
-    ],
-    ids=["mlp bias", "attention bias", "branch norms", "branch scale"],
-)
-def test_what_a_chain_cannot_do_is_left_to_the_block(settings, chain_lengths):
-    assert_as_with_a_hook(disturbed(jaxllm.init({**SHAPE, **settings}, KEY, dtype="float32")))
-    assert not chain_lengths
+@pytest.fixture
+def both_ways(monkeypatch):
+    """Checks that a model gives the same plain and fused. Returns its logits, and what the schedule did."""
+
+    def run(model, **options):
+        plain, done = jaxllm.forward(model, TOKENS, **options), collections.Counter()
+        chain, block = schedule.chain, fusion.fused_block
+        with monkeypatch.context() as patch:
+            patch.setattr(fusion, "takes", lambda block, _: schedule.branches(block) is not None)
+            patch.setattr(schedule, "takes_one_launch", lambda *_: True)
+            patch.setattr(
+                schedule, "chain", lambda x, links, **k: done.update([len(links)]) or chain(x, links, **k)
+            )
+            patch.setattr(fusion, "fused_block", lambda *given: done.update(["block"]) or block(*given))
+            unseen = dataclasses.replace(model.config, max_len=next(_unused_lengths))  # So it is traced anew.
+            fused = jaxllm.forward(model.replace(config=unseen), TOKENS, **options)
+        np.testing.assert_allclose(*(jax.tree.leaves(each)[0] for each in (fused, plain)), atol=2e-5, rtol=0)
+        return fused, set(done)
+
+    return run
 
 
-@pytest.mark.parametrize("target", ["q", "o", "up", "down"])
-def test_adapters_are_left_to_the_block(target, chain_lengths):
-    model = jaxllm.init({**SHAPE, "model_type": "llama"}, KEY, dtype="float32")
-    jaxllm.forward(jaxllm.add_lora(model, KEY, targets=[target]), TOKENS)
-    assert not chain_lengths
-
-
-@pytest.mark.parametrize(
-    ("part", "extra"),
-    [("q", "bias"), ("k", "order"), ("down", "order"), ("mlp_norm", "bias"), ("attention_norm", "bias")],
-)
-def test_a_lone_bias_an_order_of_inputs_or_a_layer_norm_is_left_to_the_block(part, extra, chain_lengths):
-    def changed(layer):
-        node = getattr(layer, part)
-        sizes = node.scale.shape if "norm" in part else node.weight.shape
-        value = np.arange(sizes[1])[::-1] if extra == "order" else np.ones(sizes[0], np.float32)
-        return layer.replace(**{part: node.replace(**{extra: jnp.asarray(value)})})
-
-    model = jaxllm.init({**SHAPE, "model_type": "llama"}, KEY, dtype="float32")
-    assert_as_with_a_hook(model.replace(layers=tuple(map(changed, model.layers))))
-    assert not chain_lengths
+@pytest.mark.parametrize("family", BUILT_IN)
+def test_every_family_gives_the_same_fused_and_plain(family, both_ways):
+    _, done = both_ways(init(family))
+    assert done == (set() if family in PLAIN else {"block", 4} if family in CHAINED else {"block"})
 
 
 @pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")
-def test_no_chain_crosses_the_all_reduce_after_attention(chain_lengths):
-    settings = {**SHAPE, "model_type": "llama", "intermediate_size": 200}
-    model = jaxllm.init(settings, KEY, mesh=jaxllm.make_mesh(model=2), dtype="float32")
-    assert model.placement.split_axes & {"heads", "mlp"} == {"heads"}
-    assert_as_with_a_hook(model)
-    assert not chain_lengths
+@pytest.mark.parametrize(("mlp_size", "chains"), [(192, {2}), (200, set())])
+def test_no_chain_crosses_an_all_reduce(mlp_size, chains, both_ways):
+    model = init("qwen2", settings={"intermediate_size": mlp_size}, mesh=jaxllm.make_mesh(model=2))
+    assert both_ways(model)[1] == {"block", *chains}
+
+
+def test_a_replaced_mlp_of_an_int4_model_shows_through_the_schedule(both_ways):
+    model = init(quantize="int4")
+    (usual, _), (changed, done) = both_ways(model), both_ways(squared(model, 1))
+    assert done == {"block", 4} and np.abs(changed - usual).mean() > 0.1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("change", ["mlp", "activation"])
+def test_a_change_shows_in_int4_decoding_on_the_kernels(change):
+    def decoded(dtype, kernels, changed):
+        sizes = {"hidden_size": 512, "num_attention_heads": 8, "head_dim": 64, "intermediate_size": 1024}
+        model = init(settings=sizes | {"num_hidden_layers": 4}, quantize="int4", dtype=dtype, kernels=kernels)
+        if changed and change == "mlp":
+            model = squared(model, 1)
+        elif changed:
+            model = with_layer(model, 1, ffn=model.layers[1].ffn.replace(activation=jnp.cos))
+        _, cache = jaxllm.prefill(model, jaxllm.init_cache(model, 2, 64), TOKENS)
+        return np.asarray(jaxllm.decode(model, cache, TOKENS[:, 0])[0])
+
+    exact = decoded("float32", "xla", True)
+    fused, plain, usual = (
+        np.abs(decoded("bfloat16", *case) - exact).mean()
+        for case in (("hopper", True), ("xla", True), ("hopper", False))
+    )
+    assert fused < 1.5 * plain and usual > 10 * fused
+
+
+def test_each_norm_keeps_its_own_eps_and_another_type_is_called_plainly(both_ways):
+    model = init()
+    norm = model.layers[1].mixer_norm
+    assert both_ways(with_layer(model, 1, mixer_norm=norm.replace(eps=0.5)))[1] == {"block", 4}
+    assert both_ways(with_layer(model, 1, mixer_norm=LayerNorm(norm.scale, norm.scale)))[1] == {"block", 4}
+
+
+@pytest.mark.parametrize(
+    ("path", "extra"),
+    [
+        *((path, "bias") for path in ("mixer.q", "mixer.o", "ffn.up")),
+        *((path, "order") for path in ("mixer.k", "ffn.down")),
+        *((path, "lora") for path in ("mixer.q", "mixer.o", "ffn.up", "ffn.down")),
+    ],
+)
+def test_a_lone_bias_an_order_of_inputs_or_an_adapter_is_in_no_chain(path, extra, both_ways):
+    def changed(layer):
+        linear = weights(layer)[path]
+        outputs, inputs = linear.weight.shape
+        lora = jaxllm.model.linear.Lora(jnp.full((1, inputs), 0.1), jnp.full((outputs, 1), 0.1), 1.0)
+        values = {"bias": jnp.ones(outputs), "order": jnp.arange(inputs)[::-1], "lora": lora}
+        return with_weights(layer, {path: linear.replace(**{extra: values[extra]})})
+
+    model = init()
+    assert both_ways(model.replace(layers=tuple(map(changed, model.layers))))[1] == {"block"}
+
+
+def test_nor_is_a_hook_or_an_activation_that_the_kernel_lacks(both_ways):
+    model = init(settings={"num_hidden_layers": 1})
+    assert both_ways(model, hook=lambda state, layer, x, positions: (2 * x + 1, state))[1] == {"block"}
+    assert both_ways(with_layer(model, 0, ffn=model.layers[0].ffn.replace(activation=jnp.cos)))[1] == {
+        "block"
+    }

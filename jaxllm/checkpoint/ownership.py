@@ -1,6 +1,7 @@
 """Which of a folder's files a `save` wrote. No other is ever deleted."""
 
 import contextlib
+import dataclasses
 import fnmatch
 import functools
 import hashlib
@@ -71,13 +72,19 @@ def _fingerprint(folder: Path, name: str) -> str | int:
     status = path.stat()
     if name.startswith(f"{ORBAX_FOLDER}/"):  # Its data files have random names, so none need be read.
         return status.st_size
-    return _sha256(path, status.st_ino, status.st_ctime_ns, status.st_size)
+    return _sha256(_Version((status.st_dev, status.st_ino, status.st_ctime_ns, status.st_size), path))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Version:
+    status: tuple[int, ...]
+    path: Path = dataclasses.field(compare=False)  # Renaming its folder leaves a file as it is.
 
 
 @functools.lru_cache(maxsize=1024)
-def _sha256(path: Path, *version: int) -> str:
+def _sha256(version: _Version) -> str:
     """Cached, since a folder is checked both before a save and after it."""
-    with path.open("rb") as file:
+    with version.path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 

@@ -6,7 +6,7 @@ from jaxllm.model.context import Context
 from jaxllm.model.linear import Linear
 from jaxllm.model.mlp import MLP
 from jaxllm.model.norm import LayerNorm, RMSNorm
-from jaxllm.model.part import Fold, Part, parameter, register, static
+from jaxllm.model.part import Fold, Part, abstract, parameter, register, static
 from jaxllm.model.rope import Rope
 from jaxllm.model.transformer import Model
 
@@ -25,6 +25,7 @@ __all__ = [
     "Rope",
     "SandwichBlock",
     "ScaledBlock",
+    "abstract",
     "parameter",
     "register",
     "static",

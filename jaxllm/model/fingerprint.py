@@ -3,8 +3,10 @@
 import functools
 import hashlib
 import inspect
+import os
 import re
 from collections.abc import Callable, Hashable, Iterator
+from types import CellType
 from typing import Any
 
 import jax
@@ -43,6 +45,19 @@ class _Same:
         return isinstance(other, _Same) and self.value is other.value
 
 
+class _Variable:
+    """One that a callback closes over. It is read when the callback runs, so its value may change."""
+
+    def __init__(self, cell: CellType) -> None:
+        self.cell, self.value = cell, _reference(cell.cell_contents)
+
+    def __hash__(self) -> int:
+        return 0
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Variable) and (self.cell is other.cell or self.value == other.value)
+
+
 def fingerprint(function: Callable, *arguments: Any) -> Hashable:
     """Traces `function`. Its operations are in the result, and so is every value that it reads."""
     traced = jax.make_jaxpr(lambda *given: function(*given))(*arguments)  # A new lambda misses JAX's cache.
@@ -51,52 +66,77 @@ def fingerprint(function: Callable, *arguments: Any) -> Hashable:
 
 def _unprinted(traced: Any) -> Iterator[Hashable]:
     """What the text of a jaxpr leaves out: its constants, and the Python functions that it will call."""
-    yield from map(_constant, getattr(traced, "consts", ()))
+    yield from map(_contents, getattr(traced, "consts", ()))
     jaxpr = getattr(traced, "jaxpr", traced)
     for atom in (*(atom for equation in jaxpr.eqns for atom in equation.invars), *jaxpr.outvars):
         if isinstance(atom, core.Literal):
-            yield _constant(atom.val)
+            yield _contents(atom.val)
     for equation in jaxpr.eqns:
+        describe = _callback if "callback" in equation.primitive.name else _derivative
         for value in jax.tree.leaves(equation.params):
             if isinstance(value, core.Jaxpr | core.ClosedJaxpr):
                 yield from _unprinted(value)
             else:
-                yield from _users_functions(value, set())
+                yield from map(describe, _users_functions(value, set()))
 
 
-def _constant(value: Any) -> Hashable:
+def _users_functions(value: Any, seen: set[int]) -> Iterator[Callable]:
+    """The callables in `value`, out of the wrappers that JAX makes anew for each trace."""
+    if id(value) in seen:
+        return
+    seen.add(id(value))
+    held = [
+        getattr(value, name) for name in ("f", "callback_func") if _is_jaxs(value) and hasattr(value, name)
+    ]
+    if isinstance(value, functools.partial):
+        held = [value.func, *value.args, *value.keywords.values()]
+    elif inspect.isfunction(value):
+        held = list(inspect.getclosurevars(value).nonlocals.values())
+    if callable(value) and not _is_jaxs(value):
+        yield value
+    for each in filter(callable, held):
+        yield from _users_functions(each, seen)
+
+
+def _callback(function: Any) -> Hashable:
+    """It runs later, and sees what its objects hold then. So only which objects they are matters."""
+    if inspect.isfunction(function):
+        return (
+            function.__code__,
+            _reference(function.__defaults__),
+            *map(_Variable, function.__closure__ or ()),
+        )
+    if isinstance(function, functools.partial):
+        return _reference((*function.args, *function.keywords.items()))
+    owner = getattr(function, "__self__", None)
+    return _Same(function) if owner is None else (_Same(owner), function.__name__)
+
+
+def _derivative(function: Any) -> Hashable:
+    """It is traced with the gradient, and so takes in the values that it reads."""
+    if not inspect.isfunction(function):
+        return _callback(function)
+    variables = inspect.getclosurevars(function)
+    read = jax.tree.leaves([dict(variables.nonlocals), dict(variables.globals), function.__defaults__])
+    return function.__code__, *(_contents(each) for each in read if not callable(each))
+
+
+def _reference(value: Any) -> Hashable:
+    if isinstance(value, tuple):
+        return tuple(map(_reference, value))
+    if callable(value):  # `_users_functions` finds it too.
+        return None
+    return value if np.isscalar(value) else _Same(value)
+
+
+def _contents(value: Any) -> Hashable:
     """A JAX array cannot change, and is never read back."""
     if isinstance(value, jax.Array) or not (np.isscalar(value) or hasattr(value, "__array__")):
         return _Same(value)
     return hashlib.sha256(np.asarray(value).tobytes()).digest()
 
 
-def _users_functions(value: Any, seen: set[int]) -> Iterator[Hashable]:
-    """Callbacks and custom derivatives with the values that they hold, out of the wrappers made by JAX."""
-    if id(value) in seen:
-        return
-    seen.add(id(value))
-    held: list[Any] = []
-    if isinstance(value, functools.partial):
-        held = [value.func, *value.args, *value.keywords.values()]
-    elif inspect.isfunction(value):
-        held = [*inspect.getclosurevars(value).nonlocals.values(), *(value.__defaults__ or ())]
-    if inspect.isfunction(value) and not _is_jaxs(value):
-        yield value.__code__
-        held += inspect.getclosurevars(value).globals.values()
-        yield from (_constant(each) for each in held if not callable(each))
-    elif _is_jaxs(value):  # The attributes in which its wrappers keep a function.
-        held += [getattr(value, name) for name in ("f", "callback_func") if hasattr(value, name)]
-    elif inspect.ismethod(value) or inspect.isbuiltin(value):
-        yield _Same(value.__self__), value.__name__
-    elif isinstance(value, functools.partial):
-        yield from (_constant(each) for each in held if not callable(each))
-    elif callable(value):
-        yield _Same(value)
-    for each in filter(callable, held):
-        yield from _users_functions(each, seen)
-
-
 def _is_jaxs(value: Any) -> bool:
-    source = value.__code__.co_filename if inspect.isfunction(value) else ""
-    return source.startswith(jax.__path__[0]) if source else type(value).__module__.startswith("jax")
+    if inspect.isfunction(value):
+        return value.__code__.co_filename.startswith(f"{jax.__path__[0]}{os.sep}")
+    return type(value).__module__.partition(".")[0] in ("jax", "jaxlib")

@@ -7,6 +7,7 @@ from checkpoints import (
     CHECKPOINTS,
     LONG_TOKENS,
     NAMES,
+    TOLERANCE,
     assert_close,
     assert_is_checkpoint,
     cached_logprobs,
@@ -29,6 +30,7 @@ ON_EVERY_MESH = [
     "gptq-v1-asym-actorder-g64",
 ]
 OTHERS = [name for name in NAMES if name not in ON_EVERY_MESH]
+EACH_WAY = ["gpt-neox", "ministral", "mistral3", "olmo3", "smollm3"]  # Also on one device.
 
 
 def load(name, devices=1, **options):
@@ -54,7 +56,7 @@ def test_forward(name, devices):
 @pytest.mark.parametrize(
     ("name", "devices"),
     [(name, devices) for name in ON_EVERY_MESH[:-1] for devices in (1, 2, 4)]
-    + [(name, 1) for name in ("gemma3", "gpt2", "phi3-longrope")],
+    + [(name, 1) for name in ("gemma3", "gpt2", "phi3-longrope", *EACH_WAY)],
 )
 def test_prefill_and_decode(name, devices):
     skip_without(devices)
@@ -92,9 +94,13 @@ def test_other_settings(variant, tmp_path):
 
 
 @pytest.mark.hub
-def test_gpt2_gives_the_greedy_tokens_of_transformers():
-    recorded = references()["gpt2"]
-    model = jaxllm.load("openai-community/gpt2", dtype="float32")
+@pytest.mark.parametrize(
+    ("name", "source", "tolerance"),
+    # On Pythia, transformers' own two kinds of attention differ by 6e-3 in float32.
+    [("gpt2", "openai-community/gpt2", TOLERANCE), ("pythia", "EleutherAI/pythia-70m", 6e-3)],
+)
+def test_real_models_give_the_greedy_tokens_of_transformers(name, source, tolerance):
+    recorded, model = references()[name], jaxllm.load(source, dtype="float32")
     out = jaxllm.generate(model, [recorded["prompt"]], None, jax.random.key(0), max_tokens=32, temperature=0)
     assert out.tokens[0].tolist() == recorded["tokens"]
-    assert_close(out.logprobs[0], recorded["logprobs"])
+    np.testing.assert_allclose(out.logprobs[0], recorded["logprobs"], atol=tolerance, rtol=0)

@@ -54,11 +54,17 @@ def test_orbax_does_not_depend_on_the_kernels_layout(tmp_path, monkeypatch):
     assert_is_checkpoint(load(tmp_path), "awq-gemm-g64")
 
 
-def test_format_version_1_still_loads():
-    assert_is_checkpoint(load(DATA / "format-1", 2), ACT_ORDER)
+@pytest.mark.parametrize(("folder", "name"), [("format-1", ACT_ORDER), ("format-1-gemma3", "gemma3")])
+def test_format_version_1_still_loads(folder, name):
+    assert_is_checkpoint(load(DATA / folder, 2), name)
 
 
-@pytest.mark.parametrize("name", ["awq-gemm-g128", "phi3-longrope", "gpt2", "gemma3"])
+def test_so_do_its_adapters():
+    source = load(CHECKPOINTS / "gpt2", adapter=DATA / "adapters" / "gpt2")
+    jax.tree.map(np.testing.assert_array_equal, load(DATA / "format-1-adapters", 1), source)
+
+
+@pytest.mark.parametrize("name", ["awq-gemm-g128", "phi3-longrope", "gpt2", "gemma3", "gpt-neox", "olmo3"])
 def test_an_export_has_the_tensors_that_the_original_tool_wrote(name, tmp_path):
     jaxllm.save(load(CHECKPOINTS / name, 4), tmp_path, format="hf")
     written, original = safetensors.numpy.load_file(tmp_path / "model.safetensors"), tensors_of(name)

@@ -49,6 +49,12 @@ VARIANTS = {
         "drop_settings": ["layer_types", "rope_parameters", "architectures"],
         "drop_tensors": "[qk]_norm",
     },
+    "neox-sequential": {"base": "gpt-neox", "settings": {"use_parallel_residual": False}},
+    "olmo3-as-published": {
+        "base": "olmo3",
+        "settings": {"rope_theta": 5e5, "rope_scaling": YARN | {"attention_factor": 1.2}},
+        "drop_settings": ["rope_parameters"],
+    },
     "gpt2-layer-scaling": {"base": "gpt2", "settings": {"scale_attn_by_inverse_layer_idx": True}},
 }
 QWEN_PATTERN = (
@@ -71,8 +77,7 @@ def record_variant(recipe):
     return {"recipe": recipe, "logprobs": [round(value, 5) for value in logprobs[:, 0].tolist()]}
 
 
-def record_gpt2():
-    name = "openai-community/gpt2"
+def record_greedy(name):
     prompt = transformers.AutoTokenizer.from_pretrained(name)("The lighthouse keeper opened the")["input_ids"]
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     out = model.generate(
@@ -122,7 +127,8 @@ if __name__ == "__main__":
     references = {
         "versions": {"transformers": transformers.__version__, "tiktoken": tiktoken.__version__},
         "variants": {name: record_variant(recipe) for name, recipe in VARIANTS.items()},
-        "gpt2": record_gpt2(),
+        "gpt2": record_greedy("openai-community/gpt2"),
+        "pythia": record_greedy("EleutherAI/pythia-70m"),
         "tiktoken": record_tiktoken(),
     }
     (DATA / "references.json").write_text(json.dumps(references) + "\n")

@@ -142,30 +142,38 @@ def test_an_objects_arrays_may_be_replaced_or_changed_in_place():
         assert_same(through("score", load(), hook=hook), through("score", with_bias(np.array(hook.vector))))
 
 
-def test_a_callback_reaches_the_list_that_the_hook_has_now():
+def test_a_callback_reaches_the_objects_that_the_hook_has_now_and_may_change_them_freely():
     def watch(state, layer, x, positions):
+        def add(_):
+            nonlocal calls
+            calls += 1
+            totals[place] += 1
+
+        place = (0, layer)
         jax.debug.callback(seen.append, x.sum())
-        jax.debug.callback(lambda total: also.append(total), x.sum())
+        jax.debug.callback(add, x.sum())
         return x, state
 
-    also = []
+    calls, totals = 0, np.zeros((1, 2))
     for _ in range(2):
         seen = []
         jax.block_until_ready(through("score", load(), hook=watch))
         with tiny.no_compilation():
             jax.block_until_ready(through("score", load(), hook=watch))
         assert len(seen) == 4
-    assert len(also) == 8
+    assert (calls, totals.tolist()) == (8, [[4, 4]])
 
 
 def test_a_custom_derivative_is_the_one_that_the_hook_has_now():
-    def total(vector, strength):
-        scaled = jax.custom_vjp(lambda x: x)
-        scaled.defvjp(lambda x: (x, None), lambda _, cotangent: (strength * cotangent,))
-        hook = {"hook": lambda vector, layer, x, _: (x + scaled(vector), vector), "hook_state": vector}
-        return through("score", load(), **hook).sum()
+    scaled, settings = jax.custom_vjp(lambda x: x), {"strength": 1.0}
+    scaled.defvjp(lambda x: (x, None), lambda _, cotangent: (settings["strength"] * cotangent,))
 
-    assert_same(-2 * jax.grad(total)(DIRECTION, 1.0), jax.grad(total)(DIRECTION, -2.0))
+    def steer(vector, layer, x, positions):
+        return x + scaled(vector), vector
+
+    gradient = jax.grad(lambda vector: through("score", load(), hook=steer, hook_state=vector).sum())
+    first, settings["strength"] = gradient(DIRECTION), -2.0
+    assert_same(gradient(DIRECTION), -2 * first)
 
 
 @pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")

@@ -1,0 +1,63 @@
+"""Has transformers write a small checkpoint of each of these families, with its logprobs. Needs PyTorch."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+
+CHECKPOINTS = Path(__file__).parent / "checkpoints"
+SIZES = {
+    "vocab_size": 256,
+    "hidden_size": 128,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 256,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "pad_token_id": 0,
+}
+GROUPED = SIZES | {"num_key_value_heads": 2}
+ALTERNATING = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 12}
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 16.0, "original_max_position_embeddings": 16}
+VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+CONFIGS = {
+    "gpt-neox": transformers.GPTNeoXConfig(**SIZES),
+    "smollm3": transformers.SmolLM3Config(
+        **GROUPED, no_rope_layer_interval=2, use_sliding_window=True, sliding_window=12
+    ),
+    "olmo3": transformers.Olmo3Config(**GROUPED, **ALTERNATING, rope_scaling=dict(YARN)),
+    "ministral": transformers.MinistralConfig(**GROUPED, **ALTERNATING, head_dim=32),
+    "mistral3": transformers.Mistral3Config(
+        text_config=GROUPED
+        | {
+            "model_type": "ministral3",
+            "head_dim": 32,
+            "rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3},
+        },
+        vision_config=VISION | {"model_type": "pixtral", "patch_size": 2, "image_size": 4},
+        image_token_index=3,
+    ),
+}
+
+
+def record(name, config):
+    torch.manual_seed(0)
+    wrapped = hasattr(config, "text_config")
+    kind = transformers.AutoModelForImageTextToText if wrapped else transformers.AutoModelForCausalLM
+    model = kind.from_config(config, dtype=torch.bfloat16)
+    for key, weight in model.named_parameters():  # Lively, with norms and biases that would show if mixed up.
+        centre = weight.ndim == 1 and key.endswith("weight")
+        weight.normal_(float(centre), 0.2 if weight.ndim == 1 else weight.shape[1] ** -0.5)
+    model.save_pretrained(CHECKPOINTS / name)
+    model = kind.from_pretrained(CHECKPOINTS / name, dtype=torch.float32, attn_implementation="eager")
+    tokens = torch.randint(4, 256, (48,))
+    logprobs = model(input_ids=tokens[None]).logits[0].log_softmax(-1)
+    np.savez(CHECKPOINTS / name / "expected.npz", tokens=tokens.int().numpy(), logprobs=logprobs.numpy())
+
+
+if __name__ == "__main__":
+    torch.set_grad_enabled(False)
+    for name, config in CONFIGS.items():
+        record(name, config)
