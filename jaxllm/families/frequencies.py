@@ -41,7 +41,8 @@ def rope_parameters(s: Settings, layer_type: str) -> Settings:
     return p
 
 
-def make_rope(given: Settings, head_dim: int, max_len: int) -> Rope:
+def _checked(given: Settings) -> Settings:
+    """Without the settings that are None."""
     p = {key: value for key, value in given.items() if value is not None}
     kind = p.get("rope_type", "default")
     if kind not in KINDS:
@@ -55,10 +56,17 @@ def make_rope(given: Settings, head_dim: int, max_len: int) -> Rope:
             check_positive(f"the RoPE setting {key}", value, 1e30)
     if p[TRAINED_LEN] > MOST_POSITIONS:
         raise ValueError(f"{TRAINED_LEN} is {p[TRAINED_LEN]}, more than the limit of {MOST_POSITIONS:,}")
+    return p
+
+
+def make_rope(given: Settings, head_dim: int, max_len: int) -> Rope:
+    p = _checked(given)
     dims = int(head_dim * p.get("partial_rotary_factor", 1))
     if dims % 2 or not 0 < dims <= head_dim:
         raise ValueError(f"RoPE cannot turn {dims} of a head's {head_dim} dimensions in pairs")
-    return KINDS[kind](p["rope_theta"] ** -(np.arange(0, dims, 2) / dims), p, max_len)
+    return KINDS[p.get("rope_type", "default")](
+        p["rope_theta"] ** -(np.arange(0, dims, 2) / dims), p, max_len
+    )
 
 
 def _rope(frequencies: Frequencies, *rest: Any) -> Rope:
@@ -119,4 +127,4 @@ KINDS: dict[str, Callable[[Frequencies, Settings, int], Rope]] = {
 def longest_sequence(p: Settings, max_len: int) -> int:
     """Dynamic NTK and YaRN reach `factor` times the trained length, whatever max_position_embeddings says."""
     trained = {"dynamic": max_len, "yarn": p[TRAINED_LEN]}.get(p.get("rope_type", "default"), 0)
-    return min(max(max_len, int(trained * (p.get("factor") or 1))), MOST_POSITIONS)
+    return min(max(max_len, int(trained * _checked(p).get("factor", 1))), MOST_POSITIONS)
