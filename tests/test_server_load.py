@@ -4,10 +4,11 @@ import asyncio
 import contextlib
 import http.client
 import json
+import multiprocessing
 import socket
 import threading
 import tracemalloc
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import pytest
 from engine import tiny
@@ -115,6 +116,16 @@ def test_long_bodies_wait_unparsed_and_only_as_many_as_fit(llm, monkeypatch):
         assert [each.result()[0] for each in waiting] == [200] * 3
 
 
+def test_a_server_that_has_stopped_leaves_no_threads(llm):
+    before = set(threading.enumerate())
+    with in_a_thread(llm) as server:
+        assert server.ask(CHAT, {"messages": []})[0] == 400
+        started = set(threading.enumerate()) - before
+    for thread in started:
+        thread.join(5)
+    assert started and not any(thread.is_alive() for thread in started)
+
+
 def test_text_is_tokenised_a_little_at_a_time_and_no_further_than_needed():
     sizes = []
 
@@ -131,9 +142,8 @@ def test_text_is_tokenised_a_little_at_a_time_and_no_further_than_needed():
     assert refusal.value.index == 1 and max(sizes) < 80_000 and sum(sizes) < 250_000
 
 
-@pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize("chat", [False, True])
-def test_an_answer_is_never_whole_in_memory(chat, stream):
+def write_an_answer(chat, stream):
+    """The size of each write, and the peak of memory."""
     count, writes = 2000, []
     piece = Piece("", [5] * count, [-1.0] * count, [dict.fromkeys(range(20), -1 / 3)] * count, 0, None)
     if chat:
@@ -153,4 +163,18 @@ def test_an_answer_is_never_whole_in_memory(chat, stream):
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
+    return writes, peak
+
+
+@pytest.fixture(scope="module")
+def own_process():
+    """tracemalloc counts the whole process, with the threads and finalisers that other tests have left."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        yield process
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("chat", [False, True])
+def test_an_answer_is_never_whole_in_memory(own_process, chat, stream):
+    writes, peak = own_process.submit(write_an_answer, chat, stream).result()
     assert sum(writes) > 1e6 and peak < sum(writes) / 2 and max(writes) < 2**17

@@ -42,7 +42,7 @@ def create_app(llm: LLM, server_options: ServerOptions) -> FastAPI:
     @contextlib.asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         watch = asyncio.create_task(memory.keep_within_limit())
-        with stepper.running():
+        with stepper.running(), contextlib.closing(intake):
             yield
         watch.cancel()
 

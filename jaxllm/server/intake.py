@@ -32,6 +32,10 @@ class Intake:
         self._llm, self._options = llm, server_options
         self._short, self._long = ThreadPoolExecutor(_THREADS_FOR_SHORT_BODIES), ThreadPoolExecutor(1)
 
+    def close(self) -> None:
+        for threads in (self._short, self._long):
+            threads.shutdown(wait=False, cancel_futures=True)
+
     def check_model(self, name: str | None) -> None:
         if name not in (None, served := self._options.served_model_name):
             message = f"there is no model {name!r}; this server has {served!r}"
