@@ -1,9 +1,11 @@
 """What the command and the server do with a chat unless they are told otherwise."""
 
 import json
+import shutil
 
 import openai
 import pytest
+from checkpoints import ADAPTERS
 from commands import checkpoint, results_of, run
 from engine import tiny
 from servers import HELLO, as_the_command_would, chat, complete
@@ -58,6 +60,18 @@ def test_chats_sample_as_the_checkpoint_recommends_and_nothing_else_does(folder,
 
     result = run("chat", "--model", folder, *tiny.FLAGS, *flags(SHORT), input="hello\nagain\n")
     assert result.stdout_bytes.startswith(recommended.text.encode()) and result.stderr.count(NOTICE) == 1
+
+
+def test_an_adapters_recommendations_replace_the_checkpoints(folder, tmp_path):
+    adapter = shutil.copytree(ADAPTERS / "llama3-rope", tmp_path / "adapter")
+    (adapter / "generation_config.json").write_text('{"temperature": 3.0}')
+    result = generate(folder, "hello", "--chat", "--json", "--adapter", adapter, *flags(SHORT))
+    adapted = tiny.engine(folder, adapter=adapter, dtype="float32")
+    own, base, plain = (
+        adapted.chat(HELLO, **SHORT, **options)[0].tokens for options in ({"temperature": 3}, RECOMMENDED, {})
+    )
+    assert json.loads(result.stdout)["tokens"] == own and own not in (base, plain)
+    assert result.stderr == "Sampling defaults from generation_config.json: temperature=3.0.\n"
 
 
 def test_a_line_overrides_the_flags_and_they_the_checkpoint(folder, llm):

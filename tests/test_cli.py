@@ -2,12 +2,14 @@ import dataclasses
 import json
 import math
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import jax
 import pytest
+from checkpoints import ADAPTERS
 from commands import checkpoint, results_of, run
 from engine import tiny
 
@@ -230,6 +232,17 @@ def test_the_adapter_reaches_load(monkeypatch, command):
 
     monkeypatch.setattr("jaxllm.llm.load", load)
     assert "base with mine" in run(*command, "--model=base", "--adapter=mine").stderr
+
+
+def test_info_checks_an_adapter(tmp_path):
+    adapter = shutil.copytree(ADAPTERS / "llama3-rope", tmp_path / "adapter")
+    command, file = (
+        ["info", "--model", tiny.CHECKPOINT, "--adapter", adapter],
+        adapter / "adapter_config.json",
+    )
+    assert run(*command).exit_code == 0
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"use_dora": True}))
+    assert "use_dora=True" in run(*command).stderr
 
 
 def test_info_counts_a_draft_model():

@@ -32,7 +32,7 @@ def test_a_flag_that_would_have_no_effect_is_refused(arguments, cause):
     "command, setting, cause",
     [
         (["quantize", "out"], "adapter = 'mine'", "line 1: `quantize` cannot apply adapter"),
-        (["info"], "adapter = 'mine'", "`info` cannot apply adapter"),
+        (["info"], "head = true", "`info` cannot apply head"),
         (["generate", "hi"], "calibration = 'a.txt'", "`generate` cannot apply calibration"),
         (["chat"], "head = true", "`chat` cannot apply head"),
         (["serve", "--port=0"], "system = 'be brief'", "`serve` cannot apply system"),

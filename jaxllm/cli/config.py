@@ -17,7 +17,7 @@ _LACKED = {
     "chat": ["calibration", "head", "n"],
     "serve": ["calibration", "head", "n", "system"],
     "quantize": ["adapter"],
-    "info": ["adapter", "head"],
+    "info": ["head"],
     "bench": ["adapter", "head"],
 }
 

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from jaxllm import report
-from jaxllm.cli.options import DEFAULT_MODEL, engine_options, given, speculate_option
+from jaxllm.cli.options import DEFAULT_MODEL, adapter_option, engine_options, given, speculate_option
 
 
 @click.command()
@@ -16,6 +16,7 @@ from jaxllm.cli.options import DEFAULT_MODEL, engine_options, given, speculate_o
 )
 @click.option("--revision", help="A branch, tag or commit on the hub.")
 @click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
+@adapter_option
 @engine_options
 @speculate_option
 def info(model: str, as_json: bool, **options: Any) -> None:

@@ -76,9 +76,11 @@ speculate_option = click.option(
     "--speculate", metavar="ngram|MODEL", help="Guess ahead from the text, or by a draft model."
 )
 
+adapter_option = click.option("--adapter", metavar="FOLDER|HUB_ID", help="A LoRA adapter in PEFT's format.")
+
 llm_options = _options(
     source_options,
-    click.option("--adapter", metavar="FOLDER|HUB_ID", help="A LoRA adapter in PEFT's format."),
+    adapter_option,
     engine_options,
     speculate_option,
 )
