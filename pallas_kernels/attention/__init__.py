@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from pallas_kernels.attention.batch import FEW_TOKENS, RaggedBatch, locate_rows
+from pallas_kernels.attention.masks import for_kernels
 from pallas_kernels.attention.pages import GPU_HEAD_SIZES, KVPages, empty_pages, write
 from pallas_kernels.attention.preparation import Preparation
 from pallas_kernels.attention.scoring import Scoring
@@ -40,7 +41,7 @@ def append_and_attend(
     backend: Backend,
 ) -> tuple[Float[Array, "tokens heads dim"], KVPages]:
     """`preparation.apply`, `write` and `paged_attention`; on a GPU, in one launch or two."""
-    if backend in GPU_BACKENDS:
+    if backend in GPU_BACKENDS and (in_kernel := for_kernels(scoring)):
         from pallas_kernels.attention.gpu import launch, tiling  # Mosaic GPU is not importable everywhere.
 
         (tokens, heads, dim), width = q.shape, pages.entries.shape[-1]
@@ -51,7 +52,7 @@ def append_and_attend(
             # Joined flat, XLA sees that this is the projection's own result.
             rows = jnp.concatenate([pad_to(x, width).reshape(tokens, -1) for x in (q, k, v)], axis=1)
             rows = rows.reshape(tokens, -1, width)
-            out, pages = launch.paged_attention(rows, preparation, pages, batch, scoring, backend)
+            out, pages = launch.paged_attention(rows, preparation, pages, batch, in_kernel, backend)
             return out[..., :dim], pages
     q, k = preparation.apply(q, k)
     pages = write(pages, k, v, batch)
@@ -70,18 +71,20 @@ def paged_attention(
 
     Rows of `q` that belong to no sequence give undefined values.
     """
-    if backend == "tpu":
+    if backend == "tpu" and (in_kernel := for_kernels(scoring)):
         from pallas_kernels.attention.tpu import (
             kernel,  # Other chips need not wait for Pallas to be imported.
         )
 
-        return kernel.paged_attention(q, pages, batch, scoring)
-    padded = pad_to(q, pages.entries.shape[-1])
-    if backend in GPU_BACKENDS:
+        return kernel.paged_attention(q, pages, batch, in_kernel)
+    padded = pad_to(q, pages.head_size)
+    if backend in GPU_BACKENDS and (in_kernel := for_kernels(scoring)):
         from pallas_kernels.attention.gpu import launch, tiling  # Mosaic GPU is not importable everywhere.
 
         if tiling.suits_kernel(q.shape[1], pages, backend):
-            return launch.paged_attention(padded, None, pages, batch, scoring, backend)[0][..., : q.shape[-1]]
+            return launch.paged_attention(padded, None, pages, batch, in_kernel, backend)[0][
+                ..., : q.shape[-1]
+            ]
     return paged.paged_attention(padded, pages, batch, scoring)[..., : q.shape[-1]]
 
 
@@ -96,7 +99,7 @@ def causal_attention(
     """Over whole sequences, with no cache."""
     plain, (rows, length, kv_heads, dim) = functools.partial(causal.attention, scoring=scoring), keys.shape
     suits_kernel = backend in GPU_BACKENDS and q.dtype == jnp.bfloat16 and dim in GPU_HEAD_SIZES
-    if not (suits_kernel and rows and length > causal.BLOCK):
+    if not (suits_kernel and rows and length > causal.BLOCK and (in_kernel := for_kernels(scoring))):
         return plain(q, keys, values)
     from pallas_kernels.attention.gpu import derivatives  # Mosaic GPU is not importable everywhere.
 
@@ -106,7 +109,7 @@ def causal_attention(
         pages = KVPages(jnp.moveaxis(entries.reshape(-1, size, kv_heads, 2, dim), 1, 3))
         table = jnp.arange(len(pages.entries), dtype=jnp.int32).reshape(rows, -1)
         batch = RaggedBatch(table, (each.cumsum() - 1) * length, 0 * each, length * each, length)
-        out = paged_attention(q.reshape(rows * length, -1, dim), pages, batch, scoring, backend=backend)
+        out = paged_attention(q.reshape(rows * length, -1, dim), pages, batch, in_kernel, backend=backend)
         return out.reshape(q.shape)
 
-    return derivatives.differentiable(through_pages, plain, scoring, backend)(q, keys, values)
+    return derivatives.differentiable(through_pages, plain, in_kernel, backend)(q, keys, values)

@@ -24,6 +24,12 @@ class KVPages(NamedTuple):
     entries: Shaped[Array, "pages kv_heads planes page_size width"]
     scales: Float32[Array, "pages kv_heads 2 slots"] | None = None
 
+    @property
+    def head_size(self) -> int:
+        """As stored, with its padding."""
+        _, _, planes, _, width = self.entries.shape
+        return planes * width // 2
+
 
 def empty_pages(
     pages: int, kv_heads: int, page_size: int, dim: int, dtype: DTypeLike, backend: Backend
@@ -52,7 +58,7 @@ def write(
     batch: RaggedBatch,
 ) -> KVPages:
     """Stores the batch's new tokens; in place when `pages` is donated."""
-    _, kv_heads, planes, _, width = pages.entries.shape
+    kv_heads = pages.entries.shape[1]
     page, position = destinations(pages, batch, keys.shape[0])
 
     def scatter(pool: Array, update: Array) -> Array:
@@ -62,7 +68,7 @@ def write(
         update = update.astype(pool.dtype).reshape(len(page), *pool.shape[1:3], *pool.shape[4:])
         return slots.set(update, mode="drop", unique_indices=True, wrap_negative_indices=False)
 
-    entries = pad_to(jnp.stack([keys, values], axis=2), planes * width // 2)
+    entries = pad_to(jnp.stack([keys, values], axis=2), pages.head_size)
     if pages.scales is None:
         return KVPages(scatter(pages.entries, entries))
     entries = entries.astype(jnp.float32)

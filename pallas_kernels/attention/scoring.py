@@ -5,23 +5,29 @@ import math
 from collections.abc import Callable
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Bool, Float32, Int32
 
 from pallas_kernels.padding import cdiv
 
 MASKED = -1e30  # Finite, so that a row with no visible key yet subtracts no infinity from itself.
 
+Mask = Callable[[Int32[Array, "..."], Int32[Array, "..."]], Bool[Array, "..."]]
 Run = tuple[Int32[Array, ""], Int32[Array, ""]]  # Its first position and its last.
 
 
 @dataclasses.dataclass(frozen=True)
 class Scoring:
-    """A query at position p sees the keys p - window < j <= p."""
+    """A query at position p sees the keys p - window < j <= p.
+
+    Of those, `mask(query_positions, key_positions)` hides the ones for which it is false, except j = p. It
+    works elementwise, on int32 arrays that broadcast against each other.
+    """
 
     scale: float
     window: int | None = None
     soft_cap: float | None = None
-    mask: Callable[[Array, Array], Array] | None = None
+    mask: Mask | None = None
 
     @property
     def scale_log2(self) -> float:
@@ -40,10 +46,29 @@ class Scoring:
 
     def sees(self, query: Int32[Array, "*shape"], key: Int32[Array, "*shape"]) -> Bool[Array, "*shape"]:
         seen = key <= query if self.window is None else (key <= query) & (key > query - self.window)
-        return seen if self.mask is None else seen & (self.mask(query, key) | (key == query))
+        return seen if self.mask is None else seen & (self.allows(query, key) | (key == query))
 
-    def sees_all(self, queries: Run, keys: Run) -> Bool[Array, ""]:
-        return self.sees(queries[0], keys[1]) & self.sees(queries[1], keys[0])
+    def allows(self, query: Int32[Array, "..."], key: Int32[Array, "..."]) -> Bool[Array, "..."]:
+        """The mask alone."""
+        assert self.mask is not None
+        allowed = jnp.asarray(self.mask(query.astype(jnp.int32), key.astype(jnp.int32)))
+        shape = jnp.broadcast_shapes(query.shape, key.shape)
+        sizes = zip(reversed(allowed.shape), reversed(shape), strict=False)
+        if allowed.dtype != bool or allowed.ndim > len(shape) or any(a not in (1, b) for a, b in sizes):
+            raise ValueError(
+                f"an attention mask must give a boolean for each pair of positions: for {query.shape} "
+                f"queries and {key.shape} keys it gave {allowed.dtype} of shape {allowed.shape}"
+            )
+        return allowed
+
+    def masked_if_needed(
+        self, products: Float32[Array, "*shape"], masked: Callable[[], Array], queries: Run, keys: Run
+    ) -> Float32[Array, "*shape"]:
+        """`masked()`, unless every one of these queries sees every one of these keys."""
+        if self.mask is not None:  # The corners of a block say nothing of what a mask does inside it.
+            return masked()
+        sees_all = self.sees(queries[0], keys[1]) & self.sees(queries[1], keys[0])
+        return lax.cond(sees_all, lambda: products, masked)
 
     def reach(self, size: int, blocks: int) -> int:
         """How many blocks of `size` tokens before its own a block of queries sees."""

@@ -1,6 +1,7 @@
 """Shapes that every back end must get right, and random inputs of those shapes."""
 
 import dataclasses
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -160,10 +161,11 @@ class Sequences:
     kv_dtype: str = "bfloat16"
     normed: bool = False
     common_pages: tuple[int, ...] = ()  # How many each sequence has in common with the one before.
+    mask: Callable | None = None
 
     @property
     def scoring(self):
-        return Scoring(2 * self.dim**-0.5, self.window, self.soft_cap)
+        return Scoring(2 * self.dim**-0.5, self.window, self.soft_cap, self.mask)
 
     def layout(self, backend):
         """Shuffled pages, and a gap of unused rows before each sequence unless they share pages."""
@@ -181,6 +183,28 @@ class Sequences:
             RaggedBatch(table, starts, cached, new, int(new.max()), bool(self.common_pages)),
             int(starts[-1] + new[-1]),
         )
+
+
+def sinks_and_chunks(query, key):
+    """It leaves the corners of some blocks of keys and not their middles, and hides others whole."""
+    return (key % 64 % 63 == 0) & (key < 128) | (query // 48 == key // 48)
+
+
+def late_keys(query, key):
+    """A query meets hidden blocks before any that it sees, and every third sees only itself."""
+    return (key >= query - 70) & (query % 3 != 0)
+
+
+def every_operation(query, key):
+    """All that a kernel's mask may do, on negative numbers too."""
+    pick = jnp.where(key > 2 * query // 3, (key - query) // 5, abs(-key) >> 1 << 2)
+    return ~(jnp.clip(pick ^ query, -9, 400) % 3 == 1) != ((~key & 7 | 1) + (query <= 99) < 4)
+
+
+def by_table(query, key):
+    """No kernel takes it."""
+    documents = jnp.asarray(np.arange(5000) // 37 % 3)
+    return documents[query] == documents[key]
 
 
 MIXED = [(300, 1), (0, 200), (0, 0), (63, 1), (129, 70), (0, 1)]
@@ -206,6 +230,12 @@ SEQUENCES = {
     "int8, decode": Sequences([(0, 1), (64, 1), (1500, 1)], kv_dtype="int8"),
     "int8, mixed": Sequences(MIXED, dim=64, page_size=32, kv_dtype="int8"),
     "int8, head size 256": Sequences(MIXED, heads=4, dim=256, page_size=128, kv_dtype="int8"),
+    "a mask": Sequences(MIXED, mask=sinks_and_chunks),
+    "a mask, hidden splits": Sequences([(2500, 1), (899, 2)], kv_heads=1, mask=late_keys),
+    "a mask of every operation, a window": Sequences(MIXED, window=150, mask=every_operation),
+    "a mask, int8": Sequences(MIXED, dim=64, page_size=32, kv_dtype="int8", mask=late_keys),
+    "a mask for XLA": Sequences(MIXED, dim=80, page_size=16, mask=by_table),
+    "a mask for XLA, int8": Sequences(MIXED, dim=64, page_size=32, kv_dtype="int8", mask=by_table),
 }
 WHOLE_SEQUENCES = {
     "seven heads a group": Sequences([(0, 600)], heads=14),
@@ -215,6 +245,9 @@ WHOLE_SEQUENCES = {
     "head size 256": Sequences([(0, 601)], heads=2, kv_heads=1, dim=256),
     "a window beyond the end": Sequences([(0, 520)], heads=2, kv_heads=1, dim=64, window=4096),
     "a soft cap": Sequences([(0, 520)], heads=2, soft_cap=3.0),
+    "a mask": Sequences([(0, 600)], heads=2, kv_heads=1, dim=64, mask=sinks_and_chunks),
+    "a mask that hides first blocks": Sequences([(0, 600)], heads=2, soft_cap=3.0, mask=late_keys),
+    "a mask for XLA": Sequences([(0, 520)], heads=2, kv_heads=1, dim=64, mask=by_table),
 }
 
 _COMMON = (0, 3, 3, 1, 3, 3, 0, 0, 2, 3, *[2] * 20, 0, 1, 1)
@@ -255,4 +288,9 @@ APPENDS = {
     "shared pages, a window": Sequences(
         _SAMPLES, heads=8, kv_heads=8, dim=64, window=99, common_pages=_COMMON
     ),
+    "shared pages, a mask": Sequences(
+        _SAMPLES, heads=8, kv_heads=8, dim=64, common_pages=_COMMON, mask=sinks_and_chunks
+    ),
+    "int8 drafts, a mask": Sequences([(1020, 8), (0, 3), (60, 5)], kv_dtype="int8", mask=every_operation),
+    "a mask for XLA": Sequences([(200, 1), (60, 5)], normed=True, mask=by_table),
 }

@@ -27,8 +27,12 @@ def attention_in_float64(q, keys, values, scoring):
     logits = q @ keys.swapaxes(1, 2) * scoring.scale
     if scoring.soft_cap:
         logits = scoring.soft_cap * np.tanh(logits / scoring.soft_cap)
-    distance = np.arange(keys.shape[1] - q.shape[1], keys.shape[1])[:, None] - np.arange(keys.shape[1])
+    key = np.arange(keys.shape[1], dtype=np.int32)
+    query = key[len(key) - q.shape[1] :, None]
+    distance = query - key
     weights = np.exp(logits) * (distance >= 0) * (distance < (scoring.window or np.inf))
+    if scoring.mask:
+        weights *= np.asarray(scoring.mask(query, key)) | (distance == 0)
     return (weights / weights.sum(-1, keepdims=True) @ values).swapaxes(0, 1)
 
 

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from described_gpus import compile_for
-from kernel_cases import APPENDS, CHAINS, NORMED, PRODUCTS, SEQUENCES, WHOLE_SEQUENCES
+from kernel_cases import APPENDS, CHAINS, NORMED, PRODUCTS, SEQUENCES, WHOLE_SEQUENCES, by_table
 
 from pallas_kernels.attention import (
     Preparation,
@@ -91,7 +91,7 @@ def test_attention_compiles(name, backend):
     case = SEQUENCES[name]
     pages, batch, tokens = case.layout(backend)
     q = jax.ShapeDtypeStruct((tokens, case.heads, case.dim), jnp.bfloat16)
-    left_to_xla = backend == "mma" and name == "a very large group"
+    left_to_xla = (backend == "mma" and name == "a very large group") or case.mask is by_table
     kernels = kernels_in(lambda *a: paged_attention(*a, case.scoring, backend=backend), q, pages, batch)
     assert kernels == (not left_to_xla)
 
@@ -105,7 +105,9 @@ def test_whole_sequences_and_their_gradient_compile(name, backend):
         return causal_attention(q, k, k, case.scoring, backend=backend).astype(jnp.float32).sum()
 
     arrays = [jnp.zeros((2, length, heads, case.dim), jnp.bfloat16) for heads in (case.heads, case.kv_heads)]
-    if case.dim <= 128:
+    if case.mask is by_table:
+        assert kernels_in(jax.grad(run, (0, 1)), *arrays) == 0
+    elif case.dim <= 128:
         assert kernels_in(jax.grad(run, (0, 1)), *arrays) == 3
     else:
         assert kernels_in(run, *arrays) == 1
@@ -124,6 +126,7 @@ def test_appending_compiles(name, backend):
     def run(*arguments):
         return append_and_attend(*arguments, case.scoring, backend=backend)
 
-    reads_together = bool(case.common_pages) and case.window is None
+    cascades = bool(case.common_pages) and case.window is None and case.mask is None
     stores_first = name.endswith(("mixed", "two tiles"))
-    assert kernels_in(run, q, k, k, preparation, pages, batch) == 1 + reads_together + stores_first
+    kernels = kernels_in(run, q, k, k, preparation, pages, batch)
+    assert kernels == (0 if case.mask is by_table else 1 + cascades + stores_first)

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from jax.extend.core import jaxprs_in_params
+from kernel_cases import by_table, every_operation
 from tpus import CHIPS, export_for
 
 import jaxllm
@@ -31,6 +32,7 @@ class Layer:
     group: int = 128
     window: int | None = None
     soft_cap: float | None = None
+    mask: object = None
 
     def products(self, tokens, bits):
         """The MLP, whose matrices are the widest and the deepest, and the narrow K projection."""
@@ -50,7 +52,7 @@ class Layer:
     def attention(self, tokens, max_new, kv_dtype, page_size=64, table=(512, 2048)):
         pages = jax.eval_shape(lambda: empty_pages(4096, self.kv_heads, page_size, self.dim, kv_dtype, "tpu"))
         batch = RaggedBatch(Shape(table, "int32"), *[Shape(table[:1], "int32")] * 3, max_new)
-        scoring = Scoring(self.dim**-0.5, self.window, self.soft_cap)
+        scoring = Scoring(self.dim**-0.5, self.window, self.soft_cap, self.mask)
         q = Shape((tokens, self.heads, self.dim), "bfloat16")
         return lambda *operands: paged_attention(*operands, scoring, backend="tpu"), q, pages, batch
 
@@ -116,6 +118,13 @@ def test_attention_exports(name, kv_dtype, chip):
     decode, mixed = (LAYERS[name].attention(*sizes, kv_dtype) for sizes in [(512, 1), (2048, 2048)])
     assert export_for(chip, *decode).count("@tpu_custom_call") == 1
     assert export_for(chip, *mixed).count("@tpu_custom_call") == 2
+
+
+@pytest.mark.parametrize("chip", CHIPS)
+@pytest.mark.parametrize(("mask", "kernels"), [(every_operation, 1), (by_table, 0)])
+def test_a_mask_exports_in_the_kernel_or_in_xla(mask, kernels, chip):
+    layer = dataclasses.replace(LAYERS["SmolLM2-135M"], mask=mask)
+    assert export_for(chip, *layer.attention(8, 1, jnp.int8)).count("@tpu_custom_call") == kernels
 
 
 @pytest.mark.parametrize("name", LAYERS)

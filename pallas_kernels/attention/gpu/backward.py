@@ -178,8 +178,8 @@ class Kernels:
                 sees(query + places[query_axis], key + places[1 - query_axis]), products, -jnp.inf
             )
 
-        all_visible = self.scoring.sees_all((query, query + TILE - 1), (key, key + TILE - 1))
-        products = lax.cond(all_visible, lambda: products, masked)
+        runs = (query, query + TILE - 1), (key, key + TILE - 1)
+        products = self.scoring.masked_if_needed(products, masked, *runs)
         return products, lambda gradient: uncap(gradient)[0].astype(jnp.bfloat16)
 
 

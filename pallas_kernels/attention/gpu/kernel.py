@@ -30,9 +30,7 @@ from pallas_kernels.attention.gpu.registers import (
 )
 from pallas_kernels.attention.gpu.slots import clear_from, set_rows
 from pallas_kernels.attention.gpu.softmax import Softmax
-from pallas_kernels.attention.gpu.tokens import PerRow
 from pallas_kernels.attention.gpu.widening import WIDENED_UNIT, widen_matrix
-from pallas_kernels.attention.scoring import Scoring
 from pallas_kernels.mosaic import WGMMA, Index, Ref
 from pallas_kernels.mosaic.products import add_product, zeros
 from pallas_kernels.mosaic.rings import Copy, CpAsyncRing, TmaRing
@@ -71,6 +69,15 @@ def _attend(block: Block, first_planes: list[list[Index]]) -> None:
 
     unit, widens = WIDENED_UNIT if k.quantized else 1.0, k.wgmma and k.quantized
 
+    def mask(products: Float32[Array, "64 keys"], start: Index) -> Float32[Array, "64 keys"]:
+        columns, relative = products.shape[1], positions - start
+        key = plgpu.broadcasted_iota(jnp.int32, products.shape, 1, layout=WGMMA)
+        query = per_row(relative, columns)
+        if scoring.mask is not None:  # Causality and a window go by distances, but a mask by positions.
+            first_key = per_row(start + warp_split * (t.keys // t.warp_splits), columns)
+            query, key = query + first_key, key + first_key
+        return jnp.where(scoring.sees(query, key), products, -jnp.inf)
+
     def visit(step: Index, softmax: Softmax) -> Softmax:
         planes = block.look_up(step + t.stages)  # Early, so that `release` does not wait for them.
         ring = _ring(block, steps, lambda _: planes)
@@ -82,11 +89,8 @@ def _attend(block: Block, first_planes: list[list[Index]]) -> None:
             ring.release(step)
         products, add_values = _multiply(k, queries, keys, values)
         products = scoring.cap(products * unit)
-        newest_query = work.position + work.queries - 1
-        all_visible = scoring.sees_all((work.position, newest_query), (start, start + t.keys - 1))
-        products = lax.cond(
-            all_visible, lambda: products, lambda: _mask(products, positions - start, scoring)
-        )
+        runs = (work.position, work.position + work.queries - 1), (start, start + t.keys - 1)
+        products = scoring.masked_if_needed(products, lambda: mask(products, start), *runs)
         softmax = softmax.add(products, scoring.scale_log2, add_values)
         warpgroup_barrier()
         if not widens:
@@ -180,10 +184,3 @@ def _pick(index: Index, values: tuple[Index, ...]) -> Index:
     return functools.reduce(
         lambda found, i: jnp.where(index == i, values[i], found), range(1, len(values)), values[0]
     )
-
-
-def _mask(
-    products: Float32[Array, "64 keys"], positions: PerRow, scoring: Scoring
-) -> Float32[Array, "64 keys"]:
-    keys = plgpu.broadcasted_iota(jnp.int32, products.shape, 1, layout=WGMMA)
-    return jnp.where(scoring.sees(per_row(positions, products.shape[1]), keys), products, -jnp.inf)

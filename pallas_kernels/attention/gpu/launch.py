@@ -68,7 +68,8 @@ def paged_attention(
     def result(parts: int, columns: int, dtype: jax.typing.DTypeLike) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((parts, tokens * heads, columns), dtype)
 
-    if use_cascade(batch, kv_heads, kernel.group, t) and scoring.window is None:
+    # The shared pass does not know its queries' positions, so each must see every shared key.
+    if use_cascade(batch, kv_heads, kernel.group, t) and scoring.window is None and scoring.mask is None:
         first = dataclasses.replace(kernel, tiling=cascade_tiling(kernel.group, dim, backend), writes=False)
         groups, shared = group_by_prefix(batch, page_size, t.keys)
         together = plan_tiles(

@@ -1,7 +1,7 @@
 """Attention over whole sequences with no cache, in plain XLA, and its gradient.
 
-Beyond BLOCK tokens, both passes visit only the pairs of blocks that the mask leaves, one pair at a time, so
-memory follows the length and not its square.
+Beyond BLOCK tokens, both passes visit only the pairs of blocks that causality and the window leave, one
+pair at a time, so memory follows the length and not its square.
 """
 
 import functools
@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.tree_util import Partial
 from jaxtyping import Array, Float, Float32, Int32
 
 from pallas_kernels.attention.scoring import MASKED, Scoring
@@ -39,19 +40,32 @@ def attention(
         return jnp.moveaxis(x.reshape(batch, blocks, size, *x.shape[2:]), (1, 2), (0, -2))
 
     queries, keys, values = map(in_blocks, (q.reshape(batch, length, kv_heads, -1, dim), keys, values))
+    sees = _sees_with_its_arrays(scoring, size)
     if blocks == 1:  # JAX differentiates this itself, in either mode.
-        weights = jax.nn.softmax(_logits(queries[0], keys[0], jnp.zeros(2, jnp.int32), scoring))
+        weights = jax.nn.softmax(_logits(queries[0], keys[0], jnp.zeros(2, jnp.int32), sees, scoring))
         out = _weighted(weights, values[0]).astype(q.dtype)[None]
     else:
-        out = _by_blocks(queries, keys, values, scoring)
+        out = _by_blocks(queries, keys, values, sees, scoring)
     return jnp.moveaxis(out, (0, -2), (1, 2)).reshape(batch, -1, *q.shape[2:])[:, :length]
 
 
-def _logits(q: Queries, keys: Keys, pair: Pair, scoring: Scoring) -> Float32[Array, "... size size"]:
+def _sees_with_its_arrays(scoring: Scoring, size: int) -> Partial:
+    """`scoring.sees` as a pytree of the arrays that a mask closes over.
+
+    They may be traced, and a custom gradient can use those only as arguments.
+    """
+    shapes = [jax.ShapeDtypeStruct(shape, jnp.int32) for shape in ((size, 1), (size,))]
+    traced = jax.make_jaxpr(lambda rows, columns: scoring.sees(rows, columns))(*shapes)
+    return Partial(lambda *arguments: jax.core.eval_jaxpr(traced.jaxpr, *arguments)[0], traced.consts)
+
+
+def _logits(
+    q: Queries, keys: Keys, pair: Pair, sees: Partial, scoring: Scoring
+) -> Float32[Array, "... size size"]:
     size = keys.shape[-2]
-    rows, columns = pair[:, None] * size + jnp.arange(size)
+    rows, columns = pair[:, None] * size + jnp.arange(size, dtype=jnp.int32)
     logits = scoring.logits(contract("bhgqd,bhkd->bhgqk", q, keys))
-    return jnp.where(scoring.sees(rows[:, None], columns), logits, MASKED)
+    return jnp.where(sees(rows[:, None], columns), logits, MASKED)
 
 
 def _weighted(weights: Float32[Array, "... size size"], values: Keys) -> Float32[Array, "... size dim"]:
@@ -64,16 +78,16 @@ def _visible_pairs(keys: Keys, scoring: Scoring) -> Int32[Array, "pairs 2"]:
     return jnp.array([(i, j) for i in range(blocks) for j in range(max(i - reach, 0), i + 1)], jnp.int32)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
-def _by_blocks(q: Queries, keys: Keys, values: Keys, scoring: Scoring) -> Queries:
-    return _forward(q, keys, values, scoring)[0]
+@functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
+def _by_blocks(q: Queries, keys: Keys, values: Keys, sees: Partial, scoring: Scoring) -> Queries:
+    return _forward(q, keys, values, sees, scoring)[0]
 
 
-def _forward(q: Queries, keys: Keys, values: Keys, scoring: Scoring) -> tuple[Queries, tuple]:
+def _forward(q: Queries, keys: Keys, values: Keys, sees: Partial, scoring: Scoring) -> tuple[Queries, tuple]:
     def visit(state: tuple[Array, PerQuery, PerQuery], pair: Pair) -> tuple[Any, None]:
         i, j = pair
         out, row_max, row_sum = (x[i] for x in state)
-        logits = _logits(q[i], keys[j], pair, scoring)
+        logits = _logits(q[i], keys[j], pair, sees, scoring)
         new_max = jnp.maximum(row_max, logits.max(-1, keepdims=True))
         weights, decay = jnp.exp(logits - new_max), jnp.exp(row_max - new_max)
         out = out * decay + _weighted(weights, values[j])
@@ -84,11 +98,11 @@ def _forward(q: Queries, keys: Keys, values: Keys, scoring: Scoring) -> tuple[Qu
     start = zeros, zeros[..., :1] + MASKED, zeros[..., :1]
     (out, row_max, row_sum), _ = lax.scan(visit, start, _visible_pairs(keys, scoring))
     out /= row_sum
-    return out.astype(q.dtype), (q, keys, values, out, row_max + jnp.log(row_sum))
+    return out.astype(q.dtype), (q, keys, values, sees, out, row_max + jnp.log(row_sum))
 
 
-def _backward(scoring: Scoring, saved: tuple, d_out: Queries) -> tuple[Queries, Keys, Keys]:
-    q, keys, values, out, lse = saved
+def _backward(scoring: Scoring, saved: tuple, d_out: Queries) -> tuple[Queries, Keys, Keys, None]:
+    q, keys, values, sees, out, lse = saved
     d_row_sum = -(d_out * out).sum(-1, keepdims=True)
 
     def visit(gradients: tuple[Array, ...], pair: Pair) -> tuple[Any, None]:
@@ -96,7 +110,7 @@ def _backward(scoring: Scoring, saved: tuple, d_out: Queries) -> tuple[Queries, 
 
         def share(q: Queries, keys: Keys, values: Keys) -> tuple[Array, PerQuery]:
             """What the pair adds to the softmax's numerator and denominator, when the latter is 1."""
-            weights = jnp.exp(_logits(q, keys, pair, scoring) - lse[i])
+            weights = jnp.exp(_logits(q, keys, pair, sees, scoring) - lse[i])
             return _weighted(weights, values), weights.sum(-1, keepdims=True)
 
         parts = jax.vjp(share, q[i], keys[j], values[j])[1]((d_out[i].astype(jnp.float32), d_row_sum[i]))
@@ -104,12 +118,12 @@ def _backward(scoring: Scoring, saved: tuple, d_out: Queries) -> tuple[Queries, 
 
     start = tuple(map(_zeros_after, (q, keys, values)))
     d_q, d_keys, d_values = lax.scan(visit, start, _visible_pairs(keys, scoring))[0]
-    return d_q.astype(q.dtype), d_keys.astype(keys.dtype), d_values.astype(values.dtype)
+    return d_q.astype(q.dtype), d_keys.astype(keys.dtype), d_values.astype(values.dtype), None
 
 
 _by_blocks.defvjp(_forward, _backward)
 
 
 def _zeros_after(x: Float[Array, "*shape"]) -> Float32[Array, "*shape"]:
-    """Plain zeros, XLA would make for all the layers before it ran the first."""
+    """Zeros that depend on x. XLA would allocate plain ones for all the layers before it ran the first."""
     return x.astype(jnp.float32) * 0

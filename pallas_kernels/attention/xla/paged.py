@@ -20,13 +20,21 @@ def contract(subscripts: str, a: Array, b: Array) -> Array:
     return jnp.einsum(subscripts, a, b, precision=precision_for(a.dtype), preferred_element_type=jnp.float32)
 
 
-def _read(pages: KVPages, ids: Int32[Array, " ids"], half: int) -> Float[Array, "kv_heads keys dim"]:
-    """These pages' keys or values, gathered straight into the order of the products."""
-    _, kv_heads, _, _, dim = pages.entries.shape
-    index = ids, jnp.arange(kv_heads)[:, None], half
-    entries = pages.entries.at[index].get(mode="clip")
+def _read(
+    pages: KVPages, ids: Int32[Array, " ids"], columns: Int32[Array, " ids"], half: int
+) -> Float[Array, "kv_heads keys dim"]:
+    """The keys or values of the pages in these `columns` of a table, in the order of the products."""
+    (_, kv_heads, planes, page_size, _), dim = pages.entries.shape, pages.head_size
+    index = ids, jnp.arange(kv_heads)[:, None]
+    entries = pages.entries.at[*index, half % planes].get(mode="clip")
+    if planes == 1:  # A TPU's layout, as are scales with more slots than a page has tokens.
+        entries = entries[..., half * dim : (half + 1) * dim]
     if pages.scales is not None:
-        entries = entries * pages.scales.at[index].get(mode="clip")[..., None]
+        scales = pages.scales.at[*index, half].get(mode="clip")
+        if (slots := scales.shape[-1]) > page_size:
+            positions = columns[:, None] * page_size + jnp.arange(page_size)
+            scales = jnp.take_along_axis(scales, positions[None] % slots, axis=-1)
+        entries = entries * scales[..., None]
     return entries.reshape(kv_heads, -1, dim)
 
 
@@ -49,7 +57,7 @@ def paged_attention(
             out, row_max, row_sum = state
             columns = block * block_pages + jnp.arange(block_pages)
             ids = batch.page_table.at[tile.sequence, columns].get(mode="clip")
-            keys, values = (_read(pages, ids, half).astype(q.dtype) for half in range(2))
+            keys, values = (_read(pages, ids, columns, half).astype(q.dtype) for half in range(2))
             positions = block * block_keys + jnp.arange(block_keys)
             # A weight of zero does not hide a NaN left in an unused slot.
             values = jnp.where((positions < end)[:, None], values, 0)
@@ -75,5 +83,5 @@ def paged_attention(
     count = most_tiles(batch, tokens, tile_size)
     at_once = min(count, QUERIES_AT_ONCE // max(tile_size, 8))
     tiles = plan_tiles(batch, round_up(count, at_once), tile_size)
-    # Written over a copy of q: buffers of zeros, XLA would make for all the layers before running the first.
+    # Written over a copy of q, since XLA would allocate zeros for all the layers before it ran the first.
     return lax.scan(attend_tiles, q, jax.tree.map(lambda field: field.reshape(-1, at_once), tiles))[0]
