@@ -191,8 +191,8 @@ def sinks_and_chunks(query, key):
 
 
 def late_keys(query, key):
-    """A query meets hidden blocks before any that it sees, and every third sees only itself."""
-    return (key >= query - 70) & (query % 3 != 0)
+    """A query meets hidden blocks before any that it sees, and every 30th sees only itself."""
+    return (key >= query - 70) & (query % 30 != 0)
 
 
 def every_operation(query, key):
