@@ -18,6 +18,7 @@ from jaxllm.model.context import Context
 from jaxllm.model.devices import out_of_memory
 from jaxllm.model.hooks import Hook, HookFunction, with_state
 from jaxllm.model.transformer import Model, embed, on_shards, transform, unembed
+from pallas_kernels.padding import cdiv
 
 LOGITS_AT_ONCE = 2**26  # Each slice reads the head, and adds to its gradient, once more.
 
@@ -110,10 +111,10 @@ def _logprobs(
         chosen = jnp.where(jnp.arange(logits.shape[1]) == targets[:, None], logits, 0).sum(-1)
         return chosen - jax.nn.logsumexp(logits, -1)
 
-    slices = -(-len(targets) * model.config.vocab_size // LOGITS_AT_ONCE)
+    slices = cdiv(len(targets) * model.config.vocab_size, LOGITS_AT_ONCE)
     if slices == 1:
         return of_slice(hidden, targets)
-    return in_slices(jax.checkpoint(of_slice, prevent_cse=False), -(-len(targets) // slices), hidden, targets)
+    return in_slices(jax.checkpoint(of_slice, prevent_cse=False), cdiv(len(targets), slices), hidden, targets)
 
 
 def in_slices(

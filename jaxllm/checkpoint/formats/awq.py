@@ -7,6 +7,7 @@ from jaxllm.checkpoint.formats.packed_ints import AWQ_ORDER, PackedInts, split_r
 from jaxllm.checkpoint.tensors import Tensors
 from jaxllm.checks import check_count
 from jaxllm.model.config import Settings
+from pallas_kernels.padding import cdiv
 
 
 class Awq:
@@ -26,7 +27,7 @@ class Awq:
 
     def open(self, tensors: Tensors, module: str, outputs: int, inputs: int) -> Callable[[], PackedInts]:
         size = inputs if self.group_size == -1 else self.group_size
-        groups = -(-inputs // size)
+        groups = cdiv(inputs, size)
         if self.version == "gemm":
             words = tensors.take_words(f"{module}.qweight", inputs, outputs // 8)
             zeros = tensors.take_words(f"{module}.qzeros", groups, outputs // 8)
@@ -35,7 +36,7 @@ class Awq:
                 words.read(), scales.read().T, split_rows(zeros.read(), 4, AWQ_ORDER).T, "awq", 4, size
             )
         multiple = max(128 // size, 1)  # GEMV pads a row's groups for its kernel.
-        width = -(-groups // (8 * multiple)) * multiple
+        width = cdiv(groups, 8 * multiple) * multiple
         words = tensors.take_words(f"{module}.qweight", outputs, inputs // 8)
         zeros = tensors.take_words(f"{module}.qzeros", outputs, width)
         scales = tensors.take(f"{module}.scales", outputs, 8 * width)

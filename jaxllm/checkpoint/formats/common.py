@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Int32
 
 from jaxllm.checkpoint.tensors import Tensor, Tensors
+from pallas_kernels.padding import cdiv
 
 
 def lowercase(value: Any) -> str:
@@ -21,7 +22,7 @@ def require(format: str, key: str, value: Any, *supported: Any) -> None:
 
 def bits_of(name: str, words: int, inputs: int) -> int:
     for bits in (4, 8):
-        if words == -(-inputs * bits // 32):
+        if words == cdiv(inputs * bits, 32):
             return bits
     raise ValueError(f"{name} has {words} words for {inputs} inputs, which fits neither 4 bits nor 8")
 
@@ -29,7 +30,7 @@ def bits_of(name: str, words: int, inputs: int) -> int:
 def group_size_of(name: str, groups: int, inputs: int, configured: Iterable[int | None]) -> int:
     """The last group may be short, so the count alone does not give the size."""
     for size in (inputs, *configured):
-        if size and size > 0 and -(-inputs // size) == groups:
+        if size and size > 0 and cdiv(inputs, size) == groups:
             return size
     raise ValueError(f"{name} has {groups} groups for {inputs} inputs, which fits no configured group_size")
 

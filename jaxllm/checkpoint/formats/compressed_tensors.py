@@ -8,6 +8,7 @@ from jaxllm.checkpoint.formats.common import bits_of, group_index, group_size_of
 from jaxllm.checkpoint.formats.packed_ints import PackedInts, split_rows
 from jaxllm.checkpoint.tensors import Tensor, Tensors
 from jaxllm.model.config import Settings
+from pallas_kernels.padding import cdiv
 
 
 class CompressedTensors:
@@ -51,7 +52,7 @@ class CompressedTensors:
         elif name in tensors and tensors.by_name[name].dtype == np.int8:  # Early versions did not pack them.
             zeros = tensors.take(name, outputs, groups, integer=True)
         else:
-            zeros = tensors.take_words(name, -(-outputs * bits // 32), groups)
+            zeros = tensors.take_words(name, cdiv(outputs * bits, 32), groups)
 
         def read() -> PackedInts:
             stored = zeros.read()

@@ -15,6 +15,7 @@ from jaxllm.checkpoint.formats.common import (
 from jaxllm.checkpoint.formats.packed_ints import PackedInts, split_rows
 from jaxllm.checkpoint.tensors import Tensors
 from jaxllm.model.config import Settings
+from pallas_kernels.padding import cdiv
 
 
 class Gptq:
@@ -43,7 +44,7 @@ class Gptq:
         words = tensors.take_words(f"{module}.qweight", None, outputs)
         bits = bits_of(f"{module}.qweight", words.shape[0], inputs)
         scales = tensors.take(f"{module}.scales", None, outputs)
-        zeros = tensors.take_words(f"{module}.qzeros", scales.shape[0], -(-outputs * bits // 32))
+        zeros = tensors.take_words(f"{module}.qzeros", scales.shape[0], cdiv(outputs * bits, 32))
         size = group_size_of(f"{module}.scales", scales.shape[0], inputs, self.group_sizes)
         index = group_index(tensors, f"{module}.g_idx", inputs, self.act_order and size < inputs)
 
