@@ -186,3 +186,5 @@ def test_only_the_operator_can_let_a_message_spell_special_tokens(folder, llm, a
             chat(client, messages, extra_body={"allow_special_tokens": True})
         with pytest.raises(openai.BadRequestError, match="allow_special_tokens"):
             chat(client, messages, extra_body={"chat_template_kwargs": {"allow_special_tokens": True}})
+        with pytest.raises(openai.BadRequestError, match="eos_token"):
+            chat(client, messages, extra_body={"chat_template_kwargs": {"eos_token": "</s><s>"}})

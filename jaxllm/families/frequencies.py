@@ -127,4 +127,7 @@ KINDS: dict[str, Callable[[Frequencies, Settings, int], Rope]] = {
 def longest_sequence(p: Settings, max_len: int) -> int:
     """Dynamic NTK and YaRN reach `factor` times the trained length, whatever max_position_embeddings says."""
     trained = {"dynamic": max_len, "yarn": p[TRAINED_LEN]}.get(p.get("rope_type", "default"), 0)
-    return min(max(max_len, int(trained * _checked(p).get("factor", 1))), MOST_POSITIONS)
+    own = _checked(
+        {key: p.get(key) for key in ("rope_type", "factor", TRAINED_LEN)}
+    )  # A family may add others.
+    return min(max(max_len, int(trained * own.get("factor", 1))), MOST_POSITIONS)

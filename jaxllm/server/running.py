@@ -19,7 +19,7 @@ from jaxllm.server.app import create_app
 from jaxllm.server.options import ServerOptions
 
 _BACKLOG = 2048
-_SEND_BUFFER = 2**17  # Left alone it grows to megabytes, and a slow reader then looks like a stalled one.
+_UNSENT_BYTES = 2**14  # A kernel would queue megabytes, and a slow reader then looks like a stalled one.
 _SECONDS_TO_FINISH = 10  # For the requests under way, after Ctrl-C or SIGTERM.
 _SECONDS_IDLE = 75  # Longer than clients keep a connection, or one could be closed just as they use it.
 
@@ -36,7 +36,7 @@ def listen(server_options: ServerOptions) -> socket.socket:
             f"cannot listen on port {server_options.port} of {server_options.host}: {error}"
         ) from error
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Its connections inherit these.
-    listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER)
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
     return listener
 
 

@@ -56,7 +56,12 @@ def encode_conversations(
 
 def check_template_variables(tokenizer: Any | None, names: Iterable[str]) -> None:
     """For names from a stranger, who may set a template's variables but not, say, send a template to run."""
-    reserved = inspect.signature(tokenizer.apply_chat_template).parameters if tokenizer is not None else {}
+    if tokenizer is None:
+        return
+    reserved = (
+        *inspect.signature(tokenizer.apply_chat_template).parameters,
+        *tokenizer.SPECIAL_TOKENS_ATTRIBUTES,
+    )
     for name in names:
         if name in reserved:
             raise InputError.of_option(

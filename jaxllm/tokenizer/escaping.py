@@ -107,9 +107,9 @@ class _Mask:
             return {self.value(key): self.value(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
             return (list if isinstance(value, list) else tuple)(map(self.value, value))
-        if dataclasses.is_dataclass(value) or hasattr(
-            value, "model_dump"
-        ):  # Templates can read their fields.
+        if dataclasses.is_dataclass(value):  # Templates can read the fields of these two.
+            return self.value({field.name: getattr(value, field.name) for field in dataclasses.fields(value)})
+        if hasattr(value, "model_dump"):
             return self.value(dict(vars(value)))
         return value
 

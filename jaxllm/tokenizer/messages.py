@@ -11,6 +11,7 @@ Message = dict[str, Any]
 ASSISTANT_ROLES = ("assistant", "model")  # Gemma's templates take either.
 _TOOL_ROLES = ("tool", "ipython")  # Llama 3's do.
 _MEDIA_FIELDS = ("images", "audio")
+_MEDIA_PARTS = ("image", "image_url", "audio", "input_audio", "video")
 
 
 def conversation_error(index: int, after: str = "", *, before: str = "") -> InputError:
@@ -64,8 +65,13 @@ def _content(message: Message) -> Any:
 
 def _is_structured(content: Any) -> bool:
     if isinstance(content, list | tuple):
-        return len(content) > 0 and not any(map(_is_part, content))
+        return not (content and all(map(_is_only_a_part, content)))
     return isinstance(content, int | float | Mapping)
+
+
+def _is_only_a_part(value: Any) -> bool:
+    """A tool's records may have a `type` too. A part has its payload under that name, and nothing else."""
+    return _is_part(value) and (value.keys() == {"type", str(value["type"])} or value["type"] in _MEDIA_PARTS)
 
 
 def _is_part(value: Any) -> bool:

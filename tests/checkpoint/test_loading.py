@@ -204,7 +204,7 @@ def test_a_residual_stream_beyond_float16():
         ({"settings": {"hidden_size": "64"}}, "hidden_size .* positive integer"),
         ({"settings": {"rms_norm_eps": "1e-6"}}, "rms_norm_eps .* positive number"),
         ({"settings": {"num_key_value_heads": 3}}, "does not divide"),
-        ({"settings": {"hidden_act": "gelu"}}, "activation 'gelu'"),
+        ({"settings": {"hidden_act": "mish"}}, "activation 'mish'"),
         ({"settings": {"is_causal": False}}, "is_causal=False"),
         ({"settings": {"dual_chunk_attention_config": {"chunk_size": 8}}}, "dual_chunk_attention_config"),
         ({"settings": {"layer_types": ["full_attention", "linear_attention"]}}, "'linear_attention'"),

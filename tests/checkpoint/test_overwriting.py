@@ -181,10 +181,12 @@ def test_a_save_from_before_there_were_records_is_replaced(kind, tmp_path, monke
 
 
 @pytest.mark.parametrize("format", FORMATS)
-def test_nothing_is_replaced_by_what_cannot_be_loaded(format, tmp_path):
+def test_nothing_is_replaced_by_what_cannot_be_loaded(format, tmp_path, monkeypatch):
     save(1, tmp_path / "out", format)
     before = contents(tmp_path)
     cut = jax.tree.map(lambda array: array[..., :-2] if array.shape[-1] > 2 else array, version(1, format))
+    # As if the writer took the model for one that its config.json describes.
+    monkeypatch.setattr("jaxllm.families.settings._first_change", lambda *_: None)
     with pytest.raises(ValueError, match=r"could not be loaded.*has shape"):
         jaxllm.save(cut, tmp_path / "out", format=format, overwrite=True)
     assert contents(tmp_path) == before

@@ -128,13 +128,13 @@ def test_pages_are_not_shared_between_sets_of_rope_frequencies():
     rope |= {"short_factor": [1.0] * 16, "long_factor": [4.0] * 16}
     config = json.loads((tiny.CHECKPOINT / "config.json").read_text()) | {"rope_scaling": rope}
     model = jaxllm.init(config, jax.random.key(0), dtype="float32")
-    llm, prompts = tiny.engine(model), tiny.prompts(40)
-    short, long, longer = (llm.generate(prompts, max_tokens=count, **GREEDY)[0] for count in (8, 9, 20))
-    assert (short.cached_tokens, long.cached_tokens, longer.cached_tokens) == (0, 0, 2 * PAGE)
-    tiny.assert_right([long, longer], source=model)
-    logits = jaxllm.forward(model, [prompts[0] + short.tokens])[0, 39:-1]
-    np.testing.assert_allclose(short.logprobs, special.log_softmax(logits, -1).max(-1), atol=1e-4)
-    assert abs(short.logprobs[0] - long.logprobs[0]) > 1e-2
+    llm, (prompt,) = tiny.engine(model), tiny.prompts(50)
+    outs = [llm.generate([prompt[:length]], max_tokens=8, **GREEDY)[0] for length in (40, 49, 50, 39)]
+    assert [out.cached_tokens for out in outs] == [0, 0, 3 * PAGE, 2 * PAGE]
+    tiny.assert_right(outs[1:3], source=model)
+    for short in outs[::3]:
+        logits = jaxllm.forward(model, [short.prompt_tokens + short.tokens])[0, -9:-1]
+        np.testing.assert_allclose(short.logprobs, special.log_softmax(logits, -1).max(-1), atol=1e-4)
 
 
 def test_a_pool_full_of_nan_does_no_harm():

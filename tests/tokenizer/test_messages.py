@@ -1,6 +1,7 @@
 """The forms that a message may take, and what a template must not drop."""
 
 import copy
+import json
 
 import pytest
 import vocabularies
@@ -49,11 +50,17 @@ def test_a_tool_call_needs_no_content():
     assert text([USER, CALL, RESULT], template) == "Hi;add;3;"
 
 
-def test_a_structured_result_needs_a_template_that_writes_json():
-    messages = [RESULT | {"content": {"sum": 3}}]
-    assert text(messages, "{{ messages[0].content | tojson }}") == '{"sum": 3}'
-    with pytest.raises(ValueError, match=r"json\.dumps"):
-        text(messages)
+@pytest.mark.parametrize(
+    "content",
+    [{"sum": 3}, [], [{"type": "file", "name": "a"}], [{"type": "text", "text": "a", "score": 1}]],
+    ids=str,
+)
+def test_a_structured_result_needs_a_template_that_writes_json(content):
+    messages = [RESULT | {"content": content}]
+    assert text(messages, "{{ messages[0].content | tojson }}") == json.dumps(content)
+    if content:  # Python writes an empty list as JSON does.
+        with pytest.raises(ValueError, match=r"json\.dumps"):
+            text(messages)
 
 
 @pytest.mark.parametrize(
