@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float32, Int32, Key
 
 from jaxllm.cache.pages import PAGE_SIZE, Pages, copy_pages, local_pages
+from jaxllm.cache.rings import PageTables, Ring, choose_rings, pages_kept, slot
 from jaxllm.checks import check_count
 from jaxllm.errors import ContextLengthError
 from jaxllm.inputs import check_key, integers, padded_prompts
@@ -22,6 +23,7 @@ from jaxllm.model.hooks import Hook, HookFunction, anywhere, with_state
 from jaxllm.model.transformer import Model, on_shards
 from jaxllm.sampling import PerRow, draw, traced_options
 from jaxllm.steps import append_rows, recompute_rows
+from pallas_kernels.padding import cdiv
 
 PAD_ID = 0
 
@@ -119,11 +121,11 @@ def _generate(
     ) -> tuple[Generation, Hook | None]:
         fits = (lengths >= 1) & (lengths <= min(prompts.shape[1], model.config.max_len))
         lengths = jnp.where(fits, lengths, 0)
-        logits, pages, page_table = _prefill_and_fork(model, prompts, lengths, max_tokens, n, kv_dtype, hook)
+        logits, pages, tables = _prefill_and_fork(model, prompts, lengths, max_tokens, n, kv_dtype, hook)
         logits = jnp.where(fits[:, None], logits, jnp.nan).repeat(n, axis=0)
         prompts, lengths, per_row = jax.tree.map(lambda x: x.repeat(n, axis=0), (prompts, lengths, per_row))
         out, hook = _decode_loop(
-            model, pages, page_table, logits, prompts, lengths, keys, per_row, stop_ids, hook, max_tokens, n
+            model, pages, tables, logits, prompts, lengths, keys, per_row, stop_ids, hook, max_tokens, n
         )
         return out._replace(sequences=_join(prompts, lengths, out.tokens)), hook
 
@@ -143,29 +145,49 @@ def _prefill_and_fork(
     n: int,
     kv_dtype: str | None,
     hook: Hook | None,
-) -> tuple[Float32[Array, "batch vocab"], Pages, Int32[Array, "rows pages"]]:
-    """Each sample reads its prompt's full pages, and continues in its own from a copy of the last."""
+) -> tuple[Float32[Array, "batch vocab"], Pages, PageTables]:
+    """Each sample reads its prompt's full pages, and continues in its own from a copy of the last.
+
+    In a sliding layer the prompt's pages are a ring, and each sample's are another.
+    """
     batch, length = prompts.shape
-    shared, own = -(-length // PAGE_SIZE), -(-max_tokens // PAGE_SIZE) + 1
-    pages = local_pages(model, batch * (shared + n * own), PAGE_SIZE, kv_dtype)
+    shared, own = cdiv(length, PAGE_SIZE), cdiv(max_tokens, PAGE_SIZE) + 1
+    rings = choose_rings(model, max(shared, own) * PAGE_SIZE, slack=0)
+    counts = tuple(batch * (pages_kept(ring, shared) + n * pages_kept(ring, own)) for ring in rings)
+    pages = local_pages(model, counts, PAGE_SIZE, kv_dtype)
     check_room(model.mesh, (model, pages), "pass fewer prompts, lower n or max_tokens, or set kv_dtype")
-    prompt_table = jnp.arange(batch * shared, dtype=jnp.int32).reshape(batch, shared)
+    prompt_tables = PageTables.consecutive(rings, batch, shared)
     logits, pages = append_rows(
-        model, pages, prompt_table, prompts, jnp.zeros_like(lengths), lengths, lengths, hook=hook
+        model, pages, prompt_tables, prompts, jnp.zeros_like(lengths), lengths, lengths, hook=hook
     )
 
-    first_shared = prompt_table[:, :1].repeat(n, axis=0)
-    first_own = batch * shared + own * jnp.arange(batch * n, dtype=jnp.int32)[:, None]
+    sample, column = (
+        jnp.arange(batch * n, dtype=jnp.int32)[:, None],
+        jnp.arange(shared + own, dtype=jnp.int32),
+    )
     full = lengths.repeat(n)[:, None] // PAGE_SIZE
-    index = jnp.arange(shared + own, dtype=jnp.int32)
-    page_table = jnp.where(index < full, first_shared + index, first_own + jnp.minimum(index - full, own - 1))
-    return logits, copy_pages(pages, (first_shared + full)[:, 0], first_own[:, 0]), page_table
+
+    def shared_page(ring: Ring | None, column: Array) -> Array:
+        return prompt_tables.tables[ring][:, :1].repeat(n, axis=0) + slot(ring, column, shared)
+
+    def first_own(ring: Ring | None) -> Array:
+        return batch * pages_kept(ring, shared) + pages_kept(ring, own) * sample
+
+    def table(ring: Ring | None) -> Array:
+        own_page = first_own(ring) + slot(ring, jnp.minimum(column - full, own - 1), own)
+        return jnp.where(column < full, shared_page(ring, column), own_page)
+
+    pages = tuple(
+        copy_pages(pool, shared_page(ring, full)[:, 0], first_own(ring)[:, 0])
+        for pool, ring in zip(pages, rings, strict=True)
+    )
+    return logits, pages, PageTables.of(rings, table)
 
 
 def _decode_loop(
     model: Model,
     pages: Pages,
-    page_table: Int32[Array, "rows pages"],
+    tables: PageTables,
     logits: Float32[Array, "rows vocab"],
     prompts: Int32[Array, "rows length"],
     prompt_lengths: Int32[Array, " rows"],
@@ -205,9 +227,9 @@ def _decode_loop(
                 _join(prompts, prompt_lengths, out.tokens),
                 new * (cached == stretch.trained_len),
             )
-            pages = recompute_rows(model, pages, page_table, sequences, stale * cached, cached + 1, hook)
+            pages = recompute_rows(model, pages, tables, sequences, stale * cached, cached + 1, hook)
         logits, pages = append_rows(
-            model, pages, page_table, last, cached, new, prompt_lengths, shares_pages=n > 1, hook=hook
+            model, pages, tables, last, cached, new, prompt_lengths, shares_pages=n > 1, hook=hook
         )
         return step + 1, pages, record(step, logits, out), hook
 

@@ -13,7 +13,8 @@ from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Float32, Int32
 
-from jaxllm.cache.pages import PagedCaches, Pages, pages_spec
+from jaxllm.cache.pages import Pages, pages_spec
+from jaxllm.cache.rings import PageTables
 from jaxllm.cache.rows import Cache
 from jaxllm.errors import ContextLengthError
 from jaxllm.inputs import as_array, padded_prompts
@@ -55,7 +56,7 @@ def ragged_step(
 def append_rows(
     model: Model,
     pages: Pages,
-    page_table: Int32[Array, "batch pages"],
+    tables: PageTables,
     tokens: Int32[Array, "batch length"],
     cached: Int32[Array, " batch"],
     new: Int32[Array, " batch"],
@@ -67,23 +68,22 @@ def append_rows(
     """The step on right-padded rows, inside `shard_map`. Logits are 0 where there is no token."""
     rows, length = tokens.shape
     starts = jnp.arange(rows, dtype=jnp.int32) * length
-    batch = RaggedBatch(page_table, starts, cached, new, length, shares_pages)
+    batch = RaggedBatch(tables.whole, starts, cached, new, length, shares_pages)
     real = jnp.arange(length) < new[:, None]
     after_block = hook.at(jnp.where(real, cached[:, None] + jnp.arange(length), -1)) if hook else None
-    places = [pool and (layer, 0) for layer, pool in enumerate(pages)]
-    caches = PagedCaches(pages, [batch], places, model.kernels)
+    caches = tables.caches(pages, batch, model.kernels)
     hidden = ragged_step(model, caches, tokens.reshape(-1), batch, rope_lengths, after_block)
     if all_logits:
         logits = unembed(model, hidden).reshape(rows, length, -1)
     else:
         logits, real = unembed(model, hidden[starts + jnp.maximum(new - 1, 0)]), new > 0
-    return jnp.where(real[..., None], logits, 0), caches.pools
+    return jnp.where(real[..., None], logits, 0), tuple(cache and cache.pages for cache in caches)
 
 
 def recompute_rows(
     model: Model,
     pages: Pages,
-    page_table: Int32[Array, "batch pages"],
+    tables: PageTables,
     tokens: Int32[Array, "batch length"],
     lengths: Int32[Array, " batch"],
     rope_lengths: Int32[Array, " batch"],
@@ -101,7 +101,7 @@ def recompute_rows(
         chunk = tokens.at[rows[:, None], done[rows, None] + jnp.arange(size)].get(mode="clip")
         new, copy = jnp.minimum(lengths - done, size)[rows], hook and dataclasses.replace(hook)
         _, pages = append_rows(
-            model, pages, page_table[rows], chunk, done[rows], new, rope_lengths[rows], hook=copy
+            model, pages, tables.take(rows), chunk, done[rows], new, rope_lengths[rows], hook=copy
         )
         return pages, done.at[rows].add(new)
 
@@ -178,27 +178,24 @@ def _append(
     all_logits: bool,
 ) -> tuple[tuple[Array, Cache], Hook | None]:
     """The pages come apart, and only they are donated: callers keep `cache.lengths` to rewind to."""
-    if cache.placement != model.placement or len(pages) != len(model.layers):
-        raise ValueError("the cache was made for another model, mesh or dtype")
+    cache.replace(pages=pages).check_made_for(model)
 
     def run(
         model: Model, pages: Pages, cache: Cache, tokens: Array, new: Array, hook: Hook | None
     ) -> tuple[Array, Pages, Cache, Hook | None]:
-        (rows, length), cached = tokens.shape, cache.lengths
-        fits = (new >= 0) & (new <= length) & (cached + new <= cache.max_len)
-        new = jnp.where(fits, new, 0)
-        page_table = jnp.arange(pages[0].entries.shape[0], dtype=jnp.int32).reshape(rows, -1)
+        fits = (new >= 0) & (new <= tokens.shape[1]) & cache.can_append(new)
+        cached, new, tables = cache.lengths, jnp.where(fits, new, 0), cache.page_tables()
         history, rope_lengths = cache.rope_history, cached + new
         if history and (stretch := model.stretch):
             history, stale = history.appended(stretch, tokens, cached, new)
             rope_lengths = history.rope_lengths
             if stretch.recomputes:
-                pages = recompute_rows(model, pages, page_table, history.tokens, stale, rope_lengths, hook)
+                pages = recompute_rows(model, pages, tables, history.tokens, stale, rope_lengths, hook)
         logits, pages = append_rows(
-            model, pages, page_table, tokens, cached, new, rope_lengths, all_logits, hook=hook
+            model, pages, tables, tokens, cached, new, rope_lengths, all_logits, hook=hook
         )
         logits = jnp.where(fits.reshape(-1, *[1] * (logits.ndim - 1)), logits, jnp.nan)
-        return logits, pages, cache.replace(lengths=cached + new, rope_history=history), hook
+        return logits, pages, cache.appended(new).replace(rope_history=history), hook
 
     axis = model.placement.row_axis(tokens.shape[0])
     pool, rows, whole = pages_spec(model.placement, axis), PartitionSpec(axis), PartitionSpec()

@@ -119,6 +119,7 @@ def test_bad_device_values_give_nan_in_their_own_row(model):
         (lambda m, c: jaxllm.init_cache(m, 0, 8), "batch must be a positive integer"),
         (lambda m, c: jaxllm.init_cache(m, True, 8), "batch must be a positive integer"),
         (lambda m, c: jaxllm.init_cache(m, 1, 8, kv_dtype="fp8"), "kv_dtype must be"),
+        (lambda m, c: jaxllm.init_cache(m, 1, 8, max_rewind=-1), "max_rewind must be"),
         (lambda m, c: jaxllm.make_mesh(1.0), "data must be a positive integer, not 1.0"),
         (lambda m, c: jaxllm.init("qwen3-8b", KEY, dtype=3), "dtype must be one of .*, not 3"),
         (lambda m, c: jaxllm.sample([0.5, 1.0], KEY), r"logits must have shape \[batch, vocabulary\]"),

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Int32
 
@@ -26,8 +27,8 @@ def pages_spec(placement: Placement, row_axis: tuple[str, ...] | None = None) ->
     return PartitionSpec(row_axis, *placement.spec("heads"))
 
 
-def local_pages(model: Model, pages: int, page_size: int, kv_dtype: str | None) -> Pages:
-    """One device's share of an empty pool."""
+def local_pages(model: Model, pages: int | tuple[int, ...], page_size: int, kv_dtype: str | None) -> Pages:
+    """One device's share of an empty pool. `pages` is one number, or one for each layer."""
     if kv_dtype not in (None, "int8", model.dtype.name):
         raise must_be("kv_dtype", "None or 'int8'", kv_dtype)
     dtype = jnp.dtype(kv_dtype or model.dtype)
@@ -38,22 +39,24 @@ def local_pages(model: Model, pages: int, page_size: int, kv_dtype: str | None) 
     return tuple(
         spec
         and empty_pages(
-            pages, spec.local_heads(model.placement), page_size, spec.head_dim, dtype, model.kernels
+            count, spec.local_heads(model.placement), page_size, spec.head_dim, dtype, model.kernels
         )
-        for spec in model.cache_specs
+        for spec, count in zip(
+            model.cache_specs, np.broadcast_to(pages, len(model.layers)).tolist(), strict=True
+        )
     )
 
 
 @functools.partial(jax.jit, static_argnames=("pages", "page_size", "kv_dtype", "row_axis"))
 def allocate_pages(
     model: Model,
-    pages: int,
+    pages: int | tuple[int, ...],
     page_size: int,
     kv_dtype: str | None = None,
     row_axis: tuple[str, ...] | None = None,
 ) -> Pages:
     """An empty pool. With `row_axis`, the devices along it share the pages out."""
-    share = pages // model.placement.replicas if row_axis else pages
+    share = jax.tree.map(lambda count: count // model.placement.replicas, pages) if row_axis else pages
     allocate = functools.partial(local_pages, pages=share, page_size=page_size, kv_dtype=kv_dtype)
     return on_shards(allocate, model, (), pages_spec(model.placement, row_axis))()
 

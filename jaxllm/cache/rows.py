@@ -1,20 +1,25 @@
 """The cache of the pure functions, in which each row owns its pages."""
 
+import functools
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
-from jaxtyping import Array, Int32
+from jaxtyping import Array, Bool, Int32
 
 from jaxllm.cache.pages import PAGE_SIZE, Pages, allocate_pages, pages_spec
-from jaxllm.checks import check_count
+from jaxllm.cache.rings import PageTables, Rings, choose_rings, pages_kept
+from jaxllm.checks import check_count, check_integer
 from jaxllm.inputs import integers
 from jaxllm.model.devices import out_of_memory
 from jaxllm.model.rope import Stretch
 from jaxllm.model.sharding import Placement, with_auto_axes
 from jaxllm.model.transformer import Model
+from pallas_kernels.padding import cdiv
 
 
 class RopeHistory(struct.PyTreeNode):
@@ -39,12 +44,14 @@ class RopeHistory(struct.PyTreeNode):
 
 
 class Cache(struct.PyTreeNode):
-    """The keys and values of a batch. Each row owns a run of consecutive pages."""
+    """The keys and values of a batch. Each row owns a run of pages, which in a sliding layer is a ring."""
 
     pages: Pages
     lengths: Int32[Array, " batch"]
+    longest: Int32[Array, " batch"] | None  # Each row's greatest length since it was empty. Only with rings.
     rope_history: RopeHistory | None
     max_len: int = struct.field(pytree_node=False)
+    rings: Rings = struct.field(pytree_node=False)
     placement: Placement = struct.field(pytree_node=False)
 
     def take(self, rows: ArrayLike) -> "Cache":
@@ -53,21 +60,81 @@ class Cache(struct.PyTreeNode):
         return _take(self, indices)
 
     def truncate(self, lengths: ArrayLike) -> "Cache":
-        """Rewinds each row to at most `lengths` tokens. The result shares this cache's pages."""
+        """Rewinds each row to at most `lengths` tokens. The result shares this cache's pages.
+
+        A row that goes further back than `init_cache`'s `max_rewind` may need keys that are gone. That raises
+        a ValueError; or under `jit`, the row gives NaN logits until it is rewound to 0.
+        """
         limits = integers("lengths", lengths, self.lengths.shape, 0, self.max_len, broadcast=True)
-        return self.replace(lengths=jnp.clip(limits, 0, self.lengths))
+        cache = self.replace(lengths=jnp.clip(limits, 0, self.lengths))
+        if self.longest is not None:
+            back = _rewound_too_far(cache.lengths, self.longest, self.rings)
+            if not isinstance(back, jax.core.Tracer) and (most := int(back.max())):
+                raise ValueError(
+                    f"row {back.argmax()} cannot be rewound by {most} tokens from its greatest length: "
+                    f"its sliding layers have freed those pages. Pass init_cache a max_rewind of {most} or "
+                    "more, or None to keep everything; or rewind the row to 0"
+                )
+        return cache
+
+    def check_made_for(self, model: Model) -> None:
+        specs = model.cache_specs
+        if (
+            self.placement != model.placement
+            or [pool is None for pool in self.pages] != [spec is None for spec in specs]
+            or any(
+                ring and spec and (spec.window or self.max_len) > ring.window
+                for ring, spec in zip(self.rings, specs, strict=True)
+            )
+        ):
+            raise ValueError("the cache was made for another model, mesh or dtype")
+
+    def page_tables(self) -> PageTables:
+        return PageTables.consecutive(self.rings, len(self.lengths), cdiv(self.max_len, PAGE_SIZE))
+
+    def can_append(self, new: Int32[Array, " batch"]) -> Bool[Array, " batch"]:
+        fits = self.lengths + new <= self.max_len
+        if self.longest is None:
+            return fits
+        return fits & ((new == 0) | (_rewound_too_far(self.lengths, self.longest, self.rings) == 0))
+
+    def appended(self, new: Int32[Array, " batch"]) -> "Cache":
+        """With `new` more tokens counted in each row."""
+        lengths, longest = self.lengths + new, self.longest
+        if longest is not None:
+            longest = jnp.maximum(jnp.where(self.lengths > 0, longest, 0), lengths)
+        return self.replace(lengths=lengths, longest=longest)
 
     def __repr__(self) -> str:
         return f"Cache(batch={self.lengths.shape[0]}, max_len={self.max_len})"
 
 
+@functools.partial(jax.jit, static_argnums=2)
+def _rewound_too_far(
+    lengths: Int32[Array, " batch"], longest: Int32[Array, " batch"], rings: Rings
+) -> Int32[Array, " batch"]:
+    """How far back each row is from its longest, if a ring has lost keys that it needs; otherwise 0."""
+    lost = jnp.stack([ring.has_lost(lengths, longest) for ring in dict.fromkeys(rings) if ring]).any(0)
+    return jnp.where(lost, longest - lengths, 0)
+
+
 @out_of_memory("lower batch or max_len, or pass kv_dtype='int8'")
-def init_cache(model: Model, batch: int, max_len: int, *, kv_dtype: str | None = None) -> Cache:
-    """An empty cache for `batch` rows of up to `max_len` tokens."""
+def init_cache(
+    model: Model, batch: int, max_len: int, *, kv_dtype: str | None = None, max_rewind: int | None = 256
+) -> Cache:
+    """An empty cache for `batch` rows of up to `max_len` tokens.
+
+    A sliding layer keeps its window, and enough before it for `truncate` to go `max_rewind` tokens back from
+    the longest that a row has been. With None it keeps everything.
+    """
     check_count("batch", batch)
     check_count("max_len", max_len, model.config.max_len)
+    slack = max_len if max_rewind is None else max_rewind
+    check_integer("max_rewind", slack, 0)
     axis = model.placement.row_axis(batch)
-    pages = allocate_pages(model, batch * -(-max_len // PAGE_SIZE), PAGE_SIZE, kv_dtype, axis)
+    rings = choose_rings(model, max_len, int(slack))
+    counts = tuple(batch * pages_kept(ring, cdiv(max_len, PAGE_SIZE)) for ring in rings)
+    pages = allocate_pages(model, counts, PAGE_SIZE, kv_dtype, axis)
     jax.block_until_ready(pages)  # Or a lack of memory would be reported by whatever reads them.
 
     def zeros(*shape: int) -> Array:
@@ -75,7 +142,9 @@ def init_cache(model: Model, batch: int, max_len: int, *, kv_dtype: str | None =
 
     trained_len = stretch.trained_len if (stretch := model.stretch) else max_len
     history = RopeHistory(zeros(batch), zeros(batch, trained_len)) if max_len > trained_len else None
-    return Cache(pages, zeros(batch), history, max_len, model.placement)
+    return Cache(
+        pages, zeros(batch), zeros(batch) if any(rings) else None, history, max_len, rings, model.placement
+    )
 
 
 @jax.jit
@@ -84,7 +153,7 @@ def _take(cache: Cache, rows: Int32[Array, " rows"]) -> Cache:
     axis = placement.row_axis(rows.shape[0])
     specs = pages_spec(placement, axis), PartitionSpec(axis)
 
-    def take(cache: Cache, rows: Array) -> tuple[Pages, tuple[Array, RopeHistory | None]]:
+    def take(cache: Cache, rows: Array) -> tuple[Pages, tuple[Any, ...]]:
         def of_rows(array: Array) -> Array:
             taken = array.reshape(batch, -1, *array.shape[1:]).at[rows].get(mode="clip")
             return taken.reshape(-1, *array.shape[1:])
@@ -93,9 +162,9 @@ def _take(cache: Cache, rows: Int32[Array, " rows"]) -> Cache:
         lengths = cache.lengths.at[rows].get(
             mode="fill", fill_value=cache.max_len, wrap_negative_indices=False
         )
-        pages, history = jax.tree.map(of_rows, (cache.pages, cache.rope_history))
+        pages, longest, history = jax.tree.map(of_rows, (cache.pages, cache.longest, cache.rope_history))
         shardings = tuple(NamedSharding(placement.automatic.mesh, spec) for spec in specs)
-        return jax.lax.with_sharding_constraint((pages, (lengths, history)), shardings)
+        return jax.lax.with_sharding_constraint((pages, (lengths, longest, history)), shardings)
 
-    pages, (lengths, history) = with_auto_axes(take, placement.mesh, specs)(cache, rows)
-    return cache.replace(pages=pages, lengths=lengths, rope_history=history)
+    pages, (lengths, longest, history) = with_auto_axes(take, placement.mesh, specs)(cache, rows)
+    return cache.replace(pages=pages, lengths=lengths, longest=longest, rope_history=history)
