@@ -6,9 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from kernel_cases import Sequences, by_table, every_operation, late_keys, sinks_and_chunks
+from checkpoints import CHECKPOINTS, cached_logprobs, expected
+from kernel_cases import BACKENDS, Sequences, by_table, every_operation, late_keys, sinks_and_chunks
 from test_attention import attention_in_float64
 
+import jaxllm
 from pallas_kernels.attention import Scoring, causal_attention, paged_attention
 from pallas_kernels.attention.masks import for_kernels
 
@@ -49,8 +51,8 @@ def test_a_kernels_mask_is_the_users(name, x64):
     mask, (query, key) = IN_KERNELS[name], np.indices((150, 150), np.int32)
     with jax.enable_x64(x64):
         scoring = for_kernels(Scoring(1.0, mask=mask))
-        found, expected = jax.jit(lambda *a: (scoring.mask(*a), mask(*a)))(query, key)
-    np.testing.assert_array_equal(found, expected)
+        found, wanted = jax.jit(lambda *a: (scoring.mask(*a), mask(*a)))(query, key)
+    np.testing.assert_array_equal(found, wanted)
     assert {scoring} == {for_kernels(Scoring(1.0, mask=lambda *a: mask(*a)))}
 
 
@@ -100,3 +102,19 @@ def test_a_mask_that_gives_something_else_is_refused(mask):
     x = jnp.ones((1, 4, 1, 8))
     with pytest.raises(ValueError, match="must give a boolean for each pair of positions"):
         causal_attention(x, x, x, Scoring(1.0, mask=mask), backend="xla")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_models_mask_acts_as_the_window_that_it_describes(backend, tpu_kernels_anywhere):
+    model = jaxllm.load(CHECKPOINTS / "awq-gemm-g64", dtype="bfloat16", kernels=backend)
+    tokens, table = expected("awq-gemm-g64")[0], jnp.arange(model.config.max_len) < 3
+
+    def logprobs(**changes):
+        layers = tuple(layer.replace(mixer=layer.mixer.replace(**changes)) for layer in model.layers)
+        return cached_logprobs(model.replace(layers=layers), tokens, decoded=2)
+
+    windowed = logprobs(window=3)
+    effect = np.abs(logprobs() - windowed).mean()
+    for mask in (lambda query, key: query - key < 3), (lambda query, key: table[query - key]):
+        assert np.abs(logprobs(mask=mask) - windowed).mean() < 0.05 * effect
