@@ -35,7 +35,7 @@ class Results(np.ndarray):
 def idle_program(compiler, shape):
     compiler.compiled[shape] = None
     if isinstance(shape, ForwardShape):
-        return lambda weights, pages, *inputs: (pages, None)
+        return lambda weights, pages, hidden, *inputs: (pages, hidden)
     return lambda weights, history, *inputs: (
         history,
         None,

@@ -54,7 +54,7 @@ def replace_the_device(step_seconds):
     busy_until = 0
 
     def program(compiler, shape):
-        def head(weights, history, *inputs):
+        def sample(weights, history, *inputs):
             nonlocal busy_until
             busy_until = max(busy_until, time.perf_counter()) + step_seconds
             return history, None, Drawn(shape.rows, shape.top, busy_until)
@@ -62,7 +62,7 @@ def replace_the_device(step_seconds):
         if isinstance(shape, str):  # It changes the pages or the history.
             return lambda state, *inputs: state
 
-        return engine_host.idle_program(compiler, shape) if isinstance(shape, ForwardShape) else head
+        return engine_host.idle_program(compiler, shape) if isinstance(shape, ForwardShape) else sample
 
     def compile(compiler, programs):
         compiler.compiled.update(dict.fromkeys(programs))
@@ -95,7 +95,7 @@ def open_llm(args):
 
 def compile_plain_steps(llm):
     """Clients come and go one by one, so every size of step occurs."""
-    _, runner = llm._engine._started()
+    runner = llm._engine._started().runner
     programs = runner.shapes.generating([Features.PLAIN])
     unused = [each for each in programs if isinstance(each, str) or getattr(each, "shares_pages", False)]
     runner.compiler.compile([each for each in programs if each not in unused])

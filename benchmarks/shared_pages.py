@@ -3,7 +3,7 @@
 from unittest import mock
 
 from jaxllm.bench import WORKLOADS, run_workloads, summary
-from jaxllm.engine.scheduling.scheduler import Plan
+from jaxllm.engine.scheduling.plan import Plan
 
 
 def workloads():

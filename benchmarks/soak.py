@@ -1,6 +1,6 @@
 """Mixed requests with cancellations on a small pool, checked for leaks, compilation and wrong results.
 
-    python benchmarks/soak.py [--requests 20000] [--model ID | --shape SHAPE] [--speculate ngram]
+    python benchmarks/soak.py [--requests 20000] [--model ID | --shape SHAPE | --windows] [--speculate ngram]
 
 By default the model is a tiny random one, so that the engine is what is soaked.
 """
@@ -27,6 +27,13 @@ TINY = {
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
     "head_dim": 64,
+}
+WINDOWS = {
+    "model_type": "gemma3_text",
+    "num_hidden_layers": 3,
+    "sliding_window": 24,
+    "sliding_window_pattern": 3,
+    "query_pre_attn_scalar": 64,
 }
 SIZES = {"max_len": 256, "max_batch": 16, "max_batch_tokens": 128, "cache_tokens": 384, "page_size": 16}
 OPTIONS = (
@@ -106,9 +113,11 @@ def main():
     parser.add_argument("--requests", type=int, default=20000)
     parser.add_argument("--model", help="a hub id or a folder")
     parser.add_argument("--shape", help="random int4 weights of this shape")
+    parser.add_argument("--windows", action="store_true", help="two of the tiny model's three layers slide")
     parser.add_argument("--speculate")
     args = parser.parse_args()
-    model = args.model or jaxllm.init(args.shape or TINY, jax.random.key(0), quantize="int4")
+    shape = args.shape or (TINY | WINDOWS if args.windows else TINY)
+    model = args.model or jaxllm.init(shape, jax.random.key(0), quantize="int4")
     llm = jaxllm.LLM(model, speculate=args.speculate, progress=False, **SIZES)
     llm.warmup()
     all_logits(llm, [])

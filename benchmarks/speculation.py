@@ -1,4 +1,4 @@
-"""What speculative decoding gives with real weights, and what checking guesses costs.
+"""What speculative decoding gives with real weights, and what checking drafts costs.
 
 python benchmarks/speculation.py acceptance [--model ID] [--draft ID] [--temperature T] [--batch N]
 python benchmarks/speculation.py check [--model SHAPE] [--batch N] [--context N]
@@ -76,8 +76,8 @@ TASKS = {
 
 
 @contextlib.contextmanager
-def always_guessing():
-    """Seven guesses whenever there are any, so that the figures do not depend on the chip."""
+def always_drafting():
+    """Seven drafts whenever there are any, so that the figures do not depend on the chip."""
     with (
         mock.patch.multiple(speculation, _LEAST_SPEEDUP=0.0, _LEAST_CHANCE=1e-30),
         mock.patch.object(DraftModel, "prices", lambda *_: {MAX_DRAFTS: 0.0}),
@@ -114,7 +114,7 @@ def acceptance(arguments):
         expected, plain_seconds, counts = run(engines["none"], prompts)
         print(f"{task}: {counts['tokens_generated']} tokens in {plain_seconds:.1f} s", flush=True)
         for name in list(engines)[1:]:
-            with always_guessing():
+            with always_drafting():
                 forced_tokens, _, forced = run(engines[name], prompts)
             tokens, seconds, chosen = run(engines[name], prompts)
             print(
@@ -126,7 +126,7 @@ def acceptance(arguments):
 
 
 def check(arguments):
-    """Random weights will do: every guess is wrong, so each kind of step gives one token a sequence."""
+    """Random weights will do: every draft is rejected, so each kind of step gives one token a sequence."""
     model = jaxllm.init(arguments.model, jax.random.key(0), quantize="int4")
     rng, launch, steps = np.random.default_rng(0), Runner.launch, arguments.steps
     room = arguments.batch * (arguments.context + steps + 256)
@@ -165,11 +165,11 @@ def check(arguments):
     llm = jaxllm.LLM(model, cache_tokens=room, speculate="ngram")
     report("ngram, left to itself", llm, plain)
     wrong = {"chances": lambda *_: [1.0] * MAX_DRAFTS, "_guess": lambda _, request, count: [0] * count}
-    with always_guessing(), mock.patch.multiple(Ngrams, **wrong):
+    with always_drafting(), mock.patch.multiple(Ngrams, **wrong):
         before = llm.stats
-        report("checking guesses", llm, plain)
-    guesses = llm.stats.tokens_drafted - before.tokens_drafted
-    print(f"{guesses / (llm.stats.tokens_generated - before.tokens_generated):.1f} guesses a token")
+        report("checking drafts", llm, plain)
+    drafts = llm.stats.tokens_drafted - before.tokens_drafted
+    print(f"{drafts / (llm.stats.tokens_generated - before.tokens_generated):.1f} drafts a token")
 
 
 def main():

@@ -12,12 +12,13 @@ from jaxtyping import Float32
 from jaxllm.cache.pages import PAGE_SIZE
 from jaxllm.checkpoint.loading import load
 from jaxllm.checks import check_integer, check_names, check_number
-from jaxllm.engine.core import Engine, Stats
+from jaxllm.engine.core import Engine
 from jaxllm.engine.frontend.beams import Search, run_searches
 from jaxllm.engine.frontend.continuations import Likelihood, Pair, likelihoods
 from jaxllm.engine.frontend.generations import Generations
 from jaxllm.engine.frontend.job import Job
 from jaxllm.engine.limits import EngineOptions, Limits, Speculate
+from jaxllm.engine.loop import Stats
 from jaxllm.engine.options import MAX_TOKENS, Sampling
 from jaxllm.engine.outputs import Completion, Piece, Scores
 from jaxllm.engine.request import ScoreRequest, Update

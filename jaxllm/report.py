@@ -36,7 +36,7 @@ class Info:
     free_bytes: int | None  # None on CPU.
     model_bytes: int
     replicated: list[str]  # What does not divide over the model axis, and so is whole on each device.
-    token_bytes: int  # Of the KV cache.
+    token_bytes: int  # Of the KV cache, while the token is within every window.
     cache_bytes: int
     limits: Limits | None  # What an LLM would choose, or None if `problem` stops it.
     problem: str | None
@@ -55,6 +55,14 @@ class Info:
         if limits := self.limits:
             held = f"{self.cache_bytes / 1e9:.2f} GB a device for {limits.cache_tokens:,} tokens"
             lines.append(("engine", f"{held}; max_len {limits.max_len:,}, max_batch {limits.max_batch}"))
+            lines += [
+                (
+                    "",
+                    f"{count / limits.tables:.0%} of the layers keep only the last {window:,} tokens",
+                )
+                for window, count in limits.groups
+                if window
+            ]
         if self.problem:
             lines.append(("problem", self.problem))
         return "\n".join(f"{name:9}{text}" for name, text in lines)

@@ -40,7 +40,7 @@ def test_the_estimate_is_what_loading_takes(name, devices):
     llm = jaxllm.LLM(CHECKPOINTS / name, cache_tokens=128, **options)
     held = [
         sum(array.addressable_shards[0].data.nbytes for array in jax.tree.leaves(arrays))
-        for arrays in (llm.model, llm._engine._started()[1]._pages)
+        for arrays in (llm.model, llm._engine._started().runner._pages)
     ]
     assert [found.model_bytes, found.cache_bytes] == held
     assert (found.limits, found.kernels, found.problem) == (llm.limits, llm.model.kernels, None)

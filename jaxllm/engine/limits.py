@@ -1,15 +1,20 @@
 """The engine's sizes: what the user asked for, and what the device's memory makes of the rest."""
 
+import bisect
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any, Literal
 
+from jaxllm.cache.groups import CacheGroup, choose_groups
 from jaxllm.cache.pages import PAGE_SIZE, page_bytes
 from jaxllm.checks import check_count, check_integer
 from jaxllm.engine.options import Sampling
 from jaxllm.errors import ContextLengthError, InputError, attributed_to
 from jaxllm.model.transformer import Model
 from pallas_kernels.attention import FEW_TOKENS
+from pallas_kernels.backend import LANES
+from pallas_kernels.padding import cdiv
 
 Speculate = Literal["ngram"] | Model | None
 
@@ -19,16 +24,16 @@ _SHARE_OF_FREE_MEMORY = 0.9
 
 # A step's tokens are padded to powers of two, and to the midpoints from where padding costs real time.
 BUCKETS = (1, 4, 8, 16, 32, 64, 128, *(size << shift for shift in range(16) for size in (256, 384)))
-MAX_DRAFTS = FEW_TOKENS - 1  # Guesses for one sequence in a step, which attention takes in one launch.
-# The tokens of each step that checks guesses, and its sequences. Fewer sequences get more of the chip each.
-_CHECKS = {8: 1, 16: 4, 32: 8, 64: 32, 128: 64, 256: 128}
+MAX_DRAFTS = FEW_TOKENS - 1  # For one sequence in a step, which attention takes in one launch.
+# The tokens of each step that verifies drafts, and its sequences. Fewer sequences get more of the chip each.
+_VERIFY_SIZES = {8: 1, 16: 4, 32: 8, 64: 32, 128: 64, 256: 128}
 
 
-def check_sizes(max_batch: int, max_batch_tokens: int) -> dict[int, int]:
-    """Those of `_CHECKS` that an engine with these limits can use."""
+def verify_sizes(max_batch: int, max_batch_tokens: int) -> dict[int, int]:
+    """Those of `_VERIFY_SIZES` that an engine with these limits can use."""
     return {
         min(tokens, max_batch_tokens): min(sequences, max_batch)
-        for tokens, sequences in _CHECKS.items()
+        for tokens, sequences in _VERIFY_SIZES.items()
         if tokens // 2 < min(max_batch * (MAX_DRAFTS + 1), max_batch_tokens)
     }
 
@@ -65,12 +70,50 @@ class Limits:
     max_len: int
     max_batch: int
     max_batch_tokens: int
-    pages: int
+    pages: int  # Each has room for `page_size` tokens in every layer.
     page_size: int
     kv_dtype: str | None = None
     prefix_cache: bool = True
     replicas: int = 1
     speculates: bool = False
+    groups: tuple[CacheGroup, ...] = (CacheGroup(),)
+    window_stride: int = 1  # A window's table starts at a multiple of this many pages.
+
+    @property
+    def tables(self) -> int:
+        """Of a sequence. The pools hold this many times `pages`, each page for that share of the layers."""
+        return sum(group.tables for group in self.groups)
+
+    def table_width(self, window: int | None, new: int) -> int:
+        """The pages that a step of `new` tokens can reach, after any drafts that are yet to be accepted."""
+        reach = self.max_len
+        if window:
+            reach = min(reach, self.window_stride * self.page_size - 1 + window - 1 + MAX_DRAFTS + new)
+        return cdiv(reach, self.page_size)
+
+    def most_places(self, window: int | None) -> int:
+        """The most pages that a sequence has in one table."""
+        return self.table_width(window, max(self.max_batch_tokens, MAX_DRAFTS + 1))
+
+    def pages_needed(self, length: int) -> int:
+        """The most of `pages` that a sequence of this length takes, which it does while it is prefilled."""
+        places = cdiv(length, self.page_size)
+        return cdiv(
+            sum(count * min(places, self.most_places(size)) for size, count in self.groups), self.tables
+        )
+
+    @functools.cached_property
+    def longest(self) -> int:
+        """The longest sequence, up to `max_len`, that fits. With windows it can pass `cache_tokens`."""
+        return bisect.bisect_right(range(1, self.max_len + 1), self.pages, key=self.pages_needed)
+
+    def for_model(self, model: Model) -> "Limits":
+        """With the cache groups of this model's layers."""
+        # A TPU keeps an int8 token's scale in the lane of its position, which a table's start must not move.
+        by_lane = model.kernels == "tpu" and self.kv_dtype == "int8"
+        stride = cdiv(LANES, self.page_size) if by_lane else 1
+        groups = choose_groups(model.cache_specs, self.max_len)
+        return dataclasses.replace(self, groups=groups, window_stride=stride)
 
     @property
     def prompts_at_once(self) -> int:
@@ -90,10 +133,11 @@ class Limits:
 
     def check_prompt(self, index: int, length: int, new: int) -> None:
         """Refuses a prompt that leaves no room for a new token, or that could outgrow the whole pool."""
-        needed, held = min(length + new, self.max_len), self.cache_tokens
+        needed, held = min(length + new, self.max_len), self.longest
         if length + min(new, 1) > self.max_len:
             room = ", which must leave room for a new one" if new else ""
-            why = "; that is all the cache holds, see cache_tokens" if held == self.max_len else ""
+            full = dataclasses.replace(self, max_len=self.max_len + 1).longest == self.max_len
+            why = "; that is all the cache holds, see cache_tokens" if full else ""
             raise ContextLengthError.of_prompt(
                 index, f"has {length} tokens, but max_len is {self.max_len}{room}{why}"
             )
@@ -106,7 +150,7 @@ class Limits:
 
     def chat_sampling(self, length: int, options: Mapping[str, Any]) -> Sampling:
         """Unless the `options` limit it, a reply may take all the room after a prompt of this `length`."""
-        room = min(self.max_len, self.cache_tokens) - length
+        room = self.longest - length
         return Sampling(**{"max_tokens": max(room, options.get("min_tokens", 0), 1), **options})
 
     @staticmethod
@@ -123,9 +167,20 @@ class Limits:
         size, config = options.page_size, model.config
         max_len = options.max_len or config.max_len
         models = [each for each in (model, speculate) if isinstance(each, Model)]
-        one_page = sum(page_bytes(each, size, options.kv_dtype) for each in models)
+        one_page = max(sum(page_bytes(each, size, options.kv_dtype) for each in models), 1)
+        limits = Limits(
+            max_len=max_len,
+            max_batch=batch,
+            max_batch_tokens=batch_tokens,
+            pages=0,
+            page_size=size,
+            kv_dtype=options.kv_dtype,
+            prefix_cache=options.prefix_cache,
+            replicas=model.placement.replicas,
+            speculates=speculate is not None,
+        ).for_model(model)
         if options.cache_tokens:
-            pages = -(-options.cache_tokens // size)
+            pages = cdiv(options.cache_tokens, size)
             if memory and pages * one_page > memory[1]:
                 raise InputError(
                     f"cache_tokens={options.cache_tokens} takes {pages * one_page / 1e9:.1f} GB a device, "
@@ -133,10 +188,10 @@ class Limits:
                     "cache_tokens",
                 )
         elif memory is None:
-            pages = max(_CPU_POOL_BYTES // one_page, -(-(options.max_len or 2) // size))
+            pages = max(_CPU_POOL_BYTES // one_page, limits.pages_needed(options.max_len or 2))
         else:
             # Several copies of the logits and the penalties' tables, and one layer's activations.
-            rows = max([batch, *(check_sizes(batch, batch_tokens) if speculate else ())])
+            rows = max([batch, *(verify_sizes(batch, batch_tokens) if speculate else ())])
             workspace = 32 * rows * config.vocab_size + 64 * batch_tokens * config.hidden_size
             pages = int(_SHARE_OF_FREE_MEMORY * (memory[1] - workspace)) // one_page
             # Rounded, so that a few bytes more or less in use do not miss the compilation cache.
@@ -147,15 +202,6 @@ class Limits:
                     "release() any other LLM, or lower max_batch and max_batch_tokens"
                 )
         if not options.cache_tokens:
-            pages = min(pages, batch * -(-max_len // size))
-        return Limits(
-            max_len=options.max_len or min(max_len, pages * size),
-            max_batch=batch,
-            max_batch_tokens=batch_tokens,
-            pages=pages,
-            page_size=size,
-            kv_dtype=options.kv_dtype,
-            prefix_cache=options.prefix_cache,
-            replicas=model.placement.replicas,
-            speculates=speculate is not None,
-        )
+            pages = min(pages, batch * cdiv(max_len, size))
+        limits = dataclasses.replace(limits, pages=pages)
+        return dataclasses.replace(limits, max_len=options.max_len or limits.longest)

@@ -1,5 +1,6 @@
 """One sequence on its way through the engine."""
 
+import dataclasses
 import hashlib
 from array import array
 from collections import deque
@@ -15,6 +16,17 @@ FinishReason = Literal["stop", "length"]
 _UNHEARD: "deque[Update]" = deque(maxlen=0)
 
 
+@dataclasses.dataclass(slots=True)
+class PageTable:
+    """A sequence's pages in one cache group, from its `first` page's worth of tokens on.
+
+    If the group has several tables, their pages are interleaved.
+    """
+
+    first: int
+    pages: "array[int]"
+
+
 class Request:
     """What the scheduler knows of a sequence: its tokens, and how many of them are in its pages."""
 
@@ -25,13 +37,14 @@ class Request:
         self.stretch: Stretch | None = None
         self.rope_length = len(prompt)  # By which some kinds of RoPE choose their frequencies.
         self.pause_length = max_length  # Here it ends, or must be computed again with other frequencies.
-        self.salt = b""  # Names those frequencies, since keys turned by others cannot be shared.
+        self.salt = b""  # Names those frequencies, since keys rotated by others cannot be shared.
         self.tokens = list(prompt)  # Those that the host knows.
         self.length = len(prompt)  # Also counts drawn tokens that are still on the device.
-        self.cached = 0  # Tokens in `pages` once the steps launched so far have run.
-        self.unconfirmed: list[int] = []  # Guesses on the device. The right ones will add to both.
-        self.replica = 0  # Whose pool `pages` are in.
-        self.pages = array("i")
+        self.cached = 0  # Tokens computed once the steps launched so far have run.
+        self.unconfirmed: list[int] = []  # Drafts on the device. The accepted ones will add to both.
+        self.replica = 0  # Whose pool its pages are in.
+        self.tables: list[PageTable] = []  # One for each cache group, while it has pages.
+        self.settled_until = 0  # Steps that end by this position need no change to them.
         self.published = 0  # Pages already offered to the prefix cache.
         self.reused: int | None = None  # Prompt tokens found in the prefix cache.
         self.forks: list[Request] = []  # Other samples, or continuations, to start from this one's prefill.
@@ -42,8 +55,13 @@ class Request:
 
     @property
     def occupied(self) -> int:
-        """The slots of `pages` that may hold a token."""
+        """The positions that may hold a token."""
         return self.cached + len(self.unconfirmed)
+
+    @property
+    def reusable(self) -> int:
+        """The tokens that may come from the prefix cache. The last is always computed, for its logits."""
+        return self.length - 1
 
     def choose_frequencies(self, stretch: Stretch | None) -> None:
         """For its present length, while it has no pages."""
@@ -88,6 +106,10 @@ class ScoreRequest(Request):
         self.first, self.last = first, last
         self.logprobs = array("f")
         self.best, self.best_logprobs = array("i"), array("f")  # Of the likeliest token in each one's place.
+
+    @property
+    def reusable(self) -> int:
+        return self.first
 
     def targets(self, start: int, size: int) -> list[int]:
         following = self.prompt[start + 1 : start + size + 1]
@@ -154,12 +176,12 @@ class GenerationRequest(Request):
                 Update(self, len(self.tokens), self.detokenizer.settled if self.detokenizer else 0)
             )
 
-    def confirm(self, guess: int) -> bool:
-        """Whether the newest token was guessed. Then it is in the pages, and the draw after it stands."""
-        if right := not self.finished and self.tokens[-1] == guess:
-            self.cached += bool(self.pages)  # Unless it has been preempted since.
+    def confirm(self, draft: int) -> bool:
+        """Whether the newest token is `draft`. Then it is in the pages, and the draw after it counts."""
+        if accepted := not self.finished and self.tokens[-1] == draft:
+            self.cached += bool(self.tables)  # Unless it has been preempted since.
             self.length += 1
-        return right
+        return accepted
 
     def shown(self, tokens: list[int]) -> list[int]:
         """The newest `tokens` without a stop token, which is left out of the text."""

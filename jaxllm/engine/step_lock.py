@@ -1,4 +1,4 @@
-"""Who may step the engine now. There is no background thread: the callers take turns."""
+"""The step lock. There is no background thread: whichever caller holds the lock steps for all."""
 
 import contextlib
 import signal
@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 
 class StepLock:
-    """A lock whose waiters can also wake when a turn ends, since it may have done their work for them."""
+    """Its waiters also wake whenever it is released, since its holder may have done their work for them."""
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
@@ -16,7 +16,7 @@ class StepLock:
 
     @contextlib.contextmanager
     def try_take(self, *, patient: bool, ticket: object = None) -> Iterator[bool]:
-        """Yields whether this thread has the turn. If not, and `patient`, another's turn has just ended."""
+        """Yields whether this thread has the lock. If not, and `patient`, another has just released it."""
         with _interrupts_held():
             with self._changed:
                 mine = not self._taken and next(iter(self._queue), None) is ticket

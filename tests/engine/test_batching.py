@@ -139,7 +139,7 @@ def test_pages_are_not_shared_between_sets_of_rope_frequencies():
 
 def test_a_pool_full_of_nan_does_no_harm():
     llm = tiny.engine()
-    _, runner = llm._engine._started()
+    runner = llm._engine._started().runner
     runner._pages = tuple(pool * np.nan for pool in runner._pages)
     tiny.assert_right(llm.generate(tiny.prompts(PAGE + 1, 1), max_tokens=3, n=2, **GREEDY))
 
@@ -167,7 +167,7 @@ def test_score_never_holds_all_the_logits():
     expected = special.log_softmax(np.asarray(jaxllm.forward(model, ids[None, :300]))[0], -1)
     np.testing.assert_allclose(scores[:300], expected[np.arange(300), ids[1:301]], atol=1e-4)
     assert scores.shape == (tokens - 1,)
-    compiled = llm._engine._started()[1].compiler.compiled
+    compiled = llm._engine._started().runner.compiler.compiled
     (scorer,) = (program for shape, program in compiled.items() if type(shape).__name__ == "ScoreShape")
     assert scorer.memory_analysis().temp_size_in_bytes < tokens * vocab * 4
 
@@ -197,4 +197,4 @@ def test_the_default_kernels_in_bfloat16_with_each_kind_of_cache(kv_dtype):
     # transformers in bfloat16 is off by up to 0.22 on these checkpoints, and by 0.03 on average.
     assert np.abs(errors).max() < 0.25 and np.abs(errors).mean() < 0.04
     floats = "float32" if jax.__version_info__ < (0, 11) and jax.default_backend() == "cpu" else "bfloat16"
-    assert llm._engine._started()[1]._pages[0].dtype == (kv_dtype or floats)
+    assert llm._engine._started().runner._pages[0].dtype == (kv_dtype or floats)

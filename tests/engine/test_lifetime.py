@@ -159,7 +159,7 @@ def test_an_error_in_on_result_cancels_the_rest():
 
 def test_a_failed_step_reaches_every_caller_and_the_next_call_works(monkeypatch):
     def fail():
-        llm._engine._started()[1]._previous.delete()  # On a GPU, a failed step's results are unusable.
+        llm._engine._started().runner._previous.delete()  # On a GPU, a failed step's results are unusable.
         raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate")
 
     llm = tiny.engine()

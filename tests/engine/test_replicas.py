@@ -80,7 +80,7 @@ def test_beams_stay_with_their_prompt():
 def test_preemption_on_one_replica_while_the_other_idles():
     llm = tiny.engine(model())
     limits = Limits(max_len=128, max_batch=4, max_batch_tokens=32, pages=8, page_size=tiny.PAGE, replicas=2)
-    replicas, _ = llm._engine._started()
+    replicas = llm._engine._started().replicas
     replicas.__init__(limits)  # A pool smaller than its arrays, so that the programs stay the same.
     completions = llm.generate(
         tiny.prompts(9), n=4, max_tokens=40, seed=1, presence_penalty=0.5, ignore_eos=True
@@ -91,15 +91,15 @@ def test_preemption_on_one_replica_while_the_other_idles():
 
 @four_devices
 def test_warmup_rehearses_the_very_steps_of_a_call_that_joins_in_batches(monkeypatch):
-    llm, body, steps = tiny.engine(model()), Shapes.body, []
+    llm, forward, steps = tiny.engine(model()), Shapes.forward, []
     prompts = tiny.prompts(*range(1, 60, 2))
     sampling = [Sampling(max_tokens=1 + index**2 % 11, ignore_eos=True) for index in range(len(prompts))]
 
-    def noting_body(shapes, step):
+    def noting_forward(shapes, step):
         steps.append(tuple(tuple((each.request.index, each.start) for each in plan.chunks) for plan in step))
-        return body(shapes, step)
+        return forward(shapes, step)
 
-    monkeypatch.setattr(Shapes, "body", noting_body)
+    monkeypatch.setattr(Shapes, "forward", noting_forward)
     llm.warmup(prompts, sampling=sampling)
     rehearsed = steps.copy()
     steps.clear()

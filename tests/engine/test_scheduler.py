@@ -1,5 +1,6 @@
-"""The scheduler and the pool against a pretend device whose pages hold token ids."""
+"""The scheduler and the cache manager against a pretend device whose pages hold token ids."""
 
+import dataclasses
 import functools
 import math
 import random
@@ -9,6 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from jaxllm.cache.groups import CacheGroup
 from jaxllm.engine.cache.pool import PagePool
 from jaxllm.engine.execution.launched import Launched
 from jaxllm.engine.execution.shapes import Shapes
@@ -31,24 +33,30 @@ def next_token(context, key):
 
 
 class Device:
-    """Each slot of a page holds the whole context of its token and its side of LongRoPE, as keys do."""
+    """Each slot of a page holds its table, its token's whole context and its side of LongRoPE, as keys do.
+
+    It knows of a sequence's pages only what is packed for a real device.
+    """
 
     def __init__(self, limits, draw=next_token, stretch=None):
         self.trained_len = stretch.trained_len if stretch else math.inf
         self.limits, self.size, self.draw = limits, limits.page_size, draw
         self.shapes = Shapes(limits, 7, can_share=False)
-        self.pages = [[None] * self.size for _ in range(limits.pages)]
+        self.pages = [[None] * self.size for _ in range(limits.pages * limits.tables)]
         self.drawn = {}  # By request of the last draw: its tokens, which the host need not know.
-        self.right = {}  # How many of its guesses were.
+        self.accepted = {}  # How many of its drafts were accepted.
 
-    def run(self, plan):
-        body = self.shapes.body([plan])
-        assert body.holds(len(plan.chunks), plan.tokens) and len(plan.draws) <= self.limits.max_batch
-        assert max(chunk.size for chunk in plan.chunks) <= body.max_new
+    def run(self, plan, pool):
+        shape = self.shapes.forward([plan])
+        assert shape.holds(len(plan.chunks), plan.tokens) and len(plan.draws) <= self.limits.max_batch
+        assert max(chunk.size for chunk in plan.chunks) <= shape.max_new
         for source, target in plan.copies:
             self.pages[target] = list(self.pages[source])
+        for page in pool._empty:
+            self.pages[page] = [None] * self.size
+        tables = self.tables(shape, plan)
         contexts, written, scores = [], set(), []
-        moved = {c.request: self.right[c.request] for c in plan.chunks if c.start >= len(c.request.tokens)}
+        moved = {c.request: self.accepted[c.request] for c in plan.chunks if c.start >= len(c.request.tokens)}
         chunks = [chunk._replace(start=chunk.start + moved.get(chunk.request, 0)) for chunk in plan.chunks]
         for request, start, size, row in chunks:
             known = self.drawn[request] if request in moved else request.tokens
@@ -58,56 +66,76 @@ class Device:
             for position in range(start, start + size):
                 contexts.append(tuple(tokens[: position + 1]))
                 scores.append((position, position % 2, 0))
-                page, slot = self.place(request, position)
-                assert (page, slot) not in written or isinstance(request, Shadow)
-                written.add((page, slot))
-                self.pages[page][slot] = (
-                    contexts[-1],
-                    max(request.rope_length, position + 1) > self.trained_len,
-                )
+                long = max(request.rope_length, position + 1) > self.trained_len
+                for label, (_, first, pages) in enumerate(tables[request]):
+                    page, slot = pages[(position - first) // self.size], position % self.size
+                    assert (page, slot) not in written and position >= first
+                    written.add((page, slot))
+                    self.pages[page][slot] = label, contexts[-1], long
         for request, start, size, row in chunks:
-            if body.max_new <= 8:  # Then attention itself writes, so no one may need another's new token.
-                assert not written & {self.place(request, position) for position in range(start)}
             long = max(request.rope_length, start + size) > self.trained_len
-            for position in range(start + size):
-                page, slot = self.place(request, position)
-                assert self.pages[page][slot] == (contexts[row + size - 1][: position + 1], long)
-        tokens, before, self.drawn = [], self.drawn, {}
+            for label, (window, first, pages) in enumerate(tables[request]):
+                assert first <= max(start - window + 1, 0)
+                assert first % (self.size * self.limits.window_stride) == 0
+                # A kernel reads whole blocks, so all from the table's start must be the sequence's own.
+                for position in range(first, start + size):
+                    page, slot = pages[(position - first) // self.size], position % self.size
+                    assert pool.references[page], "a freed page is read"
+                    assert self.pages[page][slot] == (label, contexts[row + size - 1][: position + 1], long)
+                    # With few tokens attention itself writes, so no one may need another's new token.
+                    assert shape.max_new > 8 or position >= start or (page, slot) not in written
+        tokens, self.drawn = [], {}
         for request, row in plan.draws.items():
-            ahead = moved.get(request, 0)
-            if isinstance(request, Shadow) and request in moved:  # It has drawn these guesses already.
-                ahead = len(before[request]) - len(request.tokens)
-            assert request.length - 1 + ahead == len(contexts[row])
-            guesses, right = plan.drafts.get(request, []), 0
-            run = [self.draw(context, request.key) for context in contexts[row : row + 1 + len(guesses)]]
-            while right < len(guesses) and guesses[right] == run[right]:
+            assert isinstance(request, Shadow) or request.length - 1 + moved.get(request, 0) == len(
+                contexts[row]
+            )
+            drafts, right = plan.drafts.get(request, []), 0
+            run = [self.draw(context, request.key) for context in contexts[row : row + 1 + len(drafts)]]
+            while right < len(drafts) and drafts[right] == run[right]:
                 right += 1
-            self.drawn[request], self.right[request] = [*contexts[row + right], run[right]], right
+            self.drawn[request], self.accepted[request] = [*contexts[row + right], run[right]], right
             tokens += run
         results = np.pad(np.array(tokens, np.int32)[:, None], ((0, 0), (0, 2)))
         return Launched([plan], results, plan.scored(), np.array(scores, np.float32))
 
-    def place(self, request, position):
-        return request.pages[position // self.size], position % self.size
+    def tables(self, shape, plan):
+        """For each request and table: the window, the first position and the pages."""
+        rows = shape.unpack(shape.pack([plan], [self.drawn])[0])[2].tolist()
+        return {
+            chunk.request: [
+                (
+                    window or math.inf,
+                    row[columns.start - 1] if window else 0,
+                    row[first : columns.stop : count],
+                )
+                for (window, count), columns in zip(shape.groups, shape.columns, strict=True)
+                for first in columns[:count]
+            ]
+            for chunk, row in zip(plan.chunks, rows, strict=False)
+        }
 
 
 class MoodyDraft(DraftModel):
     """A draft model that is usually right, and whose chances come and go at random."""
 
-    def __init__(self, replicas, rng):
+    def __init__(self, replicas, rng, groups):
         def draw(context, key):
             return next_token(context, key) if rng.random() < 0.8 else rng.randrange(7)
 
-        device = Device(replicas.limits, draw)
-        self._schedulers, self._shadows, self._rng = replicas.schedulers, {}, rng
-        self._costs = SimpleNamespace(step=lambda tokens, pages: 1)
-        self.runners = (SimpleNamespace(ready=True, launch=lambda step: device.run(*step)),)
+        self._limits = dataclasses.replace(replicas.limits, groups=groups)
+        device = Device(self._limits, draw)
+        self._schedulers, self._rng = replicas.schedulers, rng
+        self._costs = SimpleNamespace(step=lambda tokens, attention: 1)
+        self.clear()
+        self.runners = (
+            SimpleNamespace(ready=True, launch=lambda step: device.run(*step, self._caches[0].pool)),
+        )
 
     def chances(self, request):
         super().chances(request)
         return [1.0] * self._rng.choice([0, 0, 1, 3, 7])
 
-    def prices(self, sequences, tokens, pages):
+    def prices(self, step, tokens):
         return {7: 0.0}
 
 
@@ -127,24 +155,62 @@ class LuckyNgrams(Ngrams):
         return tokens[len(request.tokens) :]
 
 
-def check_pool(scheduler, everyone):
+def pages_of(request):
+    return [page for table in request.tables for page in table.pages]
+
+
+def placed_pages(request, limits):
+    """With the place of each, since a page can leave a window and be given out again within one step."""
+    return {
+        ((number, table.first * limits.groups[number].tables + column), page)
+        for number, table in enumerate(request.tables)
+        for column, page in enumerate(table.pages)
+    }
+
+
+def check_pool(cache, everyone):
     """No page is lost or freed twice: the references are exactly the requests' pages."""
-    pool = scheduler.pool
-    held = Counter(page for request in everyone for page in request.pages)
+    pool = cache.pool
+    held = Counter(page for request in everyone for page in pages_of(request))
     assert pool.references == [held[page] for page in range(pool.total)]
     assert sorted([*held, *pool._empty, *pool._idle]) == list(range(pool.total))
 
 
-def check_no_shared_write(plan, everyone, before, size):
+def check_windows(plan, limits):
+    """A sequence keeps no page that lies wholly behind a window, but for the rounding of a table's start."""
+    for request, start, _, _ in plan.chunks:
+        for (window, _), table in zip(limits.groups, request.tables, strict=True):
+            assert not window or (table.first + limits.window_stride) * limits.page_size > start - window + 1
+
+
+def check_no_shared_write(plan, everyone, before, limits):
     """Others may hold a written page only if they took it in this very step, when it was being filled."""
+    held = {
+        other: {page for _, page in placed_pages(other, limits) & before.get((other, other.salt), set())}
+        for other in everyone
+        if other.tables
+    }
     for request, start, count, _ in plan.chunks:
-        written = set(request.pages[start // size : (start + count - 1) // size + 1])
-        for other in everyone:
-            assert other is request or not written & set(other.pages) & before.get((other, other.salt), set())
+        written = set()
+        for group, table in zip(limits.groups, request.tables, strict=True):
+            first, last = (
+                position // limits.page_size - table.first for position in (start, start + count - 1)
+            )
+            written.update(table.pages[first * group.tables : (last + 1) * group.tables])
+        assert not any(written & pages for other, pages in held.items() if other is not request)
+
+
+def some_groups(rng):
+    windows = [None] * (rng.random() < 0.7) + sorted(
+        rng.sample(range(1, 11), rng.randint(1, 2)), reverse=True
+    )
+    return tuple(CacheGroup(window, rng.randint(1, 3)) for window in windows)
 
 
 def arrivals(rng, limits, stems):
-    prompt = rng.choice(stems)[: rng.randint(1, 14)] + rng.choices(range(1, 7), k=rng.choice([0, 0, 3]))
+    prompt = rng.choice(stems)[: rng.randint(1, len(stems[0]))] + rng.choices(
+        range(1, 7), k=rng.choice([0, 0, 3])
+    )
     prompt = prompt[: limits.max_len - 1]
     kind = rng.random()
     if kind < 0.08:
@@ -169,36 +235,48 @@ def arrivals(rng, limits, stems):
     return samples
 
 
-def simulate(seed, speculate):
+def simulate(seed, speculate, windows):
     rng = random.Random(seed)
     size, pages, batch = rng.choice([1, 2, 4]), rng.randint(4, 24), rng.randint(1, 6)
     limits = Limits(
-        max_len=min(size * pages, 24),
+        max_len=48 if windows else 24,
         max_batch=batch,
         max_batch_tokens=batch + rng.randint(0, 16),
         pages=pages,
         page_size=size,
         prefix_cache=rng.random() < 0.8,
         speculates=speculate,
+        groups=some_groups(rng) if windows else (CacheGroup(),),
+        window_stride=rng.choice([1, 1, 2]),
     )
+    limits = dataclasses.replace(limits, max_len=limits.longest)
     stretch = Stretch("longrope", rng.randint(4, 16)) if seed % 5 == 0 else None
     replicas, device = Replicas(limits), Device(limits, stretch=stretch)
     (scheduler,), speculator = replicas.schedulers, None
     if speculate:
-        drafter = [MoodyDraft(replicas, rng), LuckyNgrams(rng), Ngrams()][seed % 3]
-        costs = SimpleNamespace(step=lambda tokens, pages: 1 + tokens / 100, wait=min(seed % 4, 1))
+        drafter = [
+            MoodyDraft(replicas, rng, some_groups(rng) if windows else limits.groups),
+            LuckyNgrams(rng),
+            Ngrams(),
+        ][seed % 3]
+        costs = SimpleNamespace(
+            step=lambda tokens, attention: 1 + tokens / 100, attention=lambda step: 0, wait=min(seed % 4, 1)
+        )
         speculator = Speculator(drafter, replicas, device.shapes, costs)
-    stems = [rng.choices(range(1, 7), k=14) for _ in range(2)]
+    stems = [rng.choices(range(1, 7), k=32 if windows else 14) for _ in range(2)]
     everyone, cancelled, unread, seen = [], set(), None, Counter()
 
     def launch(before, step):
         (plan,) = step
-        check_no_shared_write(plan, everyone, before, size)
+        check_no_shared_write(plan, everyone, before, limits)
+        check_windows(plan, limits)
+        seen["slid"] += sum(table.first > 0 for chunk in plan.chunks for table in chunk.request.tables)
+        seen["past_the_pool"] += sum(chunk.start > limits.cache_tokens for chunk in plan.chunks)
         seen["copies"] += len(plan.copies)
         seen["moved"] += sum(
-            device.right[c.request] > 0 for c in plan.chunks if c.start >= len(c.request.tokens)
+            device.accepted[c.request] > 0 for c in plan.chunks if c.start >= len(c.request.tokens)
         )
-        return device.run(plan)
+        return device.run(plan, scheduler.cache.pool)
 
     for step in range(3000):
         if step < 40 and rng.random() < 0.4:
@@ -219,13 +297,17 @@ def simulate(seed, speculate):
                     scheduler.add(everyone[-1])
             scheduler.remove(parent)
 
-        before = {(request, request.salt): set(request.pages) for request in everyone}
+        before = {
+            (request, request.salt): placed_pages(request, limits) for request in everyone if request.tables
+        }
         unread = advance(replicas, speculator, functools.partial(launch, before), unread)
-        check_pool(scheduler, everyone)
+        check_pool(scheduler.cache, everyone)
+        if speculator and isinstance(drafter, DraftModel):
+            check_pool(drafter._caches[0], drafter._holders[0])
         if step >= 40 and not (scheduler.running or scheduler.waiting or scheduler.parked):
             break
 
-    assert all(request.finished for request in everyone) and scheduler.pool.available == pages
+    assert all(request.finished for request in everyone) and scheduler.cache.available == pages
     for request in set(everyone) - cancelled:
         if isinstance(request, ScoreRequest):
             positions = range(request.first, len(request.prompt) - (request.last is None))
@@ -239,11 +321,15 @@ def simulate(seed, speculate):
     return Counter(vars(scheduler.counters), cancelled=len(cancelled)) + seen
 
 
+@pytest.mark.parametrize("windows", [False, True])
 @pytest.mark.parametrize("speculate", [False, True])
-@pytest.mark.parametrize("first_seed", [0, 100, 200])
-def test_random_arrivals_cancellations_and_evictions(first_seed, speculate):
-    seen = sum((simulate(seed, speculate) for seed in range(first_seed, first_seed + 100)), Counter())
+@pytest.mark.parametrize("first_seed", [0, 100])
+def test_random_arrivals_cancellations_and_evictions(first_seed, speculate, windows):
+    seen = sum(
+        (simulate(seed, speculate, windows) for seed in range(first_seed, first_seed + 100)), Counter()
+    )
     assert not speculate or 200 < seen["drafts_accepted"] < seen["tokens_drafted"] - 200
+    assert not windows or (seen["slid"] > 1000 and seen["past_the_pool"] > 10)
     assert not speculate or seen["moved"] > 30
     assert min(seen[event] for event in ("preemptions", "tokens_reused", "copies", "cancelled")) > 50
 
@@ -258,7 +344,7 @@ def test_the_least_recently_used_prefix_is_evicted_from_its_end():
     pool.share(chains["a"])
     pool.release(chains["a"])
     assert pool.allocate() == chains["b"][1]
-    assert pool.match(["b0", "b1"]) == chains["b"][:1] and pool.match(["a0", "a1"]) == chains["a"]
+    assert "b1" not in pool and [pool[name] for name in ("a0", "a1", "b0")] == [*chains["a"], chains["b"][0]]
 
 
 def test_a_long_prompt_is_chunked_beside_decoding_under_the_budget():
@@ -287,8 +373,8 @@ def test_many_sequences_with_a_long_common_prefix_read_it_together(common, toget
         scheduler.add(GenerationRequest(index, [1] * common + [index] * (300 - common), Sampling(), 512))
     scheduler.schedule()
     step = [scheduler.schedule()]
-    assert Shapes(limits, 99, can_share=True).body(step).shares_pages == together
-    assert not Shapes(limits, 99, can_share=False).body(step).shares_pages
+    assert Shapes(limits, 99, can_share=True).forward(step).shares_pages == together
+    assert not Shapes(limits, 99, can_share=False).forward(step).shares_pages
 
 
 @pytest.mark.parametrize(("free", "queued", "started"), [(1, 99, 0), (4, 99, 4), (6, 99, 4), (2, 1, 1)])

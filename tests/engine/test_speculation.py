@@ -27,7 +27,7 @@ PENALISED = {"repetition_penalty": 1.3, "frequency_penalty": 0.3, "presence_pena
 
 
 @pytest.fixture(autouse=True)
-def cheap_guesses(monkeypatch):
+def cheap_drafts(monkeypatch):
     """The tiny model is priced as a large one on a GPU would be, beside a far smaller draft."""
     monkeypatch.setattr(costs, "_CPU", costs.Chip(1e18, 1e18, 0.0, 1.0, 0.1))
     monkeypatch.setattr(DraftModel, "prices", lambda *_: {depth: 0.1 * depth for depth in range(1, 8)})
@@ -68,8 +68,8 @@ def make_waiting_dear(monkeypatch):
 
 
 @pytest.fixture
-def guessable(speculate):
-    """Options under which many guesses are right. A draft model does not see a bias."""
+def predictable(speculate):
+    """Options under which many drafts are right. A draft model does not see a bias."""
     return NARROW if speculate == "ngram" else {}
 
 
@@ -83,7 +83,7 @@ def assert_same(completions, expected):
             assert ours == pytest.approx(theirs, abs=1e-4)
 
 
-def assert_guessed(llm):
+def assert_drafted(llm):
     assert 0 < llm.stats.drafts_accepted < llm.stats.tokens_drafted and llm.stats.pages_in_use == 0
 
 
@@ -92,33 +92,33 @@ def assert_guessed(llm):
     [GREEDY, SAMPLED | {"n": 2}, SAMPLED | PENALISED],
     ids=["greedy", "forks", "penalties"],
 )
-def test_the_results_are_those_of_the_plain_engine(speculate, guessable, options):
-    options = options | guessable
+def test_the_results_are_those_of_the_plain_engine(speculate, predictable, options):
+    options = options | predictable
     llm, plain = tiny.engine(speculate=speculate), tiny.engine()
     stem = tiny.prompts(40)[0]
     prompts = [stem + tail for tail in tiny.prompts(1, 9, 30)] + tiny.prompts(3, 1, seed=1)
     assert_same(
         llm.generate(prompts, max_tokens=57, **options), plain.generate(prompts, max_tokens=57, **options)
     )
-    assert_guessed(llm)
+    assert_drafted(llm)
     assert llm.stats.tokens_reused and llm.stats.tokens_generated == plain.stats.tokens_generated
 
 
-def test_penalties_count_right_guesses_and_no_wrong_ones(monkeypatch, ngram):
+def test_penalties_count_right_drafts_and_no_wrong_ones(monkeypatch, ngram):
     options = {**GREEDY, **PENALISED, "max_tokens": 60, "logit_bias": dict.fromkeys(b"abcdef", 30.0)}
     prompts = tiny.prompts(5, 9)
     expected = tiny.engine().generate(prompts, **options)
 
     def nearly_right(_, request, count):
         known = len(request.tokens) - len(request.prompt)
-        guesses = expected[request.index].tokens[known : known + count]
-        return [ord("a") if place == known % 9 else guess for place, guess in enumerate(guesses)]
+        drafts = expected[request.index].tokens[known : known + count]
+        return [ord("a") if place == known % 9 else draft for place, draft in enumerate(drafts)]
 
     monkeypatch.setattr(Ngrams, "chances", lambda *_: [1.0] * 7)
     monkeypatch.setattr(Ngrams, "_following", nearly_right)
     llm = tiny.engine(speculate=ngram)
     assert_same(llm.generate(prompts, **options), expected)
-    assert_guessed(llm)
+    assert_drafted(llm)
     assert llm.stats.steps < 25
 
 
@@ -134,7 +134,7 @@ def test_penalties_count_right_guesses_and_no_wrong_ones(monkeypatch, ngram):
     ],
     ids=["string", "late string", "eos", "id", "max_tokens", "max_len"],
 )
-def test_a_stream_stops_among_its_guesses(stops, ngram):
+def test_a_stream_stops_among_its_drafts(stops, ngram):
     llm, plain = (tiny.engine(tokenizer=tiny.tokenizer(), speculate=each) for each in (ngram, None))
     options = {"temperature": 0, "logit_bias": {ord("a"): 50.0}} | stops
     pieces, expected = (list(each.stream("a" * 20, **options)) for each in (llm, plain))
@@ -143,14 +143,16 @@ def test_a_stream_stops_among_its_guesses(stops, ngram):
     assert 2 * llm.stats.steps < plain.stats.steps and llm.stats.pages_in_use == 0
 
 
-def test_preemption_and_the_prefixes_that_it_leaves(speculate, guessable):
-    llm, options = tiny.engine(speculate=speculate), {**SAMPLED, **guessable, "n": 4, "max_tokens": 50}
-    replicas, _ = llm._engine._started()
-    replicas.schedulers[0].pool.__init__(9)  # Smaller than its arrays, so that the programs stay the same.
+def test_preemption_and_the_prefixes_that_it_leaves(speculate, predictable):
+    llm, options = tiny.engine(speculate=speculate), {**SAMPLED, **predictable, "n": 4, "max_tokens": 50}
+    replicas = llm._engine._started().replicas
+    replicas.schedulers[0].cache.pool.__init__(
+        9
+    )  # Smaller than its arrays, so that the programs stay the same.
     completions = llm.generate(tiny.prompts(9), **options)
     assert_same(completions, tiny.engine().generate(tiny.prompts(9), **options))
     assert llm.stats.preemptions
-    assert_guessed(llm)
+    assert_drafted(llm)
     (longer,) = llm.generate([completions[-1].prompt_tokens + completions[-1].tokens], max_tokens=4, **GREEDY)
     assert longer.cached_tokens == 3 * tiny.PAGE
     tiny.assert_right([longer])
@@ -175,7 +177,7 @@ def test_a_draft_that_is_the_model_is_always_right_even_on_cached_and_forked_pag
 
 
 def test_the_sampled_distribution_is_exact():
-    """Of the second token, which is where the first guess stands, and the third, which is drawn after it."""
+    """Of the second token, which is where the first draft stands, and the third, which is drawn after it."""
     (prompt,), count, best = tiny.prompts(5), 600, 2
     llm = tiny.engine(speculate=draft())
     completions = llm.generate([prompt], n=count, max_tokens=3, top_k=best, seed=0, ignore_eos=True)
@@ -224,14 +226,14 @@ def test_ngrams_start_when_the_text_repeats_and_not_before(monkeypatch):
     assert llm.stats.drafts_accepted > 75
 
 
-def test_where_waiting_is_dear_ngrams_guess_past_guesses_that_are_still_unread(monkeypatch):
+def test_where_waiting_is_dear_ngrams_draft_past_drafts_that_are_still_unread(monkeypatch):
     make_waiting_dear(monkeypatch)
     llm, waited = tiny.engine(speculate="ngram"), waits(monkeypatch)
     llm.generate([[9] * 20], max_tokens=100, logit_bias={9: 100.0})
     assert not any(waited[1:-1]) and llm.stats.steps < 17
 
 
-def test_nothing_is_guessed_where_it_costs_more_than_it_could_give(monkeypatch, speculate):
+def test_nothing_is_drafted_where_it_costs_more_than_it_could_give(monkeypatch, speculate):
     monkeypatch.setattr(costs, "_CPU", costs.Chip(1e18, 1.0, 0.0, 0.0, 0.0))  # Time goes with the tokens.
     llm, waited = tiny.engine(speculate=speculate), waits(monkeypatch)
     llm.generate([[9] * 20], max_tokens=20, logit_bias={9: 100.0})
@@ -240,35 +242,34 @@ def test_nothing_is_guessed_where_it_costs_more_than_it_could_give(monkeypatch, 
 
 def test_a_draft_does_not_read_a_long_prompt_for_a_short_completion():
     llm = tiny.engine(speculate=tiny.model())
-    llm._engine._started()
-    llm._engine._speculator.drafter._costs.step = lambda tokens, pages: 10 + tokens
-    for max_tokens, guesses in ((6, False), (20, True)):
+    llm._engine._started().speculator.drafter._costs.step = lambda tokens, attention: 10 + tokens
+    for max_tokens, drafts in ((6, False), (20, True)):
         llm.generate(tiny.prompts(100), max_tokens=max_tokens, **GREEDY)
-        assert bool(llm.stats.tokens_drafted) == guesses
+        assert bool(llm.stats.tokens_drafted) == drafts
 
 
 def test_a_match_is_the_longest_then_the_latest_and_a_cycle_goes_on():
-    for tokens, guesses in [
+    for tokens, drafts in [
         ([1, 2, 3, 4, 9, 2, 5, 1, 2], [3, 4, 9, 2]),
         ([1, 2, 3, 1, 2, 4, 6, 7, 8, 1, 2], [4, 6, 7, 8]),
         ([7, 0xD800, 2**21, 0xD800], [2**21, 0xD800] * 2),
     ]:
         ngrams, request = Ngrams(), GenerationRequest(0, tokens, jaxllm.Sampling(), 99)
         request.cached = len(tokens)
-        assert ngrams.chances(request)[0] > 0 and ngrams.draft([{request: 4}]) == [{request: guesses}]
+        assert ngrams.chances(request)[0] > 0 and ngrams.draft([{request: 4}]) == [{request: drafts}]
 
 
-def test_the_same_call_takes_the_same_steps_whatever_came_before(speculate, guessable):
+def test_the_same_call_takes_the_same_steps_whatever_came_before(speculate, predictable):
     llm, runs = tiny.engine(speculate=speculate, prefix_cache=False), []
     for _ in range(2):
         before = llm.stats.tokens_drafted
-        completions = llm.generate(tiny.prompts(20, 7), max_tokens=40, **SAMPLED, **guessable)
+        completions = llm.generate(tiny.prompts(20, 7), max_tokens=40, **SAMPLED, **predictable)
         runs.append((completions, llm.stats.tokens_drafted - before))
         llm.generate([[5]], max_tokens=9, **SAMPLED)
     assert runs[0] == runs[1] and runs[0][1]
 
 
-def test_cancelling_scoring_and_beams_beside_guesses():
+def test_cancelling_scoring_and_beams_beside_drafts():
     llm, plain = tiny.engine(speculate=draft()), tiny.engine()
     kept, dropped = (llm.stream(prompt, max_tokens=100, **GREEDY) for prompt in tiny.prompts(6, 20))
     for _ in range(9):
@@ -277,7 +278,7 @@ def test_cancelling_scoring_and_beams_beside_guesses():
     np.testing.assert_allclose(*(each.score(tiny.prompts(33))[0] for each in (llm, plain)), atol=1e-4)
     assert_same(*(each.beam_search([[5, 6]], width=2, max_tokens=4)[0] for each in (llm, plain)))
     tiny.assert_right([list(kept)[-1].completion])
-    assert_guessed(llm)
+    assert_drafted(llm)
 
 
 def test_update_and_release_keep_the_draft_though_a_trainer_takes_the_arrays_that_it_shared():
@@ -286,13 +287,13 @@ def test_update_and_release_keep_the_draft_though_a_trainer_takes_the_arrays_tha
     under_way = llm.stream([5], max_tokens=40, **GREEDY)
     next(under_way), next(under_way)
     llm.release()
-    assert not llm._engine._speculator.drafter.runners[0].ready
+    assert not llm._engine._started().speculator.drafter.runners[0].ready
     tiny.assert_right([list(under_way)[-1].completion])
     for array in jax.tree.leaves(model):
         array.delete()
     llm.update(draft())
     tiny.assert_right(llm.generate([[5]], max_tokens=40, **GREEDY), source=draft())
-    assert_guessed(llm)
+    assert_drafted(llm)
 
 
 @pytest.mark.parametrize("for_one_call", [False, True])
@@ -303,7 +304,7 @@ def test_warmup_asks_for_every_program_that_is_used(monkeypatch, for_one_call):
         patch.setattr(Compiler, "compile", lambda compiler, wanted: asked.update({compiler: set(wanted)}))
         llm.warmup(prompts, **options) if for_one_call else llm.warmup()
     llm.generate(prompts, **options)
-    assert_guessed(llm)
+    assert_drafted(llm)
     assert len(asked) == 2 and all(set(compiler.compiled) <= wanted for compiler, wanted in asked.items())
 
 

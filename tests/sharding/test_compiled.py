@@ -12,6 +12,7 @@ from checkpoints import CHECKPOINTS
 from jax.sharding import Mesh, NamedSharding
 
 import jaxllm
+from jaxllm.cache.groups import one_layer_a_pool
 from jaxllm.cache.pages import allocate_pages, pages_spec
 from jaxllm.checkpoint.footprint import weight_bytes
 from jaxllm.engine.execution.compiler import Compiler
@@ -57,7 +58,9 @@ def sharded(array, mesh, spec):
 
 
 def compiler_for(model, limits):
-    pages = allocate_pages.eval_shape(model, limits.pages, limits.page_size)
+    pages = allocate_pages.eval_shape(
+        one_layer_a_pool(model, limits.groups), limits.pages * limits.tables, limits.page_size
+    )
     pages = jax.tree.map(lambda pool: sharded(pool, model.mesh, pages_spec(model.placement)), pages)
     return Compiler(model, pages, limits, model.config.vocab_size), pages
 
@@ -77,8 +80,8 @@ def test_a_decode_step_has_two_all_reduces_a_layer_and_gathers_only_the_logits()
     cache = jaxllm.init_cache(model, 2 * rows, 64)
     decode = jax.jit(jaxllm.decode).lower(model, cache, np.zeros(2 * rows, np.int32)).compile()
     assert collectives(decode) == [("all-gather", rows * config.vocab_size), *sums]
-    _, runner = jaxllm.LLM(model, max_len=64, max_batch=rows)._engine._started()
-    assert collectives(runner.compiler[ForwardShape(rows, True, rows, 1)]) == sums
+    loop = jaxllm.LLM(model, max_len=64, max_batch=rows)._engine._started()
+    assert collectives(loop.runner.compiler[ForwardShape.of(loop.limits, rows, decode=True)]) == sums
 
 
 @pytest.mark.cuda_compiler
@@ -88,7 +91,7 @@ def test_llama_70b_compiles_for_eight_h100s():
     limits = Limits(max_len=4096, max_batch=8, max_batch_tokens=64, pages=512, page_size=64)
     compiler, pages = compiler_for(model, limits)
     with jax.default_device(devices[0]):
-        step = compiler[ForwardShape(8, True, 8, 64)]
+        step = compiler[ForwardShape.of(limits, 8, decode=True)]
     memory, weights = step.memory_analysis(), bytes_per_device(model)
     print(f"weights {weights / 1e9:.2f} GB, temporaries {memory.temp_size_in_bytes / 1e9:.3f} GB")
     assert weights == weight_bytes(model, Rounding(4, 128)) < 6.5e9
@@ -105,9 +108,24 @@ def test_a_decoding_layer_is_two_kernels_on_an_h100(config):
     limits = Limits(max_len=4096, max_batch=8, max_batch_tokens=64, pages=64, page_size=64)
     compiler, _ = compiler_for(model, limits)
     with jax.default_device(device):
-        text = compiler[ForwardShape(1, True, 8, 64)].as_text()
+        text = compiler[ForwardShape.of(limits, 1, decode=True)].as_text()
     assert text.count('custom_call_target="mosaic_gpu') == 1 + 2 * len(model.layers)
     assert len(re.findall(r" (?:fusion|copy)\(", text.split("ENTRY")[1])) < 12
+
+
+@pytest.mark.cuda_compiler
+@pytest.mark.parametrize(("tokens", "decode"), [(8, True), (256, False)])
+def test_layers_that_share_a_pool_write_it_in_place_on_an_h100(tokens, decode):
+    (device,) = described_gpus.devices(90)
+    model = described_model("gemma-3-12b", [device])
+    model = model.replace(layers=model.layers[:6])
+    limits = Limits(max_len=32768, max_batch=8, max_batch_tokens=256, pages=4096, page_size=64).for_model(
+        model
+    )
+    compiler, (pool,) = compiler_for(model, limits)
+    with jax.default_device(device):
+        memory = compiler[ForwardShape.of(limits, tokens, decode)].memory_analysis()
+    assert memory.temp_size_in_bytes < 0.5e9 and memory.alias_size_in_bytes >= bytes_per_device(pool) > 12e9
 
 
 @pytest.mark.cuda_compiler
@@ -145,8 +163,8 @@ def test_a_7b_int4_model_with_a_long_prompt_fits_a_t4(config):
     limits.check_prompt(0, 4096, 256)
 
     compiler, pages = compiler_for(model, limits)
-    tokens, batch, width = limits.max_batch_tokens, limits.max_batch, -(-limits.max_len // limits.page_size)
-    largest = [ForwardShape(tokens, False, batch, width), ForwardShape(batch, True, batch, width)]
+    tokens, batch = limits.max_batch_tokens, limits.max_batch
+    largest = [ForwardShape.of(limits, tokens), ForwardShape.of(limits, batch, decode=True)]
     largest += [SampleShape(batch, Features.ALL, 20, vocab, batch), ScoreShape(tokens)]
     with jax.default_device(device):
         compiler.compile(largest)
@@ -154,7 +172,7 @@ def test_a_7b_int4_model_with_a_long_prompt_fits_a_t4(config):
     steps = [m.temp_size_in_bytes + m.output_size_in_bytes - m.alias_size_in_bytes for m in analyses]
     history = sum(table.nbytes for table in empty_history(batch, vocab))
     hidden = sum(compiler.hidden(lambda shape, dtype: np.prod(shape) * np.dtype(dtype).itemsize))
-    # Two steps are in flight, and a body's buffers may still be held while its head's are made.
+    # Two steps are in flight, and a forward pass's buffers may still be held while its draw's are made.
     peak = weights + bytes_per_device(pages) + history + hidden + max(steps[:2]) + max(steps[2:])
     print(f"{limits}: weights {weights:,}, pages {bytes_per_device(pages):,}, steps {steps}, peak {peak:,}")
     assert peak < T4_BYTES

@@ -19,7 +19,7 @@ from jaxllm.engine.options import Features
 from jaxllm.model.sharding import no_context_mesh
 from jaxllm.model.transformer import Model
 
-# XLA's attention loops over the context, and by default a GPU asks the host before each turn.
+# XLA's attention loops over the context, and by default a GPU asks the host before each iteration.
 _IN_GRAPHS = "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,CONDITIONAL,WHILE"
 
 
@@ -43,9 +43,9 @@ class Compiler:
         )
         self.by_replica = NamedSharding(model.mesh, PartitionSpec(model.placement.data_axes))
         self._model, self._pages = jax.tree.map(_describe, (model, pages))
-        self._sections = count_layer_groups(model)
-        head = programs.without_layers(model)
-        self._head = jax.tree.structure(head), describe_arrays(head)
+        self._layer_groups = count_layer_groups(model, limits.groups)
+        rest = programs.without_layers(model)
+        self._without_layers = jax.tree.structure(rest), describe_arrays(rest)
         self._states = (limits.max_batch_tokens, model.config.hidden_size), model.placement.stream_dtype
         self._max_batch, self._vocab = limits.max_batch, vocab
 
@@ -70,16 +70,18 @@ class Compiler:
         finally:
             threads.shutdown(cancel_futures=True)
 
-    def _in_sections(self, program: Program) -> bool:
-        """Not for decoding, whose launch the step before hides: sections take the host longer in all."""
+    def _in_layer_groups(self, program: Program) -> bool:
+        """Not for decoding, whose launch the step before hides: layer groups take the host longer in all."""
         return (
-            self._sections > 1 and isinstance(program, ForwardShape) and not (program.decode or program.short)
+            self._layer_groups > 1
+            and isinstance(program, ForwardShape)
+            and not (program.decode or program.short)
         )
 
     def _finish(self, program: Program, lowered: jax.stages.Lowered) -> Callable[..., Any]:
         compiled = lowered.compile(self._options)
-        if self._in_sections(program):
-            return GroupedLayers(compiled, self._model, self._pages, self._sections)
+        if self._in_layer_groups(program):
+            return GroupedLayers(compiled, self._model, self._pages, self._layer_groups)
         return compiled
 
     def _lower(self, program: Program) -> jax.stages.Lowered:
@@ -93,7 +95,9 @@ class Compiler:
             case ForwardShape():
                 inputs = hidden, array((self._max_batch, 2)), array((1, program.size))
                 run, count = (
-                    (programs.section, self._sections) if self._in_sections(program) else (programs.body, 1)
+                    (programs.forward_layer_group, self._layer_groups)
+                    if self._in_layer_groups(program)
+                    else (programs.forward, 1)
                 )
                 own = layer_group(self._model, self._pages, 0, count)
                 trees = tuple(map(jax.tree.structure, own))
@@ -101,9 +105,9 @@ class Compiler:
             case SampleShape():
                 tables = history if program.features == Features.ALL else None
                 draws = array((program.rows, DRAW.itemsize // 4))
-                return programs.head.lower(program, *self._head, tables, hidden, draws)
+                return programs.sample.lower(program, *self._without_layers, tables, hidden, draws)
             case ScoreShape(rows):
-                return programs.score.lower(*self._head, hidden, array((rows, 2)))
+                return programs.score.lower(*self._without_layers, hidden, array((rows, 2)))
             case "copy":
                 pairs = array((programs.COPIES_AT_ONCE, 2))
                 return programs.copy.lower(self._placement, describe_arrays(self._pages), pairs)

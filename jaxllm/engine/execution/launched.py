@@ -9,8 +9,8 @@ import numpy as np
 from jaxtyping import Array, Float32, Int32
 
 from jaxllm.engine.request import GenerationRequest, Request, ScoreRequest
+from jaxllm.engine.scheduling.plan import Chunk, Plan
 from jaxllm.engine.scheduling.replicas import Step
-from jaxllm.engine.scheduling.scheduler import Chunk, Plan
 from jaxllm.errors import InputError, NotFiniteError
 
 _NOT_FINITE = (
@@ -34,16 +34,16 @@ class Launched(NamedTuple):
     def deliver(self) -> Iterator[Request]:
         """Waits for the step and gives out its results. Yields a request each time that it takes one."""
         for plan, results in self._by_replica():
-            for request, guesses in plan.drafts.items():
-                del request.unconfirmed[: len(guesses)]
+            for request, drafts in plan.drafts.items():
+                del request.unconfirmed[: len(drafts)]
             top = (results.shape[1] - 3) // 2
             ids, floats = results[:, : 1 + top], results[:, 1 + top :].view(np.float32)
             columns = zip(_drawers(plan), ids[:, 0].tolist(), *floats[:, :2].T.tolist(), strict=False)
-            stands = True
-            for row, ((request, guess), token, logprob, sampling_logprob) in enumerate(columns):
+            accepted = True
+            for row, ((request, draft), token, logprob, sampling_logprob) in enumerate(columns):
                 # It may have stopped or been cancelled while this step ran.
-                stands = not request.finished if guess is None else stands and request.confirm(guess)
-                if not stands:
+                accepted = not request.finished if draft is None else accepted and request.confirm(draft)
+                if not accepted:
                     continue
                 if math.isnan(logprob):
                     request.finish(NotFiniteError.in_prompt(request.index, _NOT_FINITE))
@@ -75,7 +75,7 @@ class Launched(NamedTuple):
 
 
 def _drawers(plan: Plan) -> Iterable[tuple[GenerationRequest, int | None]]:
-    """Whose each row of the results is, and the guess that it follows."""
+    """Whose each row of the results is, and the draft that it follows."""
     if not plan.drafts:
         return zip(plan.draws, itertools.repeat(None))
-    return [(request, guess) for request in plan.draws for guess in (None, *plan.drafts.get(request, ()))]
+    return [(request, draft) for request in plan.draws for draft in (None, *plan.drafts.get(request, ()))]

@@ -6,39 +6,52 @@ that follow one another hide this, but a first token waits for it. Groups are al
 
 import itertools
 import operator
+from collections.abc import Sequence
 
 import jax
 from jaxtyping import ArrayLike
 
+from jaxllm.cache.groups import CacheGroup, place_layers
 from jaxllm.cache.pages import Pages
 from jaxllm.engine.execution.programs import Hidden, Leaves, Previous
 from jaxllm.model.transformer import Model
 from pallas_kernels.backend import GPU_BACKENDS
 
-_MOST_SECTIONS = 6
-_FEWEST_BYTES = 512e6  # Of a section's weights. The GPU would be done with less before the next launch.
+_MOST_GROUPS = 6
+_FEWEST_BYTES = 512e6  # Of a group's weights. The GPU would be done with less before the next launch.
 
 
 def on_one_gpu(model: Model) -> bool:
     return model.kernels in GPU_BACKENDS and model.mesh.size == 1
 
 
-def count_layer_groups(model: Model) -> int:
+def count_layer_groups(model: Model, cache_groups: Sequence[CacheGroup]) -> int:
     if not on_one_gpu(model):
         return 1
     size = sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(model.layers))
-    return most_alike(model, min(_MOST_SECTIONS, int(size // _FEWEST_BYTES)))
+    return most_alike(model, cache_groups, min(_MOST_GROUPS, int(size // _FEWEST_BYTES)))
 
 
-def most_alike(model: Model, most: int) -> int:
-    """The most sections that one program can serve."""
+def most_alike(model: Model, cache_groups: Sequence[CacheGroup], most: int) -> int:
+    """The most layer groups that one program can serve: each must also use its own pools in the same way."""
     layers = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), model.layers)
-    return max((n for n in range(2, most + 1) if layers[: len(layers) // n] * n == layers), default=1)
+    specs = model.cache_specs
+
+    def alike(count: int) -> bool:
+        first = place_layers(specs[: len(specs) // count], cache_groups)
+        pools = len({place.pool for place in first if place})
+        repeated = [place and (place.pool + n * pools, place.table) for n in range(count) for place in first]
+        same_places = tuple(repeated) == place_layers(specs, cache_groups)
+        return same_places and layers[: len(layers) // count] * count == layers
+
+    return max(filter(alike, range(2, most + 1)), default=1)
 
 
 def layer_group(model: Model, pages: Pages, index: int, count: int) -> tuple[Model, Pages]:
-    own = slice(index * len(pages) // count, (index + 1) * len(pages) // count)
-    return model.replace(layers=model.layers[own]), pages[own]
+    def own(items: tuple) -> tuple:
+        return items[index * len(items) // count : (index + 1) * len(items) // count]
+
+    return model.replace(layers=own(model.layers)), own(pages)
 
 
 class GroupedLayers:
@@ -61,5 +74,5 @@ class GroupedLayers:
             written, hidden, packed = self._program(
                 weights_of(weights), pages[:size], hidden, previous, packed
             )
-            pages = pages[size:] + written  # After the last section they are in order again.
+            pages = pages[size:] + written  # After the last group they are in order again.
         return pages, hidden

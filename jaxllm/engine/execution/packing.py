@@ -8,27 +8,40 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Int32
 
-from jaxllm.engine.limits import MAX_DRAFTS
-from jaxllm.engine.request import GenerationRequest
+from jaxllm.cache.groups import CacheGroup
+from jaxllm.engine.limits import MAX_DRAFTS, Limits
+from jaxllm.engine.request import GenerationRequest, Request
+from jaxllm.engine.scheduling.plan import Plan
 from jaxllm.engine.scheduling.replicas import Step
-from jaxllm.engine.scheduling.scheduler import Plan
 
 
 class ForwardShape(NamedTuple):
     """The shape of a pass through the layers. In a `decode` pass each sequence has one new token, and in
-    a `short` one also some guesses. In both, no sequence may read what another writes.
+    a `short` one also some drafts. In both, no sequence may read what another writes.
     """
 
     tokens: int
     decode: bool
     max_batch: int
-    table_width: int
+    groups: tuple[CacheGroup, ...]
+    widths: tuple[int, ...]  # Of each group's page tables.
+    page_size: int
     shares_pages: bool = False  # Attention reads a common prefix once for all its sequences.
     short: bool = False
 
+    @staticmethod
+    def of(limits: Limits, tokens: int, decode: bool = False, short_batch: int = 0) -> "ForwardShape":
+        """With `short_batch`, a short pass of that many sequences."""
+        batch, short = short_batch or limits.max_batch, short_batch > 0
+        shape = ForwardShape(tokens, decode, batch, limits.groups, (), limits.page_size, short=short)
+        widths = tuple(limits.table_width(group.window, shape.max_new) for group in limits.groups)
+        return shape._replace(widths=widths)
+
     @property
     def max_new(self) -> int:
-        """Any other pass claims more than a short one, however small it is, to promise attention nothing."""
+        """A sequence's most new tokens. With few, attention assumes that no sequence reads what another
+        writes, so any other pass states more than that, however small it is.
+        """
         return 1 if self.decode else MAX_DRAFTS + 1 if self.short else max(self.tokens, MAX_DRAFTS + 2)
 
     @property
@@ -37,16 +50,21 @@ class ForwardShape(NamedTuple):
 
     @property
     def size(self) -> int:
-        """The last word is for `programs.section`."""
-        return self.tokens + self.sequences * (4 + self.table_width) + 1
+        """The last word is for `programs.forward_layer_group`."""
+        return self.tokens + self.sequences * (4 + self.columns[-1].stop) + 1
+
+    @property
+    def columns(self) -> tuple[range, ...]:
+        """Each group's pages in a sequence's row. Before a window's comes the position that they start at."""
+        return _columns(self.groups, self.widths)
 
     def holds(self, sequences: int, tokens: int) -> bool:
         return sequences <= self.sequences and tokens <= self.tokens
 
     def unpack(self, packed: Any) -> tuple[Any, ...]:
-        """Tokens, each sequence's (start, cached, new, rope_length), and the page table."""
+        """Tokens, each sequence's (start, cached, new, rope_length), and its row of pages."""
         end = self.tokens + 4 * self.sequences
-        table = packed[end:-1].reshape(self.sequences, self.table_width)
+        table = packed[end:-1].reshape(self.sequences, -1)
         return packed[: self.tokens], packed[self.tokens : end].reshape(4, -1), table
 
     def pack(
@@ -64,29 +82,50 @@ class ForwardShape(NamedTuple):
         tokens, spans, table = self.unpack(packed)
         flat: list[int] = []
         drafts: Mapping[Any, list[int]] = plan.drafts
-        for sequence, (request, start, size, _) in enumerate(plan.chunks):
+        for request, start, size, _ in plan.chunks:
             flat += request.tokens[start : start + size]
             if start >= len(request.tokens):
                 flat.append(-1 - previous_rows[request])
             flat += drafts.get(request, ())
-            table[sequence, : len(request.pages)] = request.pages
         tokens[: len(flat)] = flat
         requests, cached, new, starts = zip(*plan.chunks, strict=True)
         spans[:, : len(plan.chunks)] = starts, cached, new, [request.rope_length for request in requests]
+        self._fill_tables(table, requests)
+
+    def _fill_tables(
+        self, table: Int32[np.ndarray, "sequences columns"], requests: Sequence[Request]
+    ) -> None:
+        words = table.reshape(-1).data  # Several times quicker than NumPy for short runs.
+        for number, (group, columns) in enumerate(zip(self.groups, self.columns, strict=True)):
+            for request, start in zip(requests, itertools.count(columns.start, table.shape[1])):
+                pages = request.tables[number].pages
+                if group.window:
+                    words[start - 1] = request.tables[number].first * self.page_size
+                    pages = pages[: len(columns)]  # A prompt may already have those of its next chunk.
+                words[start : start + len(pages)] = pages
+
+
+@functools.cache
+def _columns(groups: tuple[CacheGroup, ...], widths: tuple[int, ...]) -> tuple[range, ...]:
+    columns, end = [], 0
+    for group, width in zip(groups, widths, strict=True):
+        start = end + bool(group.window)
+        columns.append(range(start, end := start + width * group.tables))
+    return tuple(columns)
 
 
 DRAW = np.dtype(
     [(name, np.uint32) for name in ("key_high", "key_low")]
-    + [(name, np.int32) for name in ("row", "guess", "slot", "min_length", "top_k")]
+    + [(name, np.int32) for name in ("row", "draft", "slot", "min_length", "top_k")]
     + [(name, np.float32) for name in ("temperature", "top_p", "min_p")]
     + [(f"{name}_penalty", np.float32) for name in ("repetition", "presence", "frequency")]
 )
 """One row's sampling options. Every field has four bytes, so that the rows travel as one int32 array.
 
-`guess` is what the row takes the draw of the row before it to be, or -1 if it follows a known token.
+`draft` is the row's input token, which the row before it must draw to accept it; or -1 for a known token.
 """
 
-_ROW, _GUESS = map((DRAW.names or ()).index, ("row", "guess"))
+_ROW, _DRAFT = map((DRAW.names or ()).index, ("row", "draft"))
 
 
 class Draw(NamedTuple):
@@ -114,23 +153,23 @@ def pack_draws(
     unused = _unused_draw(no_slot)
     records: list[bytes] = []
     sources: list[int] = []
-    guesses: list[int] = []
+    drafts: list[int] = []
     for plan, replica in zip(step, draws, strict=True):
         if plan.drafts:
             for request, row in plan.draws.items():
                 run = [-1, *plan.drafts.get(request, ())]
                 records += [replica[request].packed] * len(run)
                 sources += range(row, row + len(run))
-                guesses += run
+                drafts += run
         else:
             records += [draw.packed for draw in replica.values()]
             sources += plan.draws.values()
         spare = -len(records) % rows if replica else rows
         records += [unused] * spare
         sources += [0] * spare
-        guesses += [-1] * (len(records) - len(guesses))
+        drafts += [-1] * (len(records) - len(drafts))
     table = np.frombuffer(bytearray().join(records), np.int32).reshape(len(records), -1)
-    table[:, _ROW], table[:, _GUESS] = sources, guesses
+    table[:, _ROW], table[:, _DRAFT] = sources, drafts
     return table
 
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float32, Int32
 
-from jaxllm.engine.execution.acceptance import guesses_above
+from jaxllm.engine.execution.acceptance import drafts_above
 from jaxllm.engine.request import GenerationRequest
 
 
@@ -59,14 +59,14 @@ def write(history: History, entries: Float32[Array, "entries 4"]) -> History:
 
 
 def adjust(
-    logits: Float32[Array, "rows vocab"], history: History, draws: dict[str, Array], checks: bool
+    logits: Float32[Array, "rows vocab"], history: History, draws: dict[str, Array], verifies: bool
 ) -> Float32[Array, "rows vocab"]:
     """Applies each row's options, in vLLM's order. A row whose slot is out of range is left as it is."""
     rows = History(*(table.at[draws["slot"]].get(mode="fill", fill_value=0) for table in history))
-    if checks:
-        above, guessed = guesses_above(draws["guess"])
-        index = jnp.arange(len(logits))[:, None], draws["guess"][above]
-        rows = rows._replace(counts=rows.counts.at[index].add(guessed.astype(jnp.int32)))
+    if verifies:
+        above, drafted = drafts_above(draws["draft"])
+        index = jnp.arange(len(logits))[:, None], draws["draft"][above]
+        rows = rows._replace(counts=rows.counts.at[index].add(drafted.astype(jnp.int32)))
     too_early = draws["position"] < draws["min_length"]
     logits = jnp.where(rows.stops & too_early[:, None], -jnp.inf, logits + rows.bias)
     drawn = rows.counts > 0
@@ -83,8 +83,8 @@ def record(
     history: History,
     slots: Int32[Array, " rows"],
     tokens: Int32[Array, " rows"],
-    stands: Bool[Array, " rows"],
+    accepted: Bool[Array, " rows"],
 ) -> History:
     return history._replace(
-        counts=history.counts.at[slots, tokens].add(stands.astype(jnp.int32), mode="drop")
+        counts=history.counts.at[slots, tokens].add(accepted.astype(jnp.int32), mode="drop")
     )

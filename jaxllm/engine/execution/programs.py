@@ -1,11 +1,12 @@
 """What the engine runs on the device.
 
-The layers take seconds to compile and the head does not, so they are separate programs: the body's depend
+The layers take seconds to compile and sampling does not, so they are separate programs: `forward` depends
 only on the number of tokens. Weights come as a flat tuple, which is much quicker to pass than a tree.
 
 Every other array has the replicas' parts one after another on its first axis; the shapes are of one part.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -16,8 +17,9 @@ from jax import lax
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Bool, Float, Float32, Int32
 
+from jaxllm.cache.groups import place_layers
 from jaxllm.cache.pages import PagedCaches, Pages, copy_pages, pages_spec
-from jaxllm.engine.execution.acceptance import outcomes, standing
+from jaxllm.engine.execution.acceptance import accepted_rows, outcomes
 from jaxllm.engine.execution.packing import DRAW, ForwardShape
 from jaxllm.engine.execution.penalties import History, adjust, record
 from jaxllm.engine.execution.shapes import SampleShape
@@ -31,7 +33,9 @@ from pallas_kernels.attention import RaggedBatch, locate_rows
 from pallas_kernels.padding import pad_to
 
 Leaves = tuple[Array, ...]
-Previous = Int32[Array, "max_batch 2"]  # Of each sequence in a draw: its newest token, and its right guesses.
+Previous = Int32[
+    Array, "max_batch 2"
+]  # Of each sequence in a draw: its newest token, and its accepted drafts.
 
 SCORED_AT_ONCE = 256  # Rows of logits.
 COPIES_AT_ONCE = SLOTS_AT_ONCE = 16
@@ -39,19 +43,19 @@ ENTRIES_AT_ONCE = 4096
 
 
 class Hidden(NamedTuple):
-    """What the layers leave of each token for the head."""
+    """What the layers leave of each token for `sample` and `score`."""
 
     states: Float[Array, "max_batch_tokens hidden"]
     positions: Int32[Array, " max_batch_tokens"]
 
 
 def without_layers(model: Model) -> Model:
-    """All that `head` and `score` need. Every array passed to a program costs host time, used or not."""
+    """All that `sample` and `score` need. Every array passed to a program costs host time, used or not."""
     return model.replace(layers=())
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=(3, 4))
-def body(
+def forward(
     shape: ForwardShape,
     trees: tuple[Any, Any],
     weights: Leaves,
@@ -77,13 +81,12 @@ def body(
             return jnp.where(resumes, pad_to(hidden.states[: shape.tokens], *embedded.shape), embedded)
 
         tokens, (starts, cached, new, rope_lengths), table = shape.unpack(packed[0])
-        newest, right = previous[jnp.maximum(-1 - tokens, 0)].T
-        cached += jnp.where(tokens < 0, right, 0)[starts]
+        newest, accepted = previous[jnp.maximum(-1 - tokens, 0)].T
+        cached += jnp.where(tokens < 0, accepted, 0)[starts]
         tokens = jnp.where(tokens < 0, newest, tokens)
         batch = RaggedBatch(table, starts, cached, new, shape.max_new, shape.shares_pages)
-        pools = trees[1].unflatten(pages)
-        places = [pool and (layer, 0) for layer, pool in enumerate(pools)]
-        caches = PagedCaches(pools, [batch], places, model.kernels)
+        places = place_layers(model.cache_specs, shape.groups)
+        caches = PagedCaches(trees[1].unflatten(pages), _by_table(shape, batch), places, model.kernels)
         states = ragged_step(model, caches, tokens, batch, rope_lengths, None, first_input)
         rows = Hidden(states, locate_rows(batch, len(tokens)).position)
         write = functools.partial(lax.dynamic_update_slice_in_dim, start_index=0, axis=0)
@@ -95,8 +98,25 @@ def body(
     return run(pages, hidden, previous, packed, resumes)
 
 
+def _by_table(shape: ForwardShape, batch: RaggedBatch) -> list[RaggedBatch]:
+    """`batch`, whose rows hold all of a sequence's page tables, as the layers of each table see it.
+
+    A window's positions count from its table's start: keys come rotated, so attention needs only distances.
+    """
+    rows, batches = batch.page_table, []
+    for group, columns in zip(shape.groups, shape.columns, strict=True):
+        own = batch
+        if group.window:
+            cached = batch.cached - rows[:, columns.start - 1]
+            own = dataclasses.replace(batch, cached=cached, shares_pages=False)
+        for first in columns[: group.tables]:
+            table = rows[:, first : columns.stop : group.tables]
+            batches.append(dataclasses.replace(own, page_table=table))
+    return batches
+
+
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=(3, 4, 6))
-def section(
+def forward_layer_group(
     shape: ForwardShape,
     trees: tuple[Any, Any],
     weights: Leaves,
@@ -105,13 +125,13 @@ def section(
     previous: Previous,
     packed: Int32[Array, "1 size"],
 ) -> tuple[Leaves, Hidden, Int32[Array, "1 size"]]:
-    """A body with only some of the layers. It sets the last word of `packed`, so that the next resumes."""
-    pages, hidden = body(shape, trees, weights, pages, hidden, previous, packed, packed[0, -1] > 0)
+    """`forward` for some of the layers. It sets the last word of `packed`, so that the next resumes."""
+    pages, hidden = forward(shape, trees, weights, pages, hidden, previous, packed, packed[0, -1] > 0)
     return pages, hidden, packed.at[0, -1].set(1)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=3)
-def head(
+def sample(
     shape: SampleShape,
     tree: Any,
     weights: Leaves,
@@ -119,7 +139,7 @@ def head(
     hidden: Hidden,
     packed: Int32[Array, "rows fields"],
 ) -> tuple[History | None, Previous, Int32[Array, "replicas*rows columns"]]:
-    """Draws a token a row, for the next body and for the host.
+    """Draws a token a row, for the next `forward` and for the host.
 
     The host's columns are the token, the top tokens, and then the bits of the logprob, the sampling logprob
     and the top logprobs.
@@ -143,7 +163,7 @@ def _draw(
     logits = unembed(model, hidden.states[draws["row"]])
     allowed = logits[:, : shape.vocab]
     tokens, logprobs, sampling_logprobs = draw(
-        logits if history is None else adjust(allowed, history, draws, shape.checks),
+        logits if history is None else adjust(allowed, history, draws, shape.verifies),
         jax.vmap(jax.random.fold_in)(keys, draws["position"]),
         draws["temperature"],
         draws["top_k"] if shape.features >= Features.ALL else None,
@@ -151,11 +171,11 @@ def _draw(
         draws["min_p"],
         shape.vocab,
     )
-    stands, previous = jnp.ones(len(tokens), bool), jnp.pad(tokens[:, None], ((0, 0), (0, 1)))
-    if shape.checks:
-        previous = outcomes(draws["guess"], tokens, stands := standing(draws["guess"], tokens))
+    accepted, previous = jnp.ones(len(tokens), bool), jnp.pad(tokens[:, None], ((0, 0), (0, 1)))
+    if shape.verifies:
+        previous = outcomes(draws["draft"], tokens, accepted := accepted_rows(draws["draft"], tokens))
     if history is not None:
-        logprobs, history = token_logprobs(logits, tokens), record(history, draws["slot"], tokens, stands)
+        logprobs, history = token_logprobs(logits, tokens), record(history, draws["slot"], tokens, accepted)
     ids, floats = [tokens], [logprobs, sampling_logprobs]
     if shape.top:
         top_tokens, top_logits = best_tokens(allowed, shape.top)

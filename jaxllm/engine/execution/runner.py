@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float32, Int32
 
+from jaxllm.cache.groups import one_layer_a_pool
 from jaxllm.cache.pages import Pages, allocate_pages
 from jaxllm.engine.execution.allocator_padding import AllocatorPadding
 from jaxllm.engine.execution.compiler import Compiler
@@ -27,8 +28,8 @@ from jaxllm.engine.execution.shapes import SampleShape, Shapes
 from jaxllm.engine.limits import Limits
 from jaxllm.engine.options import Features
 from jaxllm.engine.request import GenerationRequest, ScoreRequest
+from jaxllm.engine.scheduling.plan import Chunk
 from jaxllm.engine.scheduling.replicas import Step
-from jaxllm.engine.scheduling.scheduler import Chunk
 from jaxllm.model.sharding import no_context_mesh
 from jaxllm.model.transformer import Model
 from pallas_kernels.backend import GPU_BACKENDS
@@ -42,6 +43,7 @@ class Runner:
     def __init__(self, model: Model, limits: Limits, vocab: int) -> None:
         self._limits, self._vocab, self._mesh = limits, vocab, model.mesh
         self.shapes = Shapes(limits, vocab, model.kernels in GPU_BACKENDS, on_one_gpu(model))
+        self._pool_size = limits.pages * limits.tables
         self.release()
         pages = self._allocate_pages(model)
         self.compiler = Compiler(model, pages, limits, vocab)
@@ -49,12 +51,12 @@ class Runner:
 
     @property
     def ready(self) -> bool:
-        return bool(self._pages)
+        return self._hidden is not None
 
     def borrow(self, model: Model) -> None:
         self._weights: Leaves = tuple(jax.tree.leaves(model))
-        self._head: Leaves = tuple(jax.tree.leaves(without_layers(model)))
-        if not self.ready:
+        self._without_layers: Leaves = tuple(jax.tree.leaves(without_layers(model)))
+        if not self._pages:
             self._allocate_pages(model)
         if self._hidden is None:
             self._hidden = self.compiler.hidden(self._zeros)
@@ -63,7 +65,7 @@ class Runner:
             self._previous = jax.device_put(nothing_drawn, self.compiler.by_replica)
 
     def release(self) -> None:
-        self._weights = self._head = ()
+        self._weights = self._without_layers = ()
         self._pages: Leaves = ()
         self._hidden, self._padding = None, AllocatorPadding(self._mesh)
         self._history: History | None = None
@@ -76,16 +78,16 @@ class Runner:
         return self._history
 
     def launch(self, step: Step) -> Launched:
-        body, head = self.shapes.body(step), self.shapes.head(step)
-        if body not in self.compiler.compiled:
+        forward, sample = self.shapes.forward(step), self.shapes.sample(step)
+        if forward not in self.compiler.compiled:
             self.compiler.compile([*self.shapes.needed(step), *self.shapes.needed_next(step)])
-        packed = body.pack(step, self._draws)
+        packed = forward.pack(step, self._draws)
         self._padding.keep(packed[0].nbytes)
-        for pairs in _in_rounds([plan.copies for plan in step], COPIES_AT_ONCE, (0, self._limits.pages)):
+        for pairs in _in_rounds([plan.copies for plan in step], COPIES_AT_ONCE, (0, self._pool_size)):
             self._pages = self.compiler["copy"](self._pages, pairs)
         state = self._pages, self._hidden, self._previous
-        self._pages, self._hidden = self.compiler[body](self._weights, *state, packed)
-        return Launched(step, self._draw(step, head) if head else None, *self._score(step))
+        self._pages, self._hidden = self.compiler[forward](self._weights, *state, packed)
+        return Launched(step, self._draw(step, sample) if sample else None, *self._score(step))
 
     @no_context_mesh()
     def _zeros(self, shape: tuple[int, ...], dtype: Any) -> Array:
@@ -97,7 +99,8 @@ class Runner:
     @no_context_mesh()
     def _allocate_pages(self, model: Model) -> Pages:
         limits, axes = self._limits, model.placement.data_axes
-        pages = allocate_pages(model, limits.replicas * limits.pages, limits.page_size, limits.kv_dtype, axes)
+        owners, count = one_layer_a_pool(model, limits.groups), limits.replicas * self._pool_size
+        pages = allocate_pages(owners, count, limits.page_size, limits.kv_dtype, axes)
         self._pages = tuple(jax.tree.leaves(jax.block_until_ready(pages)))  # It raises if memory ran out.
         return pages
 
@@ -124,15 +127,17 @@ class Runner:
         for some in _in_rounds(entries, ENTRIES_AT_ONCE, (nowhere, 0, 0, 0), np.float32):
             self._history = self.compiler["write_history"](self._history, some)
 
-    def _draw(self, step: Step, head: SampleShape) -> Int32[Array, "rows columns"]:
+    def _draw(self, step: Step, sample: SampleShape) -> Int32[Array, "rows columns"]:
         if any(given := [self._prepare_draws(replica, plan.draws) for replica, plan in enumerate(step)]):
             self._start_histories(given)
-        packed = pack_draws(step, self._draws, head.rows, self._limits.max_batch)
+        packed = pack_draws(step, self._draws, sample.rows, self._limits.max_batch)
         self._padding.keep(packed.nbytes // len(step))
-        history = self.allocate_history() if head.features == Features.ALL else None
-        history, self._previous, results = self.compiler[head](self._head, history, self._hidden, packed)
+        history = self.allocate_history() if sample.features == Features.ALL else None
+        history, self._previous, results = self.compiler[sample](
+            self._without_layers, history, self._hidden, packed
+        )
         self._history = history or self._history
-        if not head.to_host:
+        if not sample.to_host:
             results.copy_to_host_async()
         return results
 
@@ -150,7 +155,7 @@ class Runner:
                 packed[place : place + size].T[:] = range(row, row + size), targets
                 scored.append(Chunk(request, start, size, place))
                 place += size
-        scores = self.compiler[shape](self._head, self._hidden, packed)
+        scores = self.compiler[shape](self._without_layers, self._hidden, packed)
         scores.copy_to_host_async()
         return scored, scores
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Literal, NamedTuple, get_args
 
 from jaxllm.engine.execution.packing import ForwardShape
-from jaxllm.engine.limits import BUCKETS, MAX_DRAFTS, Limits, check_sizes
+from jaxllm.engine.limits import BUCKETS, MAX_DRAFTS, Limits, verify_sizes
 from jaxllm.engine.options import MAX_TOP_LOGPROBS, Features
 from jaxllm.engine.request import GenerationRequest
 from jaxllm.engine.scheduling.replicas import Step
@@ -26,7 +26,7 @@ class SampleShape(NamedTuple):
     top: int
     vocab: int
     max_batch: int
-    checks: bool = False  # Some of its rows follow guesses.
+    verifies: bool = False  # Some of its rows follow drafts.
     to_host: bool = False  # The program itself copies its results there.
 
 
@@ -42,41 +42,39 @@ class Shapes:
     """Shapes depend on a step's plans, never on what is compiled, so a call always gives the same bits."""
 
     def __init__(self, limits: Limits, vocab: int, can_share: bool, one_gpu: bool = False) -> None:
-        def bodies(smallest: int, largest: int, decode: bool) -> list[ForwardShape]:
+        def forwards(smallest: int, largest: int, decode: bool) -> list[ForwardShape]:
             sizes = [size for size in BUCKETS if smallest <= size < largest] + [largest]
-            return [ForwardShape(size, decode, limits.max_batch, width) for size in sizes]
+            return [ForwardShape.of(limits, size, decode) for size in sizes]
 
-        width = -(-limits.max_len // limits.page_size)
-        sizes = check_sizes(limits.max_batch, limits.max_batch_tokens) if limits.speculates else {}
-        self.checks = [
-            ForwardShape(size, False, sequences, width, short=True) for size, sequences in sizes.items()
-        ]
-        self._decode = bodies(1, limits.max_batch, decode=True)
-        self._mixed = bodies(_SMALLEST_MIXED, limits.max_batch_tokens, decode=False)
+        sizes = verify_sizes(limits.max_batch, limits.max_batch_tokens) if limits.speculates else {}
+        self.verifying = [ForwardShape.of(limits, size, short_batch=batch) for size, batch in sizes.items()]
+        self._decode = forwards(1, limits.max_batch, decode=True)
+        self._mixed = forwards(_SMALLEST_MIXED, limits.max_batch_tokens, decode=False)
         self._sharing = {
-            body: body._replace(shares_pages=True)
-            for body in self._decode
-            if can_share and body.tokens >= _FEWEST_SHARERS
+            shape: shape._replace(shares_pages=True)
+            for shape in self._decode
+            if can_share and not limits.groups[0].window and shape.tokens >= _FEWEST_SHARERS
         }
         self._one_gpu = one_gpu
-        self._vocab, self._shared_place = vocab, (_SHORTEST_SHARED - 1) // limits.page_size
+        self._vocab = vocab
+        self._shared_column = (_SHORTEST_SHARED - 1) // limits.page_size * limits.groups[0].tables
 
-    def body(self, step: Step) -> ForwardShape:
+    def forward(self, step: Step) -> ForwardShape:
         """The smallest that holds each replica's plan."""
-        tokens, bodies = 0, self._decode
+        tokens, shapes = 0, self._decode
         for plan in step:
             tokens = max(tokens, plan.tokens)
-            bodies = bodies if plan.only_decodes else self._mixed
-        speculative = bodies is self._mixed and any(plan.speculative for plan in step)
+            shapes = shapes if plan.only_decodes else self._mixed
+        speculative = shapes is self._mixed and any(plan.speculative for plan in step)
         if speculative and all(plan.only_short_runs for plan in step):
             sequences = max(len(plan.chunks) for plan in step)
-            bodies = [body for body in self.checks if body.holds(sequences, tokens)] or bodies
-        body = _smallest(bodies, tokens)
-        if body in self._sharing and any(plan.shares_page(self._shared_place) for plan in step):
-            return self._sharing[body]
-        return body
+            shapes = [shape for shape in self.verifying if shape.holds(sequences, tokens)] or shapes
+        shape = _smallest(shapes, tokens)
+        if shape in self._sharing and any(plan.shares_page(self._shared_column) for plan in step):
+            return self._sharing[shape]
+        return shape
 
-    def head(self, step: Step) -> SampleShape | None:
+    def sample(self, step: Step) -> SampleShape | None:
         drawn: list[GenerationRequest] = []
         rows = 0
         for plan in step:
@@ -87,16 +85,16 @@ class Shapes:
         features = max([request.features for request in drawn])
         top = max([request.top_count for request in drawn]) if features == Features.ALL else 0
         if any(plan.drafts for plan in step):
-            return self._head(self.body(step).tokens, features, top, checks=True)
-        return self._head(_smallest(self._decode, rows).tokens, features, top)
+            return self._sample(self.forward(step).tokens, features, top, verifies=True)
+        return self._sample(_smallest(self._decode, rows).tokens, features, top)
 
     def score(self, rows: int) -> ScoreShape:
         return ScoreShape(_smallest(self._mixed, rows).tokens)
 
     def needed(self, step: Step) -> list[Program]:
-        needed: list[Program] = [self.body(step)]
-        if head := self.head(step):
-            needed.append(head)
+        needed: list[Program] = [self.forward(step)]
+        if sample := self.sample(step):
+            needed.append(sample)
         if any(plan.copies for plan in step):
             needed.append("copy")
         if any(request.sampling.adjusts_logits for plan in step for request in plan.draws):
@@ -104,33 +102,38 @@ class Shapes:
         return needed
 
     def needed_next(self, step: Step) -> list[Program]:
-        """The decode body that is likely to follow, to be compiled beside this step's and not after it."""
+        """The decode pass that is likely to follow, to be compiled beside this step's and not after it."""
         continuing = max(sum(request.length < request.max_length for request in plan.draws) for plan in step)
         return [_smallest(self._decode, continuing)] if continuing else []
 
     def all(self) -> list[Program]:
-        return [*self.generating(Features), *(ScoreShape(body.tokens) for body in self._mixed)]
+        return [*self.generating(Features), *(ScoreShape(shape.tokens) for shape in self._mixed)]
 
     def generating(
         self, kinds: Iterable[Features], sequences: int = sys.maxsize, tokens: int = sys.maxsize
     ) -> list[Program]:
         """Whatever these kinds of draws can need, with no more sequences and tokens than these."""
 
-        def leading(bodies: list[ForwardShape], tokens: int) -> list[ForwardShape]:
-            return bodies[: bisect.bisect_left(bodies, (tokens,)) + 1]
+        def leading(shapes: list[ForwardShape], tokens: int) -> list[ForwardShape]:
+            return shapes[: bisect.bisect_left(shapes, (tokens,)) + 1]
 
-        decode, checks = leading(self._decode, sequences), leading(self.checks, sequences * (MAX_DRAFTS + 1))
-        sharing = [self._sharing[body] for body in decode if body in self._sharing]
-        heads = [
-            self._head(body.tokens, kind, checks=body.short) for kind in kinds for body in decode + checks
+        decode, verifying = (
+            leading(self._decode, sequences),
+            leading(self.verifying, sequences * (MAX_DRAFTS + 1)),
+        )
+        sharing = [self._sharing[shape] for shape in decode if shape in self._sharing]
+        samples = [
+            self._sample(shape.tokens, kind, verifies=shape.short)
+            for kind in kinds
+            for shape in decode + verifying
         ]
-        return [*decode, *leading(self._mixed, tokens), *checks, *sharing, *heads, *get_args(Chore)]
+        return [*decode, *leading(self._mixed, tokens), *verifying, *sharing, *samples, *get_args(Chore)]
 
-    def _head(self, rows: int, features: Features, top: int = 0, checks: bool = False) -> SampleShape:
+    def _sample(self, rows: int, features: Features, top: int = 0, verifies: bool = False) -> SampleShape:
         top = min(max(top, MAX_TOP_LOGPROBS), self._vocab) if features == Features.ALL else 0
         to_host = self._one_gpu and rows <= _MOST_ROWS_TO_HOST
-        return SampleShape(rows, features, top, self._vocab, self._decode[-1].max_batch, checks, to_host)
+        return SampleShape(rows, features, top, self._vocab, self._decode[-1].max_batch, verifies, to_host)
 
 
-def _smallest(bodies: list[ForwardShape], tokens: int) -> ForwardShape:
-    return bodies[bisect.bisect_left(bodies, (tokens,))]
+def _smallest(shapes: list[ForwardShape], tokens: int) -> ForwardShape:
+    return shapes[bisect.bisect_left(shapes, (tokens,))]

@@ -36,13 +36,13 @@ class Call:
 
 
 class Inbox:
-    """Callers may `submit` and `cancel` without a turn, even from a finaliser during a step."""
+    """Callers may `submit` and `cancel` without the step lock, even from a finaliser during a step."""
 
     def __init__(self, stretch: Stretch | None) -> None:
         self._stretch = stretch
         self._changes: deque[tuple[Call | None, Collection[Request]]] = deque()  # To start, and to remove.
         self._unmade: deque[Call] = deque()
-        self._overtaken = 0  # New calls' requests since one of those had a turn: they keep the queue long.
+        self._overtaken = 0  # New calls' requests since one of `_unmade` last added a batch.
         self.asked_version = self._version = 0  # Of the weights. They differ while an update waits.
         self._held: list[tuple[Call, Collection[Request]]] = []
 

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from jaxllm.engine.limits import Limits
 from jaxllm.engine.request import Beam, Request
-from jaxllm.engine.scheduling.scheduler import Counters, Plan, Scheduler
+from jaxllm.engine.scheduling.plan import Plan
+from jaxllm.engine.scheduling.scheduler import Counters, Scheduler
 
 Step = list[Plan]  # One for each replica. They all run the same programs, at the same time.
 
@@ -62,7 +63,7 @@ class Replicas:
                 digests = [request.digest(page, size) for page in range(pages)]
                 merits = []
                 for load, scheduler, coming in zip(loads, self.schedulers, promised, strict=True):
-                    held = sum(digest in coming or digest in scheduler.pool for digest in digests)
+                    held = sum(digest in coming or scheduler.cache.has(digest) for digest in digests)
                     merits.append((held if 2 * held >= pages and load < share else 0, -load, held))
                 request.replica = merits.index(max(merits))
                 promised[request.replica].update(digests)

@@ -1,6 +1,7 @@
 """Roughly how long a step takes, from its sizes alone: a clock would make equal calls take unequal steps."""
 
 import math
+from collections import defaultdict
 from typing import NamedTuple
 
 import jax
@@ -8,8 +9,10 @@ import jax.numpy as jnp
 
 from jaxllm.cache.pages import page_bytes
 from jaxllm.engine.limits import Limits
+from jaxllm.engine.scheduling.replicas import Step
 from jaxllm.model.transformer import Model
 from pallas_kernels.matmul.weight import PackedWeight
+from pallas_kernels.padding import cdiv
 
 
 class Chip(NamedTuple):
@@ -47,9 +50,28 @@ class Costs:
         self._fixed += stored / chip.bytes_per_second
         self._token = (packed + floats) / chip.products_per_second
         self._unpacking = packed / chip.bytes_per_second if model.kernels == "xla" else 0.0
-        self._page = page_bytes(model, limits.page_size, limits.kv_dtype) / chip.bytes_per_second
+        by_window = defaultdict(list)
+        for layer, spec in zip(model.layers, model.cache_specs, strict=True):
+            if spec:
+                by_window[spec.window or limits.max_len].append(layer)
+        self._page_size = limits.page_size
+        self._page_seconds = {
+            window: page_bytes(model.replace(layers=tuple(layers)), limits.page_size, limits.kv_dtype)
+            / chip.bytes_per_second
+            for window, layers in by_window.items()
+        }
 
-    def step(self, tokens: int, pages: int) -> float:
-        """Of a step that computes this many tokens and reads this many pages."""
+    def attention(self, step: Step) -> float:
+        """Of reading the cache for the sequences of `step`, on the replica that has most to read."""
+        return max(
+            sum(
+                seconds * sum(cdiv(min(chunk.start + 1, window), self._page_size) for chunk in plan.chunks)
+                for window, seconds in self._page_seconds.items()
+            )
+            for plan in step
+        )
+
+    def step(self, tokens: int, attention: float) -> float:
+        """Of a step that computes this many tokens, and whose attention takes this long."""
         unpacking = min(tokens, _MOST_UNPACKINGS) * self._unpacking
-        return self._fixed + tokens * self._token + unpacking + pages * self._page
+        return self._fixed + tokens * self._token + unpacking + attention

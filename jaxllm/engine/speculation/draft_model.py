@@ -1,21 +1,23 @@
-"""Guesses from a smaller model, which draws with the keys of the large one and so agrees with it more often.
+"""Drafts from a smaller model, which draws with the keys of the large one and so agrees with it more often.
 
-It has a pool of its own under the same page ids, so it needs no scheduler and shares prefixes alike. It fills
-its pages only when it is asked to guess, and costs nothing in between.
+It has a cache of its own, since its windows may differ. It fills that only when it is asked to draft, and
+costs nothing in between. A sequence for which it has no room goes without drafts.
 """
 
 import itertools
+from collections.abc import Iterator
 from typing import cast
 from weakref import WeakKeyDictionary
 
 import jax
 
+from jaxllm.engine.cache.manager import CacheManager
 from jaxllm.engine.execution.runner import Runner
 from jaxllm.engine.limits import MAX_DRAFTS
 from jaxllm.engine.options import Sampling
 from jaxllm.engine.request import GenerationRequest
-from jaxllm.engine.scheduling.replicas import Replicas
-from jaxllm.engine.scheduling.scheduler import Drafts, Plan, Scheduler
+from jaxllm.engine.scheduling.plan import Drafts, Plan
+from jaxllm.engine.scheduling.replicas import Replicas, Step
 from jaxllm.engine.speculation.costs import Costs
 from jaxllm.engine.speculation.speculator import Counts
 from jaxllm.errors import InputError
@@ -44,30 +46,41 @@ def checked_draft(draft: Model, model: Model, vocab: int) -> Model:
 
 
 class Shadow(GenerationRequest):
-    """A request as the draft model sees it: with the same tokens, pages and key, and the cheaper options."""
+    """A request as the draft model sees it: with the same tokens and key, and the cheaper options."""
 
     def __init__(self, request: GenerationRequest) -> None:
         options = request.sampling
         plain = Sampling(temperature=options.temperature, top_p=options.top_p, min_p=options.min_p)
         super().__init__(request.index, request.prompt, plain, request.max_length, key=request.key)
         self.tokens = request.tokens
-        self.guesses: list[int] = []
-        self.length = 0  # The request's, when it was last guessed for.
+        self.drafts: list[int] = []
         self._read = len(self.tokens)
         self._hits = self._trials = 0.0
 
+    def follow(self, request: GenerationRequest, cache: CacheManager) -> None:
+        """Takes on the request's length and RoPE frequencies. Pages made with other frequencies go."""
+        if self.salt != request.salt:
+            cache.release(self)
+        self.salt, self.rope_length, self._digests = request.salt, request.rope_length, request._digests
+        self.length = len(self.tokens)
+
+    def give_up(self, cache: CacheManager) -> None:
+        """For lack of pages. That counts as a long run of rejected drafts, so it is not soon tried again."""
+        cache.release(self)
+        self._trials += 1 / (1 - _KEPT_PER_TRIAL)
+
     def hit_rate(self) -> float:
-        """Evidence fades as the completion grows, so a draft that lost is tried again, ever more rarely."""
+        """Evidence fades as the completion grows, so a loser is tried again, ever more rarely."""
         then, now = (
             length - len(self.prompt) + _FIRST_HALF_LIFE for length in (self._read, len(self.tokens))
         )
         self._hits, self._trials = self._hits * then / now, self._trials * then / now
-        for guess, token in zip(self.guesses, self.tokens[self._read :], strict=False):
-            self._hits = self._hits * _KEPT_PER_TRIAL + (guess == token)
+        for draft, token in zip(self.drafts, self.tokens[self._read :], strict=False):
+            self._hits = self._hits * _KEPT_PER_TRIAL + (draft == token)
             self._trials = self._trials * _KEPT_PER_TRIAL + 1
-            if guess != token:
+            if draft != token:
                 break
-        self.guesses, self._read = [], len(self.tokens)
+        self.drafts, self._read = [], len(self.tokens)
         return (self._hits + _FIRST_HITS) / (self._trials + _FIRST_TRIALS)
 
 
@@ -75,22 +88,32 @@ class DraftModel:
     """A `Drafter`."""
 
     def __init__(self, model: Model, replicas: Replicas, vocab: int) -> None:
+        self._limits = limits = replicas.limits.for_model(model)
         self._model, self._schedulers = model, replicas.schedulers
-        self._costs = Costs(model, replicas.limits)
+        self._costs = Costs(model, limits)
+        self.runners = (Runner(model, limits, vocab),)
+        self.clear()
+
+    def clear(self) -> None:
         self._shadows: WeakKeyDictionary[GenerationRequest, Shadow] = WeakKeyDictionary()
-        self.runners = (Runner(model, replicas.limits, vocab),)
+        self._caches = [CacheManager(self._limits) for _ in self._schedulers]
+        self._holders: list[dict[Shadow, None]] = [
+            {} for _ in self._schedulers
+        ]  # Who may have pages in each.
 
     def chances(self, request: GenerationRequest) -> list[float]:
         if (shadow := self._shadows.get(request)) is None:
             shadow = self._shadows[request] = Shadow(request)
         rate, step = shadow.hit_rate(), self._costs.step
         # Catching up must be repaid, at about one of the draft's steps for each token to come.
-        if step(request.length - shadow.length, 0) > (1 + request.max_length - request.length) * step(1, 0):
+        if step(request.length - shadow.cached, 0) > (1 + request.max_length - request.length) * step(1, 0):
             return []
         return [rate**depth for depth in range(1, MAX_DRAFTS + 1)]
 
-    def prices(self, sequences: int, tokens: int, pages: int) -> dict[int, float]:
-        first, later = self._costs.wait + self._costs.step(tokens, pages), self._costs.step(sequences, pages)
+    def prices(self, step: Step, tokens: int) -> dict[int, float]:
+        costs, sequences = self._costs, max(len(plan.chunks) for plan in step)
+        attention = costs.attention(step)
+        first, later = costs.wait + costs.step(tokens, attention), costs.step(sequences, attention)
         return {depth: first + (depth - 1) * later for depth in range(1, MAX_DRAFTS + 1)}
 
     def draft(self, counts: Counts) -> list[Drafts]:
@@ -98,38 +121,84 @@ class DraftModel:
         if not runner.ready:
             runner.borrow(self._model)
         plans = []
-        for scheduler, own in zip(self._schedulers, counts, strict=True):
-            shadows = {self._shadows[request]: count for request, count in own.items()}
-            for shadow, request in zip(shadows, own, strict=True):
-                shadow.pages, shadow.length = request.pages, request.length
-                shadow.rope_length = request.rope_length
-            plans.append(draft_plans(scheduler, shadows))
+        for replica, (cache, own) in enumerate(zip(self._caches, counts, strict=True)):
+            self._release_ended(replica)
+            for request in own:
+                self._shadows[request].follow(request, cache)
+                self._holders[replica][self._shadows[request]] = None
+            plans.append(
+                draft_plans(cache, {self._shadows[request]: count for request, count in own.items()})
+            )
         # A replica that has less to do idles at the end: a draw must be in the step just before its use.
         steps = itertools.zip_longest(*plans, fillvalue=Plan())
         for launched in [runner.launch(list(step)) for step in steps]:
             for drawer, token in launched.tokens():
-                cast(Shadow, drawer).guesses.append(token)
-        return [{request: self._shadows[request].guesses for request in own} for own in counts]
+                cast(Shadow, drawer).drafts.append(token)
+        return [
+            {request: drafts for request in own if (drafts := self._shadows[request].drafts)}
+            for own in counts
+        ]
+
+    def _release_ended(self, replica: int) -> None:
+        running = {
+            self._shadows.get(cast(GenerationRequest, each)) for each in self._schedulers[replica].running
+        }
+        for shadow in [shadow for shadow in self._holders[replica] if shadow not in running]:
+            self._caches[replica].release(shadow)
+            del self._holders[replica][shadow]
 
 
-def draft_plans(scheduler: Scheduler, counts: dict[Shadow, int]) -> list[Plan]:
-    """The draft model's steps: those that bring its pages up to date, and then one for each further guess."""
-    pool, size, budget = scheduler.pool, scheduler.limits.page_size, scheduler.limits.max_batch_tokens
-    starts = {shadow: pool.fill_draft(shadow.pages, len(shadow.tokens), size) for shadow in counts}
-    shared = any(pool.references[page] > 1 for s in counts for page in s.pages[starts[s] // size :])
-    plans: list[Plan] = []
-    if sum(len(shadow.tokens) - start for shadow, start in starts.items()) > budget:
-        for shadow in counts:  # All but the last tokens, whose draws must be in one step.
-            while missing := len(shadow.tokens) - 1 - starts[shadow]:
-                if not plans or plans[-1].tokens == budget:
-                    plans.append(Plan(joins_prefix=shared))
-                chunk = min(missing, budget - plans[-1].tokens)
-                plans[-1].add(shadow, starts[shadow], chunk)
-                starts[shadow] += chunk
-    for depth in range(max(counts.values(), default=0)):
-        plans.append(plan := Plan(joins_prefix=shared and not depth, speculative=True))
-        for shadow in (shadow for shadow, count in counts.items() if depth < count):
-            end = len(shadow.tokens) + depth
-            plan.add(shadow, starts[shadow], end - starts[shadow])
-            plan.draws[shadow], starts[shadow] = plan.tokens - 1, end
-    return plans
+def draft_plans(cache: CacheManager, counts: dict[Shadow, int]) -> Iterator[Plan]:
+    """The draft model's steps: those that bring its pages up to date, and then one for each further draft.
+
+    Each must be launched before the next is asked for.
+    """
+    if sum(shadow.length - shadow.cached for shadow in counts) > cache.limits.max_batch_tokens:
+        yield from _catch_up(cache, counts)
+        counts = {shadow: count for shadow, count in counts.items() if shadow.tables}
+    for depth in itertools.count():
+        plan = Plan(speculative=True)
+        for shadow, count in counts.items():
+            end = shadow.length + depth
+            if depth < count and _admit(cache, shadow, plan) and _reserve(cache, shadow, end, plan):
+                start = end - 1 if depth else shadow.cached
+                plan.add(shadow, start, end - start)
+                # Its drafts never count as cached: those accepted are computed again with the next tokens.
+                plan.draws[shadow], shadow.cached = plan.tokens - 1, shadow.length
+                cache.commit(shadow)
+        if not plan.chunks:
+            return
+        yield plan
+        counts = {shadow: count for shadow, count in counts.items() if shadow in plan.draws}
+
+
+def _catch_up(cache: CacheManager, shadows: dict[Shadow, int]) -> Iterator[Plan]:
+    """Computes all but the last token of each, whose draws must be in one step."""
+    plan, budget = Plan(), cache.limits.max_batch_tokens
+    for shadow in shadows:
+        if not _admit(cache, shadow, plan):
+            continue
+        while shadow.cached < shadow.length - 1 and _reserve(cache, shadow, shadow.length, plan):
+            size = min(shadow.length - 1 - shadow.cached, budget - plan.tokens)
+            plan.add(shadow, shadow.cached, size)
+            shadow.cached += size
+            cache.commit(shadow)
+            if plan.tokens == budget:
+                yield plan
+                plan = Plan()
+    if plan.chunks:
+        yield plan
+
+
+def _admit(cache: CacheManager, shadow: Shadow, plan: Plan) -> bool:
+    if not shadow.tables:
+        if not cache.admit(shadow, shadow.reusable):
+            shadow.give_up(cache)
+        plan.joins_prefix |= shadow.cached > 0
+    return bool(shadow.tables)
+
+
+def _reserve(cache: CacheManager, shadow: Shadow, end: int, plan: Plan) -> bool:
+    if not cache.reserve(shadow, end, plan.copies):
+        shadow.give_up(cache)
+    return bool(shadow.tables)

@@ -1,4 +1,4 @@
-"""Guesses that a sequence goes on as it did when its last few tokens last occurred."""
+"""Drafts what followed when a sequence's last few tokens last occurred."""
 
 import itertools
 import operator
@@ -7,7 +7,8 @@ from weakref import WeakKeyDictionary
 
 from jaxllm.engine.limits import MAX_DRAFTS
 from jaxllm.engine.request import GenerationRequest
-from jaxllm.engine.scheduling.scheduler import Drafts
+from jaxllm.engine.scheduling.plan import Drafts
+from jaxllm.engine.scheduling.replicas import Step
 from jaxllm.engine.speculation.speculator import Counts
 
 # How often a match of 0, 1, 2... tokens predicts the next, until a sequence shows otherwise.
@@ -25,7 +26,7 @@ class _Match:
         self._text = ""  # A character for each token: `rfind` is quick enough to need no index.
 
     def read(self, tokens: list[int]) -> None:
-        """Learns from the new tokens whether or not they were guessed, and then seeks a longer match."""
+        """Learns from the new tokens whether or not they were drafted, and then seeks a longer match."""
         new = tokens[len(self._text) :]
         for token in new if self.length else ():
             right = tokens[self.source] == token
@@ -57,13 +58,16 @@ class Ngrams:
         rates = match.rates[match.length :] + match.rates[-1:] * (2 * MAX_DRAFTS + 1)
         return list(itertools.accumulate(rates, operator.mul))[self._unread(request) :]
 
-    def prices(self, sequences: int, tokens: int, pages: int) -> dict[int, float]:
+    def prices(self, step: Step, tokens: int) -> dict[int, float]:
         return {MAX_DRAFTS: 0.0}
 
     def draft(self, counts: Counts) -> list[Drafts]:
-        return [{request: self._guess(request, count) for request, count in own.items()} for own in counts]
+        return [{request: self._draft(request, count) for request, count in own.items()} for own in counts]
 
-    def _guess(self, request: GenerationRequest, count: int) -> list[int]:
+    def clear(self) -> None:
+        self._matches.clear()
+
+    def _draft(self, request: GenerationRequest, count: int) -> list[int]:
         unread = self._unread(request)
         return self._following(request, unread + count)[unread:]
 
@@ -74,6 +78,6 @@ class Ngrams:
         return request.cached - len(request.tokens) + right
 
     def _following(self, request: GenerationRequest, count: int) -> list[int]:
-        """A match near the end is a cycle, which is guessed to go on."""
+        """A match near the end is a cycle, which is taken to go on."""
         source = self._matches[request].source
         return (request.tokens[source : source + count] * count)[:count]

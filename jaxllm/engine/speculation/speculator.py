@@ -1,7 +1,7 @@
-"""When a step should also check guesses at the tokens to come, and how many for each sequence.
+"""When a step should also verify drafts of the tokens to come, and how many for each sequence.
 
-The step draws a token after each guess, with the key that its position always has, and keeps the draws for
-as long as they equal the guesses. So guesses decide how many tokens a step gives, and never which.
+The step draws a token after each draft, with the key that its position always has, and keeps the draws for
+as long as they equal the drafts. So drafts decide how many tokens a step gives, and never which.
 """
 
 import math
@@ -10,17 +10,20 @@ from typing import NamedTuple, Protocol
 
 from jaxllm.engine.execution.runner import Runner
 from jaxllm.engine.execution.shapes import Shapes
+from jaxllm.engine.limits import MAX_DRAFTS
 from jaxllm.engine.request import GenerationRequest
+from jaxllm.engine.scheduling.plan import Drafts, Plan
 from jaxllm.engine.scheduling.replicas import Replicas, Step
-from jaxllm.engine.scheduling.scheduler import Drafts, Plan, Scheduler
+from jaxllm.engine.scheduling.scheduler import Scheduler
 from jaxllm.engine.speculation.costs import Costs
+from pallas_kernels.padding import cdiv
 
-Counts = list[dict[GenerationRequest, int]]  # For each replica, how many tokens to guess for each request.
+Counts = list[dict[GenerationRequest, int]]  # For each replica, how many tokens to draft for each request.
 
-_LEAST_SPEEDUP = 1.05  # The costs are rough, and the first check of a run waits twice.
+_LEAST_SPEEDUP = 1.05  # The costs are rough, and the first step with drafts waits twice.
 _LEAST_CHANCE = 0.05
-_MOST_WAIT = 0.12  # Of a step. It is about what guessing from older tokens loses.
-_WEIGHED_A_STEP = 4  # Sequences, on average, while nothing is being guessed.
+_MOST_WAIT = 0.12  # Of a step. It is about what drafting from older tokens loses.
+_WEIGHED_A_STEP = 4  # Sequences, on average, while nothing is being drafted.
 
 
 class Drafter(Protocol):
@@ -30,18 +33,24 @@ class Drafter(Protocol):
         ...
 
     def chances(self, request: GenerationRequest) -> list[float]:
-        """For each token that it could guess, the chance that it and those before it are right."""
+        """For each token that it could draft, the chance that it and those before it are accepted."""
         ...
 
-    def prices(self, sequences: int, tokens: int, pages: int) -> dict[int, float]:
-        """Seconds, by the most guesses for one sequence, ahead of a step of these sizes."""
+    def prices(self, step: Step, tokens: int) -> dict[int, float]:
+        """Seconds, by the most drafts for one sequence, ahead of `step` once it has this many tokens."""
         ...
 
-    def draft(self, counts: Counts) -> list[Drafts]: ...
+    def draft(self, counts: Counts) -> list[Drafts]:
+        """Up to that many tokens for each request. It may leave some out."""
+        ...
+
+    def clear(self) -> None:
+        """Forgets every sequence."""
+        ...
 
 
 class _Offer(NamedTuple):
-    """A request's `depth`th guess. It adds `gain` to the logarithm of the tokens expected for the request."""
+    """A request's `depth`th draft. It adds `gain` to the logarithm of the tokens expected for the request."""
 
     gain: float
     depth: int
@@ -54,32 +63,36 @@ class Speculator:
     def __init__(self, drafter: Drafter, replicas: Replicas, shapes: Shapes, costs: Costs) -> None:
         self.drafter = drafter
         self._schedulers, self._shapes, self._costs = replicas.schedulers, shapes, costs
-        # A draft model needs the newest tokens. N-grams gain from them, and waste less on wrong guesses.
+        # A draft model needs the newest tokens. N-grams gain from them, and waste less on rejected drafts.
         self.waits = bool(drafter.runners) or costs.wait < _MOST_WAIT * costs.step(1, 0)
 
     def looks_at(self, step: Step) -> bool:
         chunks = max([plan.chunks for plan in step], key=len)
-        return chunks[0].start % -(-len(chunks) // _WEIGHED_A_STEP) == 0
+        return chunks[0].start % cdiv(len(chunks), _WEIGHED_A_STEP) == 0
 
-    def would_guess(self, step: Step) -> bool:
+    def would_draft(self, step: Step) -> bool:
         return bool(self._choose(step))
 
     def extend(self, step: Step) -> None:
-        """Adds the guesses that are likely to pay, if any. If it `waits`, the host must know every token."""
+        """Adds the drafts that are likely to pay, if any. If it `waits`, the host must know every token."""
         if counts := self._choose(step):
-            for scheduler, wanted in zip(self._schedulers, counts, strict=True):
-                scheduler.reserve(wanted)
-            for plan, drafts in zip(step, self.drafter.draft(counts), strict=True):
+            for plan, scheduler, drafts in zip(
+                step, self._schedulers, self.drafter.draft(counts), strict=True
+            ):
+                for request, tokens in drafts.items():
+                    # Pages of rejected drafts stay with the request, which will soon need them.
+                    scheduler.cache.extend(request, request.occupied + len(tokens), plan.copies)
+                    scheduler.counters.tokens_drafted += len(tokens)
                 plan.add_drafts(drafts)
 
     def _choose(self, step: Step) -> Counts:
-        """The guesses with the best geometric mean of the sequences' speeds, if it beats a plain step.
+        """The drafts with the best geometric mean of the sequences' speeds, if it beats a plain step.
 
         By the arithmetic mean, one lucky sequence could slow all the others, and so the call.
         """
         sizes = [len(plan.chunks) for plan in step]
-        bodies = [body for body in self._shapes.checks if body.holds(max(sizes), max(sizes) + 1)]
-        if not bodies or not all(plan.can_take_drafts for plan in step):
+        shapes = [shape for shape in self._shapes.verifying if shape.holds(max(sizes), max(sizes) + 1)]
+        if not shapes or not all(plan.can_take_drafts for plan in step):
             return []
         offers = [
             sorted(self._offers(plan, scheduler), key=lambda offer: -offer.gain)
@@ -87,28 +100,37 @@ class Speculator:
         ]
         if not any(offers):
             return []
-        pages = max(sum(len(chunk.request.pages) for chunk in plan.chunks) for plan in step)
-        plain = self._shapes.body(step)
-        plain_seconds = self._costs.step(plain.tokens, 0 if plain.shares_pages else pages)
+        attention = self._costs.attention(step)
+        plain = self._shapes.forward(step)
+        plain_seconds = self._costs.step(plain.tokens, 0 if plain.shares_pages else attention)
         best, chosen = _LEAST_SPEEDUP, []
-        for body in bodies:
-            seconds = self._costs.step(body.tokens, pages) + self.waits * self._costs.wait
-            for depth, price in self.drafter.prices(max(sizes), body.tokens, pages).items():
+        for shape in shapes:
+            seconds = self._costs.step(shape.tokens, attention) + self.waits * self._costs.wait
+            for depth, price in self.drafter.prices(step, shape.tokens).items():
                 taken = [
-                    [offer for offer in own if offer.depth <= depth][: body.tokens - size]
+                    [offer for offer in own if offer.depth <= depth][: shape.tokens - size]
                     for own, size in zip(offers, sizes, strict=True)
                 ]
                 tokens = math.exp(sum(offer.gain for own in taken for offer in own) / sum(sizes))
                 if (speedup := tokens * plain_seconds / (seconds + price)) > best:
                     best, chosen = speedup, taken
-            if all(size + len(own) <= body.tokens for own, size in zip(offers, sizes, strict=True)):
+            if all(size + len(own) <= shape.tokens for own, size in zip(offers, sizes, strict=True)):
                 break
         return [{offer.request: offer.depth for offer in own} for own in chosen]
 
     def _offers(self, plan: Plan, scheduler: Scheduler) -> Iterator[_Offer]:
         """A request's gains fall with depth, so sorting keeps them in order."""
+        cache = scheduler.cache
+        # Drafts never cost another request its pages.
+        plenty = cache.available >= len(scheduler.running) * cdiv(MAX_DRAFTS, cache.limits.page_size)
         for request in plan.draws:
-            if room := scheduler.room_for_drafts(request):
+            # A prompt's last page may be shared.
+            if request.finished or request.cached <= len(request.prompt):
+                continue
+            end = (
+                request.pause_length - 1 if plenty else min(request.pause_length - 1, cache.capacity(request))
+            )
+            if (room := min(end - request.occupied, MAX_DRAFTS)) > 0:
                 expected = 1.0
                 for depth, chance in enumerate(self.drafter.chances(request)[:room], 1):
                     if chance < _LEAST_CHANCE:
