@@ -1,4 +1,4 @@
-"""What speculative decoding gives with real weights, and what checking drafts costs.
+"""What speculative decoding gives with real weights, and what verifying drafts costs.
 
 python benchmarks/speculation.py acceptance [--model ID] [--draft ID] [--temperature T] [--batch N]
 python benchmarks/speculation.py check [--model SHAPE] [--batch N] [--context N]
@@ -164,10 +164,10 @@ def check(arguments):
     plain = report("plain", jaxllm.LLM(model, cache_tokens=room))
     llm = jaxllm.LLM(model, cache_tokens=room, speculate="ngram")
     report("ngram, left to itself", llm, plain)
-    wrong = {"chances": lambda *_: [1.0] * MAX_DRAFTS, "_guess": lambda _, request, count: [0] * count}
+    wrong = {"chances": lambda *_: [1.0] * MAX_DRAFTS, "_draft": lambda _, request, count: [0] * count}
     with always_drafting(), mock.patch.multiple(Ngrams, **wrong):
         before = llm.stats
-        report("checking drafts", llm, plain)
+        report("verifying drafts", llm, plain)
     drafts = llm.stats.tokens_drafted - before.tokens_drafted
     print(f"{drafts / (llm.stats.tokens_generated - before.tokens_generated):.1f} drafts a token")
 

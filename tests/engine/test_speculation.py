@@ -1,4 +1,4 @@
-"""Guessing ahead changes how many steps a call takes, and nothing else."""
+"""Drafting changes how many steps a call takes, and nothing else."""
 
 import functools
 import shutil
