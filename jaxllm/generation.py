@@ -1,7 +1,8 @@
 """The pure `generate`: a prefill and a decoding loop that stay on the device."""
 
+import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -121,11 +122,14 @@ def _generate(
     ) -> tuple[Generation, Hook | None]:
         fits = (lengths >= 1) & (lengths <= min(prompts.shape[1], model.config.max_len))
         lengths = jnp.where(fits, lengths, 0)
-        logits, pages, tables = _prefill_and_fork(model, prompts, lengths, max_tokens, n, kv_dtype, hook)
+        prefill = functools.partial(_prefill_and_fork, model, prompts, lengths, max_tokens, n, kv_dtype)
+        first_hook = hook and dataclasses.replace(hook)
+        logits, pages, tables = prefill(lengths, hook)
         logits = jnp.where(fits[:, None], logits, jnp.nan).repeat(n, axis=0)
         prompts, lengths, per_row = jax.tree.map(lambda x: x.repeat(n, axis=0), (prompts, lengths, per_row))
+        refresh = functools.partial(_refresh, model, tables, prompts, lengths, n, prefill, first_hook)
         out, hook = _decode_loop(
-            model, pages, tables, logits, prompts, lengths, keys, per_row, stop_ids, hook, max_tokens, n
+            model, pages, tables, logits, refresh, lengths, keys, per_row, stop_ids, hook, max_tokens, n
         )
         return out._replace(sequences=_join(prompts, lengths, out.tokens)), hook
 
@@ -144,6 +148,7 @@ def _prefill_and_fork(
     max_tokens: int,
     n: int,
     kv_dtype: str | None,
+    rope_lengths: Int32[Array, " batch"],
     hook: Hook | None,
 ) -> tuple[Float32[Array, "batch vocab"], Pages, PageTables]:
     """Each sample reads its prompt's full pages, and continues in its own from a copy of the last.
@@ -158,7 +163,7 @@ def _prefill_and_fork(
     check_room(model.mesh, (model, pages), "pass fewer prompts, lower n or max_tokens, or set kv_dtype")
     prompt_tables = PageTables.consecutive(rings, batch, shared)
     logits, pages = append_rows(
-        model, pages, prompt_tables, prompts, jnp.zeros_like(lengths), lengths, lengths, hook=hook
+        model, pages, prompt_tables, prompts, jnp.zeros_like(lengths), lengths, rope_lengths, hook=hook
     )
 
     sample, column = (
@@ -189,7 +194,7 @@ def _decode_loop(
     pages: Pages,
     tables: PageTables,
     logits: Float32[Array, "rows vocab"],
-    prompts: Int32[Array, "rows length"],
+    refresh: Callable[[Pages, Generation, Array], Pages],
     prompt_lengths: Int32[Array, " rows"],
     keys: Key[Array, " rows"],
     options: list,
@@ -221,13 +226,7 @@ def _decode_loop(
         step, pages, out, hook = state
         last = lax.dynamic_slice_in_dim(out.tokens, step - 1, 1, axis=1)
         new = (~(out.stopped | out.failed)).astype(jnp.int32)
-        cached, stretch = prompt_lengths + step - 1, model.stretch
-        if stretch and stretch.recomputes and prompts.shape[1] + max_tokens - 1 > stretch.trained_len:
-            sequences, stale = (
-                _join(prompts, prompt_lengths, out.tokens),
-                new * (cached == stretch.trained_len),
-            )
-            pages = recompute_rows(model, pages, tables, sequences, stale * cached, cached + 1, hook)
+        cached, pages = prompt_lengths + step - 1, refresh(pages, out, step)
         logits, pages = append_rows(
             model, pages, tables, last, cached, new, prompt_lengths, shares_pages=n > 1, hook=hook
         )
@@ -239,6 +238,46 @@ def _decode_loop(
     return lax.while_loop(
         unfinished, advance, (jnp.int32(1), pages, record(jnp.int32(0), logits, empty), hook)
     )[2:]
+
+
+def _refresh(
+    model: Model,
+    tables: PageTables,
+    prompts: Int32[Array, "rows length"],
+    prompt_lengths: Int32[Array, " rows"],
+    n: int,
+    prefill: Callable[[Array, Hook | None], tuple[Array, Pages, PageTables]],
+    first_hook: Hook | None,
+    pages: Pages,
+    out: Generation,
+    step: Int32[Array, ""],
+) -> Pages:
+    """The pages for a step, computed again for the rows that it takes past LongRoPE's trained length."""
+    stretch, lengths = model.stretch, prompt_lengths + step
+    if not (
+        stretch and stretch.recomputes and prompts.shape[1] + out.tokens.shape[1] - 1 > stretch.trained_len
+    ):
+        return pages
+    stale = ~(out.stopped | out.failed) & (lengths == stretch.trained_len + 1)
+    if first_hook is None:
+        sequences = _join(prompts, prompt_lengths, out.tokens)
+        return recompute_rows(model, pages, tables, sequences, stale * (lengths - 1), lengths)
+
+    def decode_again(index: Array, state: tuple[Pages, Hook]) -> tuple[Pages, Hook]:
+        (pages, hook), token = state, lax.dynamic_slice_in_dim(out.tokens, index, 1, axis=1)
+        new = (index < out.lengths - out.stopped).astype(jnp.int32)
+        return append_rows(model, pages, tables, token, prompt_lengths + index, new, lengths, hook=hook)[
+            1
+        ], hook
+
+    def repeat_every_call(*_: Any) -> Pages:
+        """A hook may go by its input's shape or its state, so it gets the same calls from the same start."""
+        hook = dataclasses.replace(first_hook)
+        pages = prefill(lengths[::n], hook)[1]
+        return lax.fori_loop(0, step - 1, decode_again, (pages, hook))[0]
+
+    # A loop of one turn or none, since a `cond` would copy the pages at every step.
+    return lax.fori_loop(0, anywhere(stale.any(), first_hook).astype(jnp.int32), repeat_every_call, pages)
 
 
 def _join(

@@ -221,9 +221,9 @@ class LLM:
             for index, ids in enumerate(self._checked(prompts, max_tokens))
         ]
         together = max(1, limits.max_batch // width)
-        with sequence_bar(len(searches), self.progress) as advance:
+        with self._engine.same_weights() as version, sequence_bar(len(searches), self.progress) as advance:
             for first in range(0, len(searches), together):
-                run_searches(self._engine, group := searches[first : first + together])
+                run_searches(self._engine, group := searches[first : first + together], version)
                 advance(len(group))
         return [search.completions(self._vocabulary) for search in searches]
 

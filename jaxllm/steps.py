@@ -1,6 +1,5 @@
 """The ragged step, and `prefill` and `decode` on top of it."""
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -20,7 +19,7 @@ from jaxllm.errors import ContextLengthError
 from jaxllm.inputs import as_array, padded_prompts
 from jaxllm.model.context import Context
 from jaxllm.model.devices import out_of_memory
-from jaxllm.model.hooks import Hook, HookFunction, anywhere, with_state
+from jaxllm.model.hooks import Hook, HookFunction, with_state
 from jaxllm.model.transformer import AfterBlock, Caches, Model, embed, on_shards, transform, unembed
 from pallas_kernels.attention import RaggedBatch, locate_rows
 from pallas_kernels.backend import TOKEN_MULTIPLE
@@ -87,26 +86,20 @@ def recompute_rows(
     tokens: Int32[Array, "batch length"],
     lengths: Int32[Array, " batch"],
     rope_lengths: Int32[Array, " batch"],
-    hook: Hook | None,
 ) -> Pages:
-    """Fills the pages anew with each row's first `lengths` tokens, as LongRoPE needs when it changes sides.
-
-    Rows take turns, unless a hook must see them all. It steers as ever, but its state stays as it is.
-    """
+    """Fills the pages anew with the first `lengths` tokens of each row in turn, for LongRoPE's other side."""
     size = min(_RECOMPUTED_AT_ONCE, tokens.shape[1])
 
     def advance(state: tuple[Pages, Array]) -> tuple[Pages, Array]:
         pages, done = state
-        rows = jnp.arange(len(done)) if hook else jnp.argmax(done < lengths)[None]
+        rows = jnp.argmax(done < lengths)[None]
         chunk = tokens.at[rows[:, None], done[rows, None] + jnp.arange(size)].get(mode="clip")
-        new, copy = jnp.minimum(lengths - done, size)[rows], hook and dataclasses.replace(hook)
-        _, pages = append_rows(
-            model, pages, tables.take(rows), chunk, done[rows], new, rope_lengths[rows], hook=copy
-        )
+        new = jnp.minimum(lengths - done, size)[rows]
+        _, pages = append_rows(model, pages, tables.take(rows), chunk, done[rows], new, rope_lengths[rows])
         return pages, done.at[rows].add(new)
 
     start = pages, jnp.zeros_like(lengths)
-    return lax.while_loop(lambda state: anywhere((state[1] < lengths).any(), hook), advance, start)[0]
+    return lax.while_loop(lambda state: (state[1] < lengths).any(), advance, start)[0]
 
 
 def prefill(
@@ -164,6 +157,8 @@ def _step(
     if on_host and not model.mesh.is_multi_process:  # Placed like `sample`'s, or the step compiles twice.
         tokens = jax.device_put(tokens, cache.lengths.sharding)
     tap = Hook.of(hook, hook_state, model, (len(tokens), tokens.size // len(tokens)))
+    if tap:
+        cache.check_can_steer(model, counts)
     return with_state(*_append(model, cache.pages, cache.replace(pages=()), tokens, counts, tap, all_logits))
 
 
@@ -183,14 +178,14 @@ def _append(
     def run(
         model: Model, pages: Pages, cache: Cache, tokens: Array, new: Array, hook: Hook | None
     ) -> tuple[Array, Pages, Cache, Hook | None]:
-        fits = (new >= 0) & (new <= tokens.shape[1]) & cache.can_append(new)
+        fits = (new >= 0) & (new <= tokens.shape[1]) & cache.can_append(model, new)
         cached, new, tables = cache.lengths, jnp.where(fits, new, 0), cache.page_tables()
         history, rope_lengths = cache.rope_history, cached + new
         if history and (stretch := model.stretch):
-            history, stale = history.appended(stretch, tokens, cached, new)
+            history, stale = history.appended(stretch, tokens, cached, new, steered=hook is not None)
             rope_lengths = history.rope_lengths
             if stretch.recomputes:
-                pages = recompute_rows(model, pages, tables, history.tokens, stale, rope_lengths, hook)
+                pages = recompute_rows(model, pages, tables, history.tokens, stale, rope_lengths)
         logits, pages = append_rows(
             model, pages, tables, tokens, cached, new, rope_lengths, all_logits, hook=hook
         )

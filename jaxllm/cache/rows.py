@@ -21,26 +21,38 @@ from jaxllm.model.sharding import Placement, with_auto_axes
 from jaxllm.model.transformer import Model
 from pallas_kernels.padding import cdiv
 
+Counts = Int32[Array, " batch"]
+
 
 class RopeHistory(struct.PyTreeNode):
     """What a cache also keeps if its rows can outgrow the length that RoPE was trained on."""
 
     rope_lengths: Int32[Array, " batch"]  # By which each row's frequencies were last chosen.
     tokens: Int32[Array, "batch trained_len"]  # To compute a row again with other frequencies.
+    steered: Bool[Array, " batch"]  # A hook has run on the row. Its calls cannot be repeated.
+
+    def changes_sides(self, stretch: Stretch, cached: Counts, new: Counts) -> Bool[Array, " batch"]:
+        """Whether LongRoPE must compute a row's `cached` tokens again before it can take `new` ones."""
+        other_side = (cached + new > stretch.trained_len) != (self.rope_lengths > stretch.trained_len)
+        return other_side & (cached > 0) & (new > 0) & stretch.recomputes
 
     def appended(
         self,
         stretch: Stretch,
         tokens: Int32[Array, "batch length"],
-        cached: Int32[Array, " batch"],
-        new: Int32[Array, " batch"],
-    ) -> tuple["RopeHistory", Int32[Array, " batch"]]:
-        """With `new` more tokens; and how many of each row's cached ones LongRoPE must compute again."""
+        cached: Counts,
+        new: Counts,
+        steered: bool,
+    ) -> tuple["RopeHistory", Counts]:
+        """With `new` more tokens; and how many of each row's cached ones must be computed again."""
         unchanged = (new == 0) | (cached > 0) & stretch.keeps_the_prompts
-        lengths = jnp.where(unchanged, self.rope_lengths, cached + new)
-        stale = (lengths > stretch.trained_len) != (self.rope_lengths > stretch.trained_len)
         places = jnp.arange(len(tokens))[:, None], cached[:, None] + jnp.arange(tokens.shape[1])
-        return RopeHistory(lengths, self.tokens.at[places].set(tokens, mode="drop")), stale * cached
+        history = RopeHistory(
+            jnp.where(unchanged, self.rope_lengths, cached + new),
+            self.tokens.at[places].set(tokens, mode="drop"),
+            self.steered & (cached > 0) | (new > 0) & steered,
+        )
+        return history, self.changes_sides(stretch, cached, new) * cached
 
 
 class Cache(struct.PyTreeNode):
@@ -92,8 +104,23 @@ class Cache(struct.PyTreeNode):
     def page_tables(self) -> PageTables:
         return PageTables.consecutive(self.rings, len(self.lengths), cdiv(self.max_len, PAGE_SIZE))
 
-    def can_append(self, new: Int32[Array, " batch"]) -> Bool[Array, " batch"]:
-        fits = self.lengths + new <= self.max_len
+    def check_can_steer(self, model: Model, new: Counts) -> None:
+        if self.rope_history is None:
+            return
+        stuck = self._steered_across(model, new)
+        if not isinstance(stuck, jax.core.Tracer) and stuck.any():
+            raise ValueError(
+                f"row {stuck.argmax()} would cross LongRoPE's trained length, so its tokens must be computed "
+                "again, but a hook has run on them: rewind it to 0 and prefill all of it, or use generate"
+            )
+
+    def _steered_across(self, model: Model, new: Counts) -> Bool[Array, " batch"]:
+        if not ((history := self.rope_history) and (stretch := model.stretch)):
+            return jnp.zeros(len(self.lengths), bool)
+        return history.steered & history.changes_sides(stretch, self.lengths, new)
+
+    def can_append(self, model: Model, new: Counts) -> Bool[Array, " batch"]:
+        fits = (self.lengths + new <= self.max_len) & ~self._steered_across(model, new)
         if self.longest is None:
             return fits
         return fits & ((new == 0) | (_rewound_too_far(self.lengths, self.longest, self.rings) == 0))
@@ -137,11 +164,13 @@ def init_cache(
     pages = allocate_pages(model, counts, PAGE_SIZE, kv_dtype, axis)
     jax.block_until_ready(pages)  # Or a lack of memory would be reported by whatever reads them.
 
-    def zeros(*shape: int) -> Array:
-        return jax.device_put(np.zeros(shape, np.int32), NamedSharding(model.mesh, PartitionSpec(axis)))
+    def zeros(*shape: int, dtype: Any = np.int32) -> Array:
+        return jax.device_put(np.zeros(shape, dtype), NamedSharding(model.mesh, PartitionSpec(axis)))
 
     trained_len = stretch.trained_len if (stretch := model.stretch) else max_len
-    history = RopeHistory(zeros(batch), zeros(batch, trained_len)) if max_len > trained_len else None
+    history = None
+    if max_len > trained_len:
+        history = RopeHistory(zeros(batch), zeros(batch, trained_len), zeros(batch, dtype=bool))
     return Cache(
         pages, zeros(batch), zeros(batch) if any(rings) else None, history, max_len, rings, model.placement
     )

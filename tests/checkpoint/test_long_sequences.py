@@ -88,16 +88,44 @@ def test_so_does_the_engine(variant, load, cases, options):
 
 
 @pytest.mark.parametrize("variant", ["longrope"], indirect=True)
-def test_longrope_follows_a_row_across_the_trained_length_and_back_under_a_hook(load):
-    def steer(seen, layer, x, positions):
-        return x * 1.5, seen + (positions >= 0).sum()
-
-    model, tokens, hook = load(), np.array([LONG_TOKENS]), {"hook": steer, "hook_state": 0}
+def test_longrope_follows_a_row_across_the_trained_length_and_back(load):
+    model, tokens = load(), np.array([LONG_TOKENS])
     cache = jaxllm.init_cache(model, 1, 120)
     for start, end in ((0, 50), (50, 100), (10, 60)):
-        logits, cache, seen = jaxllm.prefill(model, cache.truncate(start), tokens[:, start:end], **hook)
-        assert_close(logits, jaxllm.forward(model, tokens[:, :end], **hook)[0][:, -1])
-        assert seen == 2 * (end - start)
+        logits, cache = jaxllm.prefill(model, cache.truncate(start), tokens[:, start:end])
+        assert_close(logits, jaxllm.forward(model, tokens[:, :end])[:, -1])
+
+
+def steer_the_prompt(seen, layer, x, positions):
+    return x + np.cos(np.arange(50))[:, None] if x.shape[1] > 1 else x, seen + (positions >= 0).sum()
+
+
+@pytest.mark.parametrize("variant", ["longrope"], indirect=True)
+def test_generate_repeats_a_hooks_calls_when_a_row_crosses(load):
+    def by_position(state, layer, x, positions):
+        return x + jnp.where(positions < 50, jnp.cos(positions), 0)[..., None], state
+
+    model, prompts = load(mesh=jaxllm.make_mesh(data=2)), np.array([LONG_TOKENS[:50]] * 2)
+    hook = {"hook": steer_the_prompt, "hook_state": 0}
+    out, seen = jaxllm.generate(model, prompts, [50, 3], KEY, max_tokens=24, n=2, ignore_eos=True, **hook)
+    assert seen == 2 * (53 + 4 * 23)
+    for length, drawn in ((65, np.s_[:15]), (74, np.s_[15:])):  # The last token's logits need one fewer.
+        logits, _ = jaxllm.forward(model, out.sequences[:2, : length - 1], hook=by_position)
+        chosen = np.take_along_axis(log_softmax(logits), np.asarray(out.sequences)[:2, 1:length, None], -1)
+        assert_close(out.logprobs[:2, drawn], chosen[:, 49:, 0][:, drawn])
+
+
+@pytest.mark.parametrize("variant", ["longrope"], indirect=True)
+def test_prefill_says_why_it_cannot_take_a_steered_row_across(load):
+    model, tokens, hook = load(), np.array([LONG_TOKENS]), {"hook": steer_the_prompt, "hook_state": 0}
+    logits, cache, _ = jaxllm.prefill(model, jaxllm.init_cache(model, 1, 120), tokens[:, :50], **hook)
+    assert_close(logits, jaxllm.forward(model, tokens[:, :50], **hook)[0][:, -1])
+    with pytest.raises(ValueError, match="row 0 would cross LongRoPE's trained length"):
+        jaxllm.prefill(model, cache, tokens[:, 50:], **hook)
+    logits, cache = jaxllm.prefill(model, cache, tokens[:, 50:])
+    assert np.isnan(logits).all() and cache.lengths == 50
+    _, cache = jaxllm.prefill(model, cache.truncate(0), tokens[:, :50])
+    assert_close(jaxllm.prefill(model, cache, tokens[:, 50:])[0], jaxllm.forward(model, tokens)[:, -1])
 
 
 def test_qwen_1_keeps_the_frequencies_of_its_prompt():

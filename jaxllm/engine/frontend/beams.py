@@ -3,7 +3,6 @@
 import dataclasses
 import heapq
 from collections.abc import Collection
-from contextlib import ExitStack
 from typing import NamedTuple
 
 from jaxllm.engine.core import Engine
@@ -88,11 +87,10 @@ class Search:
         return Beam(self.index, self.prompt, tokens, top_count, parent)
 
 
-def run_searches(engine: Engine, searches: list[Search]) -> None:
+def run_searches(engine: Engine, searches: list[Search], version: int) -> None:
     """Advances the searches together, a token at a time, until each has its `finished` hypotheses."""
     parents: list[Beam] = []
-    with engine.same_weights() as version, ExitStack() as stack:
-        stack.callback(lambda: engine.cancel(parents))
+    try:
         while beams := [beam for search in searches for beam in search.beams]:
             replaced, parents = parents, parents + beams
             for _ in engine.run([beams], len(beams), replaced, version):
@@ -101,3 +99,5 @@ def run_searches(engine: Engine, searches: list[Search]) -> None:
             for search in searches:
                 if search.beams:
                     search.advance()
+    finally:
+        engine.cancel(parents)
