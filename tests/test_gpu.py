@@ -96,10 +96,10 @@ def test_64_bit_types_in_the_callers_program_change_no_logit():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("kv_dtype", [None, "int8"])
-def test_checked_guesses_have_the_logprobs_that_scoring_gives(kv_dtype):
+def test_checked_drafts_have_the_logprobs_that_scoring_gives(kv_dtype):
     model = jaxllm.init(SHAPE, KEY, quantize="int4", dtype="bfloat16")
     llm = jaxllm.LLM(model, cache_tokens=4096, kv_dtype=kv_dtype, speculate="ngram", progress=False)
-    # So few tokens are allowed that the text repeats, and guesses come true.
+    # So few tokens are allowed that the text repeats, and drafts are accepted.
     options = {"logit_bias": {5: 100, 7: 100}, "temperature": 0, "max_tokens": 200, "ignore_eos": True}
     (completion,) = llm.generate([PROMPTS[0].tolist()], **options)
     (scores,) = llm.score([completion.prompt_tokens + completion.tokens])

@@ -73,7 +73,7 @@ source_options = _options(
 )
 
 speculate_option = click.option(
-    "--speculate", metavar="ngram|MODEL", help="Guess ahead from the text, or by a draft model."
+    "--speculate", metavar="ngram|MODEL", help="Draft tokens from the text, or by a draft model."
 )
 
 adapter_option = click.option("--adapter", metavar="FOLDER|HUB_ID", help="A LoRA adapter in PEFT's format.")

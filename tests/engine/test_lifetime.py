@@ -227,7 +227,8 @@ def test_update_waits_for_earlier_calls_and_later_ones_wait_for_it(kind, monkeyp
         if kind == "generate":
             tiny.assert_right(llm.generate([prompt], max_tokens=8, **GREEDY))
         else:
-            tiny.assert_right(llm.beam_search([prompt], width=2, max_tokens=8)[0], greedy=False)
+            for beams in llm.beam_search([prompt] * 3, width=2, max_tokens=8):  # Two searches fill a batch.
+                tiny.assert_right(beams, greedy=False)
         updates[0].result()
     (job,) = later
     assert not job.has_news
