@@ -46,8 +46,9 @@ def add_lora(
     }
     own = list(dict.fromkeys(path.split(".")[-1] for path in chosen))
     names = own if targets is None else [targets] if isinstance(targets, str) else targets
-    chosen = {path: spec for path, spec in chosen.items() if path.split(".")[-1] in names}
-    if not chosen or not set(names) <= {*own, "gate"}:  # One list serves MLPs with a gate and without.
+    chosen = {path: spec for path, spec in chosen.items() if set(path.split(".")[2:]) & set(names)}
+    known = {"gate", *(name for path in chosen for name in path.split("."))}  # An MLP may have no gate.
+    if not chosen or not set(names) <= known:
         raise must_be("targets", f"some of {', '.join(own)}", names)
     scale = 1.0 if alpha is None else float(alpha / rank)
     loras = {

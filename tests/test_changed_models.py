@@ -1,5 +1,6 @@
 """A model with a user's own parts runs everywhere, as NumPy says it should, and is saved and loaded."""
 
+import dataclasses
 import functools
 import json
 
@@ -186,7 +187,7 @@ def test_a_checkpoint_has_names_and_runs_no_code(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("format", ["orbax", "hf"])
-@pytest.mark.parametrize("name", ["gemma3", "gpt2"])
+@pytest.mark.parametrize("name", ["gemma3", "gpt2", "smollm3"])
 def test_a_model_with_a_layer_dropped_and_a_smaller_vocabulary_is_saved(name, format, tmp_path):
     model = on_mesh(name)
     model = jaxllm.resize_vocabulary(model.replace(layers=model.layers[1:]), 200)
@@ -199,6 +200,79 @@ def test_new_ids_start_at_the_mean_and_leave_the_old_logits_alone():
     model, tokens = on_mesh("qwen3", (1, 4)), [expected("qwen3")[0]]
     before, after = (jaxllm.forward(each, tokens) for each in (model, jaxllm.resize_vocabulary(model, 259)))
     assert_close(after, np.concatenate([before, np.repeat(before.mean(-1, keepdims=True), 3, -1)], -1))
+
+
+@register("test.Scaled")
+class Scaled(Part):
+    inner: Linear
+    factors: list
+
+    def __call__(self, x, context):
+        return self.inner(x, context) * self.factors[0]
+
+
+@register("test.LoudAttention")
+class LoudAttention(Attention):
+    gain: jax.Array = parameter("heads")
+
+    def attend(self, q, k, v, cache, context):
+        out, cache = super().attend(q, k, v, cache, context)
+        return out * self.gain, cache
+
+
+def with_mixer(model, change):
+    first, *rest = model.layers
+    return model.replace(layers=[first.replace(mixer=change(first.mixer)), *rest])
+
+
+def test_wrapped_and_subclassed_parts_and_a_changed_config_lose_nothing(tmp_path):
+    def change(mixer):  # Each cancels the other, and `v` is whole on each device.
+        loud = LoudAttention(**vars(mixer), gain=np.full(128, 2.0))
+        return loud.replace(v=Scaled(Linear(np.asarray(mixer.v.weight)), [0.5]))
+
+    model = with_mixer(on_mesh(NAME, (1, 2)), change)
+    assert_is_checkpoint(model, NAME)
+    model = model.replace(
+        head=Scaled(model.head, [1.0]), config=dataclasses.replace(model.config, logit_cap=5.0)
+    )
+    assert jaxllm.add_lora(model, KEY, targets=["v"]).layers[0].mixer.v.inner.lora
+    assert jaxllm.quantize(model, head=True).head.inner.weight.bits == 4
+    jaxllm.save(model, tmp_path / "base")
+    loaded, llm = jaxllm.load(tmp_path / "base", mesh=model.mesh, dtype="float32"), tiny.engine(model)
+    assert_close(logprobs(loaded, TOKENS % 256), logprobs(model, TOKENS % 256))
+    for each in (loaded, model):
+        llm.update(each)
+    jaxllm.save(adapted := jaxllm.add_lora(loaded, KEY, targets=["q"]), tmp_path / "lora", format="peft")
+    again = jaxllm.load(tmp_path / "base", adapter=tmp_path / "lora")
+    np.testing.assert_array_equal(again.layers[0].mixer.q.lora.a, adapted.layers[0].mixer.q.lora.a)
+
+
+class Misused(Part):
+    inner: Attention
+    how: str = static()
+
+    def __call__(self, x, cache, context):
+        inner = self.inner.replace(mask=first_and_near) if self.how == "hidden mask" else self.inner
+        y, written = inner(x, cache, context)
+        return (
+            inner(y, cache, context)
+            if self.how == "twice"
+            else (y, cache if self.how == "stale" else written)
+        )
+
+
+@pytest.mark.parametrize(
+    ("how", "message"),
+    [
+        ("twice", "attends twice"),
+        ("stale", "must return the cache"),
+        ("hidden mask", "cache_spec with no window"),
+    ],
+)
+def test_a_cache_that_would_give_a_wrong_result_is_refused(how, message):
+    model = with_mixer(on_mesh(NAME), lambda mixer: Misused(mixer.replace(window=8), how))
+    with pytest.raises(ValueError, match=message):
+        cached_logprobs(model, TOKENS % 256)
 
 
 def test_what_cannot_be_done_with_a_change_is_named(tmp_path):
@@ -224,6 +298,17 @@ def test_what_cannot_be_done_with_a_change_is_named(tmp_path):
         (lambda: jaxllm.LLM(with_first(ffn=lambda x, context: x)), "layers.0.ffn is a function"),
         (lambda: jaxllm.forward(model.replace(embedding=model.embedding[:100]), [[1]]), "resize_vocabulary"),
         (lambda: jaxllm.resize_vocabulary(model, 2), "lose the EOS"),
+        (lambda: jaxllm.forward(with_first(mixer=first.mixer.replace(window=0)), [[1]]), "window must be"),
+        (
+            lambda: jaxllm.forward(
+                with_first(ffn=first.ffn.replace(down=odd.down.replace(axes=(None, None)))), [[1]]
+            ),
+            "matching axes",
+        ),
+        (
+            lambda: jaxllm.save(jaxllm.add_lora(with_first(), KEY), tmp_path, format="peft"),
+            "change to layers",
+        ),
     ]:
         with pytest.raises(ValueError, match=message):
             action()

@@ -269,6 +269,9 @@ def test_decoding_in_a_ring_copies_no_pool_and_adds_no_loop_or_branch():
     assert len({tuple(re.findall(r" (while|conditional)\(", step.as_text())) for step in (ring, plain)}) == 1
 
 
+@pytest.mark.skipif(
+    jax.__version_info__ < (0, 11), reason="that XLA drops barriers before it schedules, on a CPU"
+)
 def test_a_long_prefill_has_temporary_pages_for_one_layer_at_a_time():
     (few, _), (many, _) = (compiled_step(with_windows((40,) * layers), 4096) for layers in (2, 8))
     one_layers = 2 * 4096 * 2 * 64 * 4

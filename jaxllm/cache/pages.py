@@ -1,4 +1,4 @@
-"""Pools of KV pages, and which pool and page table each layer uses."""
+"""Pools of KV pages on the devices."""
 
 import functools
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ from pallas_kernels.backend import Backend
 
 PAGE_SIZE = 64
 
-Pages = tuple[Any, ...]  # A pool for each layer; a page id means the same tokens in all.
+Pages = tuple[Any, ...]  # Pools, each of one layer or of several that share it. None where there is none.
 
 
 def pages_spec(placement: Placement, row_axis: tuple[str, ...] | None = None) -> PartitionSpec:

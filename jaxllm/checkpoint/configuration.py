@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxllm.checkpoint.orbax.manifest import Manifest
-from jaxllm.checkpoint.orbax.structure import with_structure
+from jaxllm.checkpoint.orbax.structure import config_with_structure, with_structure
 from jaxllm.families.settings import family_blueprint, to_config
 from jaxllm.hub.eos import with_eos_ids_of
 from jaxllm.hub.files import ADAPTER_CONFIG, local_path, read_json
@@ -47,14 +47,14 @@ def read_config(source: ConfigSource) -> Config:
             raise ValueError(f"{path} is an adapter: name its base model, and give this as adapter=")
         raise FileNotFoundError(f"{path} has no config.json")
     settings, folder = read_json(file), file.parent.absolute()
-    if file.name == "config.json":  # The files beside one of another name may be another model's.
-        settings = with_eos_ids_of(Origin(settings, folder), settings)
-    return to_config(settings, folder)
+    if file.name != "config.json":  # The files beside it may be another model's.
+        return to_config(settings, folder)
+    config = to_config(with_eos_ids_of(Origin(settings, folder), settings), folder)
+    structure = is_native(folder) and Manifest.read(folder).structure
+    return config_with_structure(config, structure) if structure else config
 
 
 def read_blueprint(config: Config) -> Model:
     """The parts of the checkpoint that `config` is from: its family's, unless it was saved with others."""
-    blueprint = family_blueprint(config)
-    if config.folder and is_native(config.folder) and (structure := Manifest.read(config.folder).structure):
-        return with_structure(blueprint, structure)
-    return blueprint
+    blueprint, structure = family_blueprint(config), config.origin.structure
+    return with_structure(blueprint, structure) if structure else blueprint

@@ -59,7 +59,7 @@ def read_adapters(folder: Path, blueprint: Model) -> dict[str, Lora]:
     names = spellings(stored, config.family)
     tensors = Tensors({usual: stored[name] for usual, name in names.items()})
     found = {}
-    for path, slot in slots_by_path(blueprint).items():
+    for path, slot in slots_by_path(blueprint, named_only=True).items():
         spec, module = slot.spec, slot.name
         if isinstance(spec, LinearSpec) and not spec.exact and f"{module}.lora_A.weight" in tensors:
             spelled = names[f"{module}.lora_A.weight"].removesuffix(".lora_A.weight")
@@ -140,7 +140,7 @@ def _matches(pattern: str, module: str, key: str) -> bool:
 def write_adapters(loras: Mapping[str, Lora], blueprint: Model, folder: Path) -> None:
     """`loras` must be whole on this host."""
     config = blueprint.config
-    slots, wrapped = slots_by_path(blueprint), config.origin.wrapped
+    slots, wrapped = slots_by_path(blueprint, named_only=True), config.origin.wrapped
     members: dict[str, list[tuple[Slot, Lora]]] = {}
     for path, lora in loras.items():
         slot = slots[path]

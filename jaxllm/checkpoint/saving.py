@@ -5,13 +5,16 @@ import dataclasses
 import os
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import jax
 
 from jaxllm.checkpoint import replacing
+from jaxllm.checkpoint.changes import first_difference, settings_for
 from jaxllm.checkpoint.configuration import read_blueprint, read_config
 from jaxllm.checkpoint.hf.exporting import Export
 from jaxllm.checkpoint.hf.importing import plan_import
+from jaxllm.checkpoint.hf.slots import slots_by_path
 from jaxllm.checkpoint.hosts import on_every_host, on_first_host
 from jaxllm.checkpoint.orbax.structure import to_structure
 from jaxllm.checkpoint.orbax.weights import check_weights, write_weights
@@ -19,7 +22,6 @@ from jaxllm.checkpoint.ownership import entries, saved_entries, write_record
 from jaxllm.checkpoint.peft import read_adapters, write_adapters
 from jaxllm.checkpoint.tensors import open_tensors
 from jaxllm.checks import check_choice
-from jaxllm.families.settings import family_blueprint, settings_for
 from jaxllm.hub.companions import files_in, read_companions, write_companions
 from jaxllm.hub.download import locate
 from jaxllm.hub.files import (
@@ -32,7 +34,7 @@ from jaxllm.hub.files import (
 from jaxllm.lora import adapters
 from jaxllm.model.assembly import placed
 from jaxllm.model.sharding import no_context_mesh
-from jaxllm.model.specs import blueprint, weights
+from jaxllm.model.specs import blueprint, weights, with_weights
 from jaxllm.model.transformer import Model, check_model
 
 FORMATS = ("orbax", "hf")  # Of a whole model.
@@ -112,7 +114,13 @@ def _adapter_writer(model: Model, tokenizer: str | os.PathLike | None) -> Callab
         raise ValueError("format='peft' holds adapters and nothing else: it needs them, and no tokenizer")
     whole = jax.sharding.NamedSharding(model.mesh, jax.sharding.PartitionSpec())
     loras = jax.device_put({path: linear.lora for path, linear in adapters(model).items()}, whole)
-    if foreign := loras.keys() - weights(_base_of(model)).keys():
+    base = _base_of(model)
+    if change := first_difference(_without_weights(base), _without_weights(model)):
+        raise ValueError(
+            f"format='peft' would leave out the change to {change}, so the adapters would not fit the base. "
+            "Use format='orbax', or save the changed base and load it before adding them"
+        )
+    if foreign := loras.keys() - slots_by_path(base, named_only=True).keys():
         raise ValueError(
             f"format='peft' has no name for {min(foreign)}, which its family lacks; use format='orbax'"
         )
@@ -124,7 +132,7 @@ def _adapter_writer(model: Model, tokenizer: str | os.PathLike | None) -> Callab
     }
 
     def write(folder: Path) -> None:
-        write_adapters(loras, _base_of(model), folder)
+        write_adapters(loras, base, folder)
         write_companions(folder, companions)
 
     return lambda folder: on_first_host(lambda: write(folder))
@@ -132,7 +140,12 @@ def _adapter_writer(model: Model, tokenizer: str | os.PathLike | None) -> Callab
 
 def _base_of(model: Model) -> Model:
     """The blueprint that PEFT's names refer to."""
-    return family_blueprint(model.config).replace(placement=model.placement.automatic)
+    return read_blueprint(model.config).replace(placement=model.placement.automatic)
+
+
+def _without_weights(model: Model) -> dict[str, Any]:
+    """The layers' types and settings, which either side of `split` has too."""
+    return {"layers": with_weights(model.layers, dict.fromkeys(weights(model.layers)))}
 
 
 def _check_shared(partial: Path) -> None:

@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxllm.engine.execution.compiler import describe_arrays
@@ -27,7 +28,7 @@ class Signature:
             )
         in_place = True
         for (path, new), old in zip(jax.tree.leaves_with_path(model), arrays, strict=True):
-            if not isinstance(new, jax.Array | np.ndarray) or (new.shape, new.dtype) != (
+            if (np.shape(new), new.dtype if isinstance(new, jax.Array) else jnp.result_type(new)) != (
                 old.shape,
                 old.dtype,
             ):

@@ -54,6 +54,8 @@ class Family:
     renames: Mapping[str, str] = dataclasses.field(default_factory=dict)  # Patterns for other spellings.
     final_norm: Callable[[Settings], Part] = rms_norm
     config: Callable[[Settings], Settings] = lambda _: {}  # Fields of Config, such as `logit_cap`.
+    # The settings that list a value for each layer, and how to read that from a block.
+    per_layer: Mapping[str, Callable[[Any], Any]] = dataclasses.field(default_factory=dict)
     architecture: str | None = None  # Its class in transformers, if a multimodal model may hold it.
     learned_positions: bool = False
     eos_token_ids: tuple[int, ...] = ()  # Those that only the family's own code knows.

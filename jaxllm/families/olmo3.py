@@ -1,7 +1,5 @@
 """Olmo 3: norms after each branch and none before, and a QK norm over all the heads together."""
 
-import dataclasses
-
 from jaxllm.families.builders import attention, mlp, rms_norm, rope, slides
 from jaxllm.families.family import Family, register_family
 from jaxllm.families.frequencies import SLIDING
@@ -42,9 +40,7 @@ def block(s: Settings, index: int) -> Block:
     plain = {"rope_type": "default"} if sliding and SLIDING not in (s.get("rope_parameters") or {}) else {}
     window = s["sliding_window"] if sliding else None
     usual = attention(s, bias=s["attention_bias"], window=window or None, rope=rope(s, sliding, **plain))
-    mixer = WholeNormAttention(
-        **{field.name: getattr(usual, field.name) for field in dataclasses.fields(usual)}
-    )
+    mixer = WholeNormAttention(**vars(usual))
     mixer = mixer.replace(
         q_norm=rms_norm(s, usual.q.weight.shape[0]), k_norm=rms_norm(s, usual.k.weight.shape[0])
     )

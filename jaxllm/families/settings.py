@@ -1,8 +1,6 @@
-"""From the settings in a config.json, checked, to a Config and a model's blueprint; and back."""
+"""From the settings in a config.json, checked, to a Config and a model's blueprint."""
 
 import contextlib
-import itertools
-import json
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,7 +10,7 @@ from jaxllm.families.frequencies import FULL, MOST_POSITIONS, SLIDING, longest_s
 from jaxllm.hub.eos import eos_ids
 from jaxllm.model.config import Config, Origin, Settings
 from jaxllm.model.linear import LinearSpec
-from jaxllm.model.part import abstract, walk
+from jaxllm.model.part import abstract
 from jaxllm.model.transformer import Model
 
 SIZES = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "max_position_embeddings")
@@ -139,7 +137,7 @@ def _check(s: Settings, family: Family) -> None:
     for key, largest in LARGEST.items():
         if is_number(s.get(key)) and s[key] > largest:
             raise ValueError(f"{key} in the configuration is {s[key]}, more than the limit of {largest:,}")
-    for key in ("layer_types", "no_rope_layers"):
+    for key in ("layer_types", *family.per_layer):
         if s.get(key) and len(s[key]) != s["num_hidden_layers"]:
             raise ValueError(
                 f"{key} names {len(s[key])} layers, but num_hidden_layers is {s['num_hidden_layers']}"
@@ -147,40 +145,3 @@ def _check(s: Settings, family: Family) -> None:
     for layer_type in s.get("layer_types") or ():
         if layer_type not in (FULL, SLIDING):
             raise ValueError(f"layers of type {layer_type!r} are not supported")
-
-
-def settings_for(parts: Model) -> tuple[Settings, str | None]:
-    """The config.json nearest to a blueprint, and the path of a part, if any, that it fails to describe."""
-    config, dropped = parts.config, ("quantization_config", "compression_config", "transformers_weights")
-    given = {key: value for key, value in config.origin.settings.items() if not key.endswith(dropped)}
-    given = json.loads(json.dumps(given, default=str))  # A trainer's may hold a dtype.
-    given["tie_word_embeddings"] = parts.head is None
-    if not config.agrees_with(to_config(given, None)):
-        raise ValueError("the model's configuration was not read from a config.json, so none can be written")
-    if not _first_change(given, parts):
-        return given, None
-    # Layers may only have been dropped or repeated.
-    count = [own for own, ours in FAMILIES[config.family].aliases.items() if ours == "num_hidden_layers"]
-    fewer = given | dict.fromkeys(given.keys() & {"num_hidden_layers", *count}, len(parts.layers))
-    types = [SLIDING if spec and spec.window else FULL for spec in parts.cache_specs]
-    if given.get("layer_types") or SLIDING in types:
-        fewer["layer_types"] = types
-    with contextlib.suppress(ValueError):
-        if not _first_change(fewer, parts):
-            return fewer, None
-    return given, _first_change(given, parts)
-
-
-def _first_change(settings: Settings, parts: Model) -> str | None:
-    usual = family_blueprint(to_config(settings, None)).replace(
-        config=parts.config, placement=parts.placement
-    )
-    if usual == (parts := parts.replace(layers=tuple(parts.layers))):
-        return None
-    theirs = {node.path: node.value for node in walk(usual)}
-    changed = [path for path, value, _ in walk(parts) if theirs.get(path) != value]
-    # The innermost of the first parts that differ.
-    return (
-        next((a for a, b in itertools.pairwise(changed) if a and not b.startswith(f"{a}.")), changed[-1])
-        or "a part"
-    )

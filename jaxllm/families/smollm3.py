@@ -23,5 +23,6 @@ DEFAULTS = {
     "use_sliding_window": False,
     "sliding_window": None,
 }
+PER_LAYER = {"no_rope_layers": lambda block: int(block.mixer.rope is not None)}
 
-register_family("smollm3", Family(block, DEFAULTS))
+register_family("smollm3", Family(block, DEFAULTS, per_layer=PER_LAYER))

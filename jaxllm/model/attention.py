@@ -9,7 +9,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Float32, Int32
 
 from jaxllm.model.context import Context
-from jaxllm.model.linear import Linear, project
+from jaxllm.model.linear import Linear, disagreeing_axes, project
 from jaxllm.model.norm import RMSNorm
 from jaxllm.model.part import Fold, Part, register, static
 from jaxllm.model.rope import Rope, Stretch
@@ -133,8 +133,12 @@ class Attention(Part):
 
     def whole_axes(self, shards: int) -> set[Axis]:
         if self.kv_heads % shards == 0:
-            return set()
-        return {"kv_heads"} if shards % self.kv_heads == 0 else {"heads", "kv_heads"}
+            return disagreeing_axes(self.q, self.o)
+        return (
+            disagreeing_axes(self.q, self.o) | {"kv_heads"}
+            if shards % self.kv_heads == 0
+            else {"heads", "kv_heads"}
+        )
 
     def folds(self) -> list[Fold]:
         return [Fold(None, ("q", "k", "v")), Fold("v", ("o",), self.head_dim)]
@@ -143,11 +147,16 @@ class Attention(Part):
         """Where shards cut through query heads, each device takes all those of its KV head."""
         shards = placement.shards("heads")
         kv_head = placement.shard_index("heads") * self.kv_heads // shards
+        if q.shape[1] * shards != self.heads * self.head_dim:
+            raise ValueError(
+                f"q gives each of {shards} device(s) {q.shape[1]} columns, for {self.heads} heads of "
+                f'{self.head_dim}; its outputs need that size, and the axis "heads"'
+            )
         if self.heads % shards:
             q = placement.all_gather(q, "heads").reshape(len(q), self.kv_heads, -1)[:, kv_head]
         q, k, v = (y.reshape(len(y), -1, self.head_dim).astype(placement.dtype) for y in (q, k, v))
-        if k.shape[1] > (own := self.cache_spec.local_heads(placement)):
-            k, v = (lax.dynamic_slice_in_dim(y, kv_head, own, axis=1) for y in (k, v))
+        own = self.cache_spec.local_heads(placement)
+        k, v = (lax.dynamic_slice_in_dim(y, kv_head, own, axis=1) if y.shape[1] > own else y for y in (k, v))
         return q, k, v
 
     def _own_columns(self, out: Heads, placement: Placement) -> Columns:

@@ -22,6 +22,7 @@ class Origin:
     adapter: Path | None = None
     # The path and the contents of each of those files at loading, since a folder may be replaced or deleted.
     companions: Mapping[str, tuple[Path, bytes]] | None = dataclasses.field(default=None, repr=False)
+    structure: Mapping[str, Any] | None = dataclasses.field(default=None, repr=False)  # If saved changed.
     wrapped: bool = False  # It is the text model of a multimodal one.
 
     @functools.cached_property

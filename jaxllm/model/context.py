@@ -16,4 +16,5 @@ class Context(struct.PyTreeNode):
     positions: Int32[Array, " tokens"]
     rope_lengths: Int32[Array, " tokens"]  # Of each token's prompt, for RoPE that depends on it.
     placement: Placement = static()
+    wide: bool = static(False)  # Projections return float32, as for the logits.
     observe: Callable[[Sequence[Any], Array], None] | None = static(None)  # Sees what projections read.

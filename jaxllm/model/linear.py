@@ -143,11 +143,18 @@ def add_projection(
         [linear.weight],
         backend=placement.kernels,
         residual=None if split else residual,
-        out_dtype=placement.stream_dtype,
+        out_dtype=jnp.float32 if context.wide else placement.stream_dtype,
         upcoming=weights_of(upcoming),
     )
     y = placement.all_reduce(_add_adapter(y, x, linear), axis)
     return _add_bias(residual + y if split and residual is not None else y, linear)
+
+
+def disagreeing_axes(first: Any, last: Any) -> set[Axis]:
+    """Where `last` reads the columns of `first`, a logical axis that only one of them has cannot be split."""
+    if not (isinstance(first, Linear) and isinstance(last, Linear)) or first.axes[0] == last.axes[1]:
+        return set()
+    return {axis for axis in (first.axes[0], last.axes[1]) if axis}
 
 
 def weights_of(linears: Sequence[Linear]) -> tuple[Weight, ...]:

@@ -7,8 +7,9 @@ from jaxtyping import Array, Float
 
 from jaxllm.model.activations import silu
 from jaxllm.model.context import Context
-from jaxllm.model.linear import Linear, project
+from jaxllm.model.linear import Linear, disagreeing_axes, project
 from jaxllm.model.part import Fold, Part, register, static
+from jaxllm.model.sharding import Axis
 from pallas_kernels.matmul import Activation, Normed
 
 
@@ -35,6 +36,9 @@ class MLP(Part):
                 project(x, [self.up], context, out_dtype=jnp.float32, upcoming=upcoming)[0]
             )
         return project(x, [self.gate, self.up], context, gate=self.activation, upcoming=upcoming)[0]
+
+    def whole_axes(self, shards: int) -> set[Axis]:
+        return disagreeing_axes(self.gate, self.down) | disagreeing_axes(self.up, self.down)
 
     def folds(self) -> list[Fold]:
         if self.gate is None:  # A scale does not pass through an activation.

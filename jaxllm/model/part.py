@@ -13,6 +13,8 @@ from jaxllm.model.sharding import Axis
 Named = TypeVar("Named")
 
 REGISTRY: dict[str, Any] = {}
+# By id, with what has been replaced: a notebook's model may still have the class of a cell's earlier run.
+NAMES: dict[int, tuple[str, Any]] = {}
 
 
 def register(name: str) -> Callable[[Named], Named]:
@@ -26,7 +28,7 @@ def register(name: str) -> Callable[[Named], Named]:
     def decorate(value: Any) -> Any:
         if name.startswith("jaxllm.") and name in REGISTRY:
             raise ValueError(f"{name} is one of jaxllm's own; choose another name")
-        REGISTRY[name] = value
+        REGISTRY[name], NAMES[id(value)] = value, (name, value)
         return value
 
     return decorate
@@ -65,6 +67,12 @@ class Fold(NamedTuple):
 @dataclass_transform(field_specifiers=(parameter,))
 class Part(struct.PyTreeNode):
     """A frozen dataclass of arrays, other parts and `static` settings. `replace` makes a changed copy."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        """After inherited fields with defaults, a dataclass can add others only as keywords."""
+        inherited = getattr(cls, "__dataclass_fields__", {}).values()
+        after_defaults = any(field.default is not dataclasses.MISSING for field in inherited)
+        super().__init_subclass__(**{"kw_only": after_defaults} | options)
 
     @property
     def cache_spec(self) -> Any:

@@ -74,7 +74,7 @@ def partition_specs(tree: Tree, placement: Placement) -> Tree:
         if axis in placement.split_axes:
             raise ValueError(
                 f"{path} does not divide over the {placement.shards(axis)} devices that split this model's "
-                f"{axis!r}; give it a size that does, or no such axis, or use another mesh"
+                f"{axis!r}. Give it a size that does and its projections matching axes, or use another mesh"
             )
 
     def partition(_: str, spec: Spec, weight: Any) -> Any:

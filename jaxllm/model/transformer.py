@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, Float32, Int32
 from jaxllm.model import fusion
 from jaxllm.model.attention import KVSpec, LayerCache
 from jaxllm.model.block import Stream, scaled
+from jaxllm.model.cache_guard import guarded, unguarded
 from jaxllm.model.config import Config
 from jaxllm.model.context import Context
 from jaxllm.model.linear import Linear, Lora, project
@@ -36,6 +37,10 @@ class Model(Part):
     head: Linear | None
     config: Config = static()
     placement: Placement = static(None)  # A blueprint has none until it is placed.
+
+    def __post_init__(self) -> None:
+        if isinstance(self.layers, list):  # To JAX, a list would make it a model of another structure.
+            object.__setattr__(self, "layers", tuple(self.layers))
 
     @property
     def mesh(self) -> Mesh:
@@ -122,12 +127,12 @@ def transform(
 
 
 def plain_block(block: Any, x: Stream, cache: LayerCache, context: Context) -> tuple[Stream, LayerCache]:
-    y, cache = block(x, cache, context)
+    y, returned = block(x, given := guarded(block, cache), context)
     if y.shape != x.shape:
         raise ValueError(
             f"{type(block).__name__} was given a stream of shape {x.shape}, but returned {y.shape}"
         )
-    return y.astype(x.dtype), cache
+    return y.astype(x.dtype), unguarded(block, given, returned)
 
 
 @functools.cache
@@ -142,7 +147,9 @@ def unembed(model: Model, x: Float[Array, "rows hidden"]) -> Float32[Array, "row
     x = scaled(model.final_norm(x.astype(jnp.float32)), model.config.logit_scale)
     head = Linear(model.embedding) if model.head is None else model.head
     nowhere = jnp.zeros(len(x), jnp.int32)
-    (logits,) = project(x, [head], Context(nowhere, nowhere, model.placement), out_dtype=jnp.float32)
+    (logits,) = project(
+        x, [head], Context(nowhere, nowhere, model.placement, wide=True), out_dtype=jnp.float32
+    )
     if logits.shape[1] < model.config.vocab_size:
         logits = model.placement.all_gather(logits, "vocab")
     cap = model.config.logit_cap

@@ -33,7 +33,11 @@ def resize_vocabulary(model: Model, size: int) -> Model:
         weight=resized(model.head.weight),  # type: ignore[arg-type]
         bias=None if model.head.bias is None else resized(model.head.bias),
     )
-    origin = dataclasses.replace(config.origin, settings={**config.origin.settings, "vocab_size": size})
+    settings = {**config.origin.settings, "vocab_size": size}
+    for key in ("pad_token_id", "bos_token_id"):  # transformers refuses one that is outside the vocabulary.
+        if isinstance(settings.get(key), int) and settings[key] >= size:
+            settings[key] = None
+    origin = dataclasses.replace(config.origin, settings=settings, structure=None)
     axes: Any = (
         placement.split_axes - {"vocab"} if shards == 1 or size % shards else placement.split_axes | {"vocab"}
     )

@@ -43,7 +43,11 @@ def calibrate(model: Model, rows: Int32[np.ndarray, "rows length"], rounding: Ro
     if head:
         normed = (model.final_norm(x.astype(jnp.float32)) for x in streams)
         moments = {("head",): functools.reduce(_accumulate, normed, None)}  # type: ignore[dict-item]
-        folds = [Fold("final_norm", ("head",))] if takes_scales(model.final_norm) else []
+        folds = (
+            [Fold("final_norm", ("head",))]
+            if takes_scales(model.final_norm) and isinstance(model.head, Linear)
+            else []
+        )
         ends = _quantize(ends, moments, folds, placement, rounding)
     return model.replace(layers=tuple(layers), **ends)
 
@@ -68,7 +72,7 @@ def _observe(
             if readers := tuple(paths[id(each)] for each in linears if id(each) in paths and not each.exact):
                 seen.setdefault(readers, []).append(placement.all_gather(inputs, linears[0].axes[1]))
 
-        context = Context(jnp.arange(len(x)), jnp.full(len(x), len(x)), placement, observe)
+        context = Context(jnp.arange(len(x)), jnp.full(len(x), len(x)), placement, observe=observe)
         y, _ = plain_block(layer, x, WholeSequences(len(x), placement.kernels), context)
         return y, {readers: jnp.concatenate(inputs) for readers, inputs in seen.items()}
 

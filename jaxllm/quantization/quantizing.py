@@ -62,7 +62,9 @@ def quantize(
 def _chosen(model: Model, head: bool) -> dict[str, Linear]:
     linears = {path: weight for path, weight in weights(model).items() if isinstance(weight, Linear)}
     return {
-        path: linear for path, linear in linears.items() if (head if path == "head" else not linear.exact)
+        path: linear
+        for path, linear in linears.items()
+        if (head if path.split(".")[0] == "head" else not linear.exact)
     }
 
 

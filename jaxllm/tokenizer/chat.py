@@ -31,7 +31,7 @@ def encode_conversations(
     if tokenizer is None or not (tokenizer.chat_template or given.get("chat_template")):
         raise ValueError("chat needs a tokenizer with a chat template; use generate() for a base model")
     check_flag("allow_special_tokens", allow_special_tokens)
-    check_template_variables(tokenizer, given.keys() - _RENDERING)
+    check_template_variables(tokenizer, given.keys() - _RENDERING - {*tokenizer.SPECIAL_TOKENS_ATTRIBUTES})
     continues = continue_final_message or given.get("continue_final_message", False)
     options = {"add_generation_prompt": not continues, **given, "continue_final_message": continues}
     options["tools"] = _schemas(tools)

@@ -29,6 +29,10 @@ class Scoring:
     soft_cap: float | None = None
     mask: Mask | None = None
 
+    def __post_init__(self) -> None:
+        if self.window is not None and self.window < 1:
+            raise ValueError(f"window must be at least 1, or None for no window, not {self.window}")
+
     @property
     def scale_log2(self) -> float:
         """The scale, for a softmax that takes powers of two."""

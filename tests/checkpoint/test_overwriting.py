@@ -186,7 +186,7 @@ def test_nothing_is_replaced_by_what_cannot_be_loaded(format, tmp_path, monkeypa
     before = contents(tmp_path)
     cut = jax.tree.map(lambda array: array[..., :-2] if array.shape[-1] > 2 else array, version(1, format))
     # As if the writer took the model for one that its config.json describes.
-    monkeypatch.setattr("jaxllm.families.settings._first_change", lambda *_: None)
+    monkeypatch.setattr("jaxllm.checkpoint.changes._first_change", lambda *_: None)
     with pytest.raises(ValueError, match=r"could not be loaded.*has shape"):
         jaxllm.save(cut, tmp_path / "out", format=format, overwrite=True)
     assert contents(tmp_path) == before

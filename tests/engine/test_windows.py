@@ -103,7 +103,8 @@ def test_every_layer_has_a_place_of_its_own_that_keeps_enough_and_no_place_is_un
 
 @functools.cache
 def gemma_12b():
-    return jax.eval_shape(lambda: jaxllm.init("gemma-3-12b", KEY, quantize="int4", dtype="bfloat16"))
+    """As large as in bfloat16, whose cache a CPU widens under jax 0.10."""
+    return jax.eval_shape(lambda: jaxllm.init("gemma-3-12b", KEY, quantize="int4", dtype="float16"))
 
 
 def decoding_together(limits, length, offered):

@@ -31,11 +31,15 @@ class Slot:
     offset: float  # Added to what is stored.
 
 
-def slots_by_path(blueprint: Model) -> dict[str, Slot]:
+def slots_by_path(blueprint: Model, named_only: bool = False) -> dict[str, Slot]:
+    """`named_only` passes over the weights of a user's parts, which the family cannot name."""
     family, specs = FAMILIES[blueprint.config.family], describe(blueprint, blueprint.placement)
     members: dict[str, list[str]] = {}
     for path in specs:
-        members.setdefault(_stored_name(family.names, path), []).append(path)
+        if name := _stored_name(family.names, path):
+            members.setdefault(name, []).append(path)
+        elif not named_only:
+            raise ValueError(f"the family has no name for {path} in its `names`")
     groups = next(filter(None, blueprint.cache_specs)).kv_heads if family.fused_by_kv_head else 1
     slots = {}
     for name, paths in members.items():
@@ -54,7 +58,7 @@ def slots_by_path(blueprint: Model) -> dict[str, Slot]:
     return slots
 
 
-def _stored_name(names: Mapping[str, str], path: str) -> str:
+def _stored_name(names: Mapping[str, str], path: str) -> str | None:
     """An array that has no name of its own goes by its part's, as a norm's scale does."""
     prefix, own = "", path
     if path.startswith("layers."):
@@ -62,7 +66,7 @@ def _stored_name(names: Mapping[str, str], path: str) -> str:
         prefix = f"{names['layers']}.{index}."
     owner, _, field = own.rpartition(".")
     if own not in names and owner not in names:
-        raise ValueError(f"the family has no name for {own!r} in its `names`")
+        return None
     return prefix + (names.get(own) or f"{names[owner]}.{'weight' if field == 'scale' else field}")
 
 

@@ -1,25 +1,45 @@
 """A changed model's parts as JSON. Classes and functions go by their registered names: no code is stored."""
 
+import contextlib
 import dataclasses
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxllm.model.part import REGISTRY
+from jaxllm.model.config import Config
+from jaxllm.model.part import NAMES, REGISTRY
 from jaxllm.model.transformer import Model
 
 _FIELDS = [field.name for field in dataclasses.fields(Model) if field.metadata.get("pytree_node", True)]
 
 
 def to_structure(blueprint: Model) -> dict[str, Any]:
-    return {name: _encode(getattr(blueprint, name), name) for name in _FIELDS}
+    config = {
+        name: _encode(value, name) for name, value in vars(blueprint.config).items() if name != "origin"
+    }
+    return {name: _encode(getattr(blueprint, name), name) for name in _FIELDS} | {"config": config}
+
+
+def config_with_structure(config: Config, structure: Any) -> Config:
+    with _fitting():
+        fields = {name: _decode(value) for name, value in structure["config"].items()}
+        return dataclasses.replace(
+            config, **fields, origin=dataclasses.replace(config.origin, structure=structure)
+        )
 
 
 def with_structure(blueprint: Model, structure: Any) -> Model:
-    try:
+    with _fitting():
         return blueprint.replace(**{name: _decode(structure[name]) for name in _FIELDS})
+
+
+@contextlib.contextmanager
+def _fitting() -> Iterator[None]:
+    try:
+        yield
     except (KeyError, TypeError, AttributeError) as error:
         raise ValueError(
             f"the checkpoint's parts do not fit the classes that have their names: {error}"
@@ -31,15 +51,15 @@ def _encode(value: Any, path: str) -> Any:
     if value is None or type(value) in (bool, int, float, str):
         return value
     if type(value) in (tuple, list):
-        return [_encode(each, f"{path}.{index}") for index, each in enumerate(value)]
+        items = [_encode(each, f"{path}.{index}") for index, each in enumerate(value)]
+        return items if type(value) is tuple else {"list": items}
     if type(value) is dict and all(type(key) is str for key in value):
         return {"dict": {key: _encode(each, f"{path}.{key}") for key, each in value.items()}}
     if isinstance(value, jax.ShapeDtypeStruct):
         return {"shape": value.shape, "dtype": value.dtype.name}
-    names = {id(each): name for name, each in REGISTRY.items()}
-    if id(value) in names:
-        return {"name": names[id(value)]}
-    if id(type(value)) not in names or not dataclasses.is_dataclass(value):
+    if id(value) in NAMES:
+        return {"name": NAMES[id(value)][0]}
+    if id(type(value)) not in NAMES or not dataclasses.is_dataclass(value):
         kind = getattr(value, "__name__", type(value).__name__)
         raise ValueError(
             f"{path} is {kind}, which cannot be saved: name the part, dataclass or function with "
@@ -47,7 +67,7 @@ def _encode(value: Any, path: str) -> Any:
         )
     fields = (field.name for field in dataclasses.fields(value) if field.init)
     return {
-        "name": names[id(type(value))],
+        "name": NAMES[id(type(value))][0],
         "fields": {f: _encode(getattr(value, f), f"{path}.{f}") for f in fields},
     }
 
@@ -57,6 +77,8 @@ def _decode(stored: Any) -> Any:
         return tuple(map(_decode, stored))
     if not isinstance(stored, dict):
         return stored
+    if "list" in stored:
+        return list(_decode(stored["list"]))
     if "dict" in stored:
         return {key: _decode(each) for key, each in stored["dict"].items()}
     if "shape" in stored:

@@ -39,8 +39,8 @@ class ForwardShape(NamedTuple):
 
     @property
     def max_new(self) -> int:
-        """A sequence's most new tokens. With few, attention assumes that no sequence reads what another
-        writes, so any other pass states more than that, however small it is.
+        """The most new tokens that a sequence may have. Up to MAX_DRAFTS + 1, attention takes a shortcut
+        that is wrong if one sequence reads what another writes, so a pass with prompts states more.
         """
         return 1 if self.decode else MAX_DRAFTS + 1 if self.short else max(self.tokens, MAX_DRAFTS + 2)
 
