@@ -18,9 +18,11 @@ from jax.experimental.compilation_cache import compilation_cache
 from jaxllm.checkpoint.loading import init
 from jaxllm.generation import generate
 from jaxllm.llm import LLM
+from jaxllm.lora import add_lora
 from jaxllm.model.transformer import Model
 
 LLAMA, QWEN = "llama-3.1-8b", "qwen3-8b"
+_LONG = 65  # A completion of this many tokens has its steps launched together, as any longer one has.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +36,7 @@ class Workload:
     kv_dtype: str | None = None
     n: int = 1
     top_p: float | None = None
+    lora_rank: int | None = None
     repeats: int = 1  # The median is reported.
     start: Literal["warm", "cold", "cached"] = "warm"  # "cached": nothing compiled but what is on disk.
     pure: bool = False  # Through the pure `generate` inside a jit, and not through the engine.
@@ -45,6 +48,13 @@ WORKLOADS = {
     "single": Workload(LLAMA, 1, 128, 256, repeats=3),
     "single-pure": Workload(LLAMA, 1, 128, 256, repeats=3, pure=True),
     "rollouts": Workload(LLAMA, 32, 2048, 256, n=16, top_p=0.95),
+    "single-1b": Workload("llama-3.2-1b", 1, 128, 256, repeats=3),
+    "single-1b-bf16": Workload("llama-3.2-1b", 1, 128, 256, quantize=None, repeats=3),
+    "single-0.6b": Workload("qwen3-0.6b", 1, 128, 256, quantize=None, repeats=3),
+    "rollouts-1.5b": Workload("qwen2.5-1.5b", 64, 200, 512, quantize=None, n=8),
+    "single-gemma": Workload("gemma-3-12b", 1, 128, 256, repeats=3),
+    "single-lora": Workload(QWEN, 1, 128, 256, lora_rank=16, repeats=3),
+    "batch-64-lora": Workload(QWEN, 64, 128, 1024, lora_rank=16),
     "single-bf16": Workload(LLAMA, 1, 128, 256, quantize=None, repeats=3),
     "first-token": Workload(QWEN, 1, 128, 1, repeats=21),
     "prefill": Workload(QWEN, 1, 8192, 1, repeats=5),
@@ -62,10 +72,15 @@ def run_workloads(
     rng = np.random.default_rng(0)
     model = llm = weights = kv_dtype = None
     for name, workload in workloads:
-        if weights != (weights := (workload.model, workload.quantize, workload.group_size)):
+        if weights != (
+            weights := (workload.model, workload.quantize, workload.group_size, workload.lora_rank)
+        ):
             model = llm = None  # Frees the device first.
             options = {"quantize": workload.quantize, "group_size": workload.group_size, **init_options}
-            model = jax.block_until_ready(init(workload.model, jax.random.key(0), **options))
+            model = init(workload.model, key := jax.random.key(0), **options)
+            model = jax.block_until_ready(
+                add_lora(model, key, workload.lora_rank) if workload.lora_rank else model
+            )
         assert model is not None
         if kv_dtype != (kv_dtype := workload.kv_dtype) or workload.start != "warm" or workload.pure:
             llm = None
@@ -101,7 +116,9 @@ def _measure(llm: LLM, workload: Workload, rng: np.random.Generator) -> dict[str
         # A program's first call loads it. A run that lasts until all prompts are in calls the same ones.
         prompts = min(workload.prompts, llm.limits.max_batch)
         steps = prompts * workload.prompt_tokens // llm.limits.max_batch_tokens + 3
-        llm.generate(fresh_prompts(prompts), max_tokens=min(steps, workload.new_tokens), **options)
+        llm.generate(
+            fresh_prompts(prompts), max_tokens=min(max(steps, _LONG), workload.new_tokens), **options
+        )
         compiled, preemptions = llm.stats.programs_compiled, llm.stats.preemptions
     else:
         jax.clear_caches()

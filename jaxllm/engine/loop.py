@@ -7,14 +7,17 @@ import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 
 from jaxllm.engine.execution.launched import Launched
+from jaxllm.engine.execution.layer_groups import on_one_gpu
 from jaxllm.engine.execution.runner import Runner
 from jaxllm.engine.limits import Limits, Speculate
 from jaxllm.engine.options import Features
 from jaxllm.engine.request import Beam, GenerationRequest, Request
+from jaxllm.engine.scheduling.costs import Costs
 from jaxllm.engine.scheduling.inbox import rehearse
-from jaxllm.engine.scheduling.replicas import Replicas, Step
+from jaxllm.engine.scheduling.multi_step import MultiStep
+from jaxllm.engine.scheduling.plan import Step
+from jaxllm.engine.scheduling.replicas import Replicas
 from jaxllm.engine.scheduling.scheduler import Counters
-from jaxllm.engine.speculation.costs import Costs
 from jaxllm.engine.speculation.draft_model import DraftModel
 from jaxllm.engine.speculation.ngrams import Ngrams
 from jaxllm.engine.speculation.speculator import Drafter, Speculator
@@ -39,7 +42,14 @@ class Loop:
 
     def __init__(self, model: Model, limits: Limits, vocab: int, speculate: Speculate) -> None:
         self.limits = limits
-        self.replicas, self.runner = Replicas(limits), Runner(model, limits, vocab)
+        costs = Costs(model, limits)
+        self._multi_step = (
+            MultiStep(costs, limits.max_batch) if speculate is None and on_one_gpu(model) else None
+        )
+        self.replicas, self.runner = (
+            Replicas(limits, self._multi_step),
+            Runner(model, limits, vocab, self._multi_step),
+        )
         self.speculator: Speculator | None = None
         self._draft_runners: Sequence[Runner] = ()
         self._unread: Launched | None = None
@@ -47,7 +57,7 @@ class Loop:
             drafter: Drafter = (
                 DraftModel(speculate, self.replicas, vocab) if isinstance(speculate, Model) else Ngrams()
             )
-            self.speculator = Speculator(drafter, self.replicas, self.runner.shapes, Costs(model, limits))
+            self.speculator = Speculator(drafter, self.replicas, self.runner.shapes, costs)
             self._draft_runners = drafter.runners
 
     @property
@@ -85,7 +95,7 @@ class Loop:
         elif self.speculator:  # Its steps depend on the tokens, so they cannot be rehearsed.
             compiler.compile(shapes.generating({each.features for each in requests}, *sizes))
         else:
-            steps = rehearse(self.limits, stretch, batches)
+            steps = rehearse(Replicas(self.limits, self._multi_step), stretch, batches)
             compiler.compile(program for step in steps for program in shapes.needed(step))
 
     def clear(self, error: Exception | None = None) -> None:

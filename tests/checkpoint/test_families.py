@@ -229,6 +229,8 @@ def test_gemma_3_inside_its_multimodal_wrapper(prefix):
         ("qwen2.5-32b", 32_763_876_352),
         ("llama-3.2-1b", 1_235_814_400),
         ("qwen3-8b", 8_190_735_360),
+        ("qwen3-0.6b", 596_049_920),
+        ("qwen2.5-1.5b", 1_543_714_304),
     ],
 )
 def test_named_shapes_have_the_published_number_of_parameters(name, parameters):

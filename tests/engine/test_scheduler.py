@@ -18,6 +18,8 @@ from jaxllm.engine.limits import Limits
 from jaxllm.engine.loop import advance
 from jaxllm.engine.options import Sampling
 from jaxllm.engine.request import Beam, GenerationRequest, ScoreRequest
+from jaxllm.engine.scheduling.multi_step import MultiStep
+from jaxllm.engine.scheduling.plan import Plan
 from jaxllm.engine.scheduling.replicas import Replicas
 from jaxllm.engine.scheduling.scheduler import Scheduler
 from jaxllm.engine.speculation.draft_model import DraftModel, Shadow
@@ -45,6 +47,23 @@ class Device:
         self.pages = [[None] * self.size for _ in range(limits.pages * limits.tables)]
         self.drawn = {}  # By request of the last draw: its tokens, which the host need not know.
         self.accepted = {}  # How many of its drafts were accepted.
+
+    def run_steps(self, plan, pool):
+        """Several steps of one launch, one at a time. Their page tables are all those of the launch."""
+        results, ends = [], {request: request.length for request in plan.draws}
+        for index in range(plan.steps):
+            single, before = Plan(plan.copies if index == 0 else []), self.drawn
+            for (request, start, _, _), count in zip(plan.chunks, plan.counts, strict=True):
+                if index < count:
+                    single.add(request, start + index, 1)
+                    single.draws[request], request.length = single.tokens - 1, start + index + 2
+            drawn = (
+                dict(zip(single.draws, self.run(single, pool).results, strict=True)) if single.chunks else {}
+            )
+            self.drawn = before | self.drawn
+            results.append([drawn.get(request, [STOP, 0, 0]) for request in plan.draws])
+        assert ends == {request: request.length for request in plan.draws}
+        return Launched([plan], np.array(results, np.int32), [], None)
 
     def run(self, plan, pool):
         shape = self.shapes.forward([plan])
@@ -251,7 +270,12 @@ def simulate(seed, speculate, windows):
     )
     limits = dataclasses.replace(limits, max_len=limits.longest)
     stretch = Stretch("longrope", rng.randint(4, 16)) if seed % 5 == 0 else None
-    replicas, device = Replicas(limits), Device(limits, stretch=stretch)
+    multi_step = None
+    if not speculate and seed % 2:
+        multi_step = MultiStep(SimpleNamespace(step=lambda *_: 0, attention=lambda _: 0), batch)
+        steps = rng.choice([2, 3, 8])
+        multi_step.steps_of = lambda *_: steps
+    replicas, device = Replicas(limits, multi_step), Device(limits, stretch=stretch)
     (scheduler,), speculator = replicas.schedulers, None
     if speculate:
         drafter = [
@@ -276,7 +300,8 @@ def simulate(seed, speculate, windows):
         seen["moved"] += sum(
             device.accepted[c.request] > 0 for c in plan.chunks if c.start >= len(c.request.tokens)
         )
-        return device.run(plan, scheduler.cache.pool)
+        seen["multi_steps"] += plan.steps > 1
+        return (device.run_steps if plan.steps > 1 else device.run)(plan, scheduler.cache.pool)
 
     for step in range(3000):
         if step < 40 and rng.random() < 0.4:
@@ -330,7 +355,7 @@ def test_random_arrivals_cancellations_and_evictions(first_seed, speculate, wind
     )
     assert not speculate or 200 < seen["drafts_accepted"] < seen["tokens_drafted"] - 200
     assert not windows or (seen["slid"] > 1000 and seen["past_the_pool"] > 10)
-    assert not speculate or seen["moved"] > 30
+    assert seen["moved"] > 30 if speculate else seen["multi_steps"] > 50
     assert min(seen[event] for event in ("preemptions", "tokens_reused", "copies", "cancelled")) > 50
 
 

@@ -14,7 +14,7 @@ from jaxllm.engine.execution.compiler import Compiler
 from jaxllm.engine.execution.launched import Launched
 from jaxllm.engine.execution.runner import Runner
 from jaxllm.engine.request import GenerationRequest
-from jaxllm.engine.speculation import costs
+from jaxllm.engine.scheduling import costs
 from jaxllm.engine.speculation.draft_model import DraftModel
 from jaxllm.engine.speculation.ngrams import Ngrams
 from jaxllm.model.placement import imagined_on

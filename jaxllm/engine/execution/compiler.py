@@ -13,7 +13,7 @@ from jaxllm.engine.execution import programs
 from jaxllm.engine.execution.layer_groups import GroupedLayers, count_layer_groups, layer_group
 from jaxllm.engine.execution.packing import DRAW, ForwardShape
 from jaxllm.engine.execution.penalties import clear, empty_history, write
-from jaxllm.engine.execution.shapes import Program, SampleShape, ScoreShape
+from jaxllm.engine.execution.shapes import MultiStepShape, Program, SampleShape, ScoreShape
 from jaxllm.engine.limits import Limits
 from jaxllm.engine.options import Features
 from jaxllm.model.sharding import no_context_mesh
@@ -89,11 +89,16 @@ class Compiler:
             whole = (self._placement.replicas * shape[0], *shape[1:])
             return jax.ShapeDtypeStruct(whole, dtype, sharding=self.by_replica)
 
-        hidden = self.hidden(array)
+        def drawing(sample: SampleShape) -> tuple[Any, jax.ShapeDtypeStruct]:
+            return history if sample.features == Features.ALL else None, array(
+                (sample.rows, DRAW.itemsize // 4)
+            )
+
+        hidden, previous = self.hidden(array), array((self._max_batch, 2))
         history = empty_history(self._max_batch, self._vocab, zeros=array)
         match program:
             case ForwardShape():
-                inputs = hidden, array((self._max_batch, 2)), array((1, program.size))
+                inputs = hidden, previous, array((1, program.size))
                 run, count = (
                     (programs.forward_layer_group, self._layer_groups)
                     if self._in_layer_groups(program)
@@ -103,9 +108,12 @@ class Compiler:
                 trees = tuple(map(jax.tree.structure, own))
                 return run.lower(program, trees, *map(describe_arrays, own), *inputs)
             case SampleShape():
-                tables = history if program.features == Features.ALL else None
-                draws = array((program.rows, DRAW.itemsize // 4))
+                tables, draws = drawing(program)
                 return programs.sample.lower(program, *self._without_layers, tables, hidden, draws)
+            case MultiStepShape(_, forward, sample):
+                (tables, draws), own = drawing(sample), (self._model, self._pages)
+                given = *map(describe_arrays, own), tables, previous, array((1, forward.size)), draws
+                return programs.multi_step.lower(program, tuple(map(jax.tree.structure, own)), *given)
             case ScoreShape(rows):
                 return programs.score.lower(*self._without_layers, hidden, array((rows, 2)))
             case "copy":

@@ -9,8 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float32, Int32
 
 from jaxllm.engine.request import GenerationRequest, Request, ScoreRequest
-from jaxllm.engine.scheduling.plan import Chunk, Plan
-from jaxllm.engine.scheduling.replicas import Step
+from jaxllm.engine.scheduling.plan import Chunk, Plan, Step
 from jaxllm.errors import InputError, NotFiniteError
 
 _NOT_FINITE = (
@@ -22,7 +21,7 @@ class Launched(NamedTuple):
     """A step that may still be running."""
 
     step: Step
-    results: Int32[Array, "replicas*rows columns"] | None
+    results: Int32[Array, "*steps replicas*rows columns"] | None
     scored: list[Chunk]  # With their rows in `scores`.
     scores: Float32[Array, "replicas*rows 3"] | None
 
@@ -41,7 +40,7 @@ class Launched(NamedTuple):
             columns = zip(_drawers(plan), ids[:, 0].tolist(), *floats[:, :2].T.tolist(), strict=False)
             accepted = True
             for row, ((request, draft), token, logprob, sampling_logprob) in enumerate(columns):
-                # It may have stopped or been cancelled while this step ran.
+                # It may have ended, or been cancelled, while this step ran.
                 accepted = not request.finished if draft is None else accepted and request.confirm(draft)
                 if not accepted:
                     continue
@@ -71,7 +70,8 @@ class Launched(NamedTuple):
     def _by_replica(self) -> Iterator[tuple[Plan, Int32[np.ndarray, "rows columns"]]]:
         if self.results is not None:
             results = np.asarray(self.results)
-            yield from zip(self.step, results.reshape(len(self.step), -1, results.shape[1]), strict=True)
+            for each in results.reshape(self.step[0].steps, len(self.step), -1, results.shape[-1]):
+                yield from zip(self.step, each, strict=True)
 
 
 def _drawers(plan: Plan) -> Iterable[tuple[GenerationRequest, int | None]]:

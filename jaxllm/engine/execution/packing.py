@@ -11,8 +11,7 @@ from jaxtyping import Int32
 from jaxllm.cache.groups import CacheGroup
 from jaxllm.engine.limits import MAX_DRAFTS, Limits
 from jaxllm.engine.request import GenerationRequest, Request
-from jaxllm.engine.scheduling.plan import Plan
-from jaxllm.engine.scheduling.replicas import Step
+from jaxllm.engine.scheduling.plan import Plan, Step
 
 
 class ForwardShape(NamedTuple):
@@ -62,7 +61,10 @@ class ForwardShape(NamedTuple):
         return sequences <= self.sequences and tokens <= self.tokens
 
     def unpack(self, packed: Any) -> tuple[Any, ...]:
-        """Tokens, each sequence's (start, cached, new, rope_length), and its row of pages."""
+        """Tokens, each sequence's (start, cached, new, rope_length), and its row of pages.
+
+        Where several steps share the launch, `new` is the number of them that the sequence takes.
+        """
         end = self.tokens + 4 * self.sequences
         table = packed[end:-1].reshape(self.sequences, -1)
         return packed[: self.tokens], packed[self.tokens : end].reshape(4, -1), table
@@ -89,7 +91,12 @@ class ForwardShape(NamedTuple):
             flat += drafts.get(request, ())
         tokens[: len(flat)] = flat
         requests, cached, new, starts = zip(*plan.chunks, strict=True)
-        spans[:, : len(plan.chunks)] = starts, cached, new, [request.rope_length for request in requests]
+        spans[:, : len(plan.chunks)] = (
+            starts,
+            cached,
+            plan.counts or new,
+            [request.rope_length for request in requests],
+        )
         self._fill_tables(table, requests)
 
     def _fill_tables(

@@ -22,7 +22,7 @@ from jaxllm.cache.pages import PagedCaches, Pages, copy_pages, pages_spec
 from jaxllm.engine.execution.acceptance import accepted_rows, outcomes
 from jaxllm.engine.execution.packing import DRAW, ForwardShape
 from jaxllm.engine.execution.penalties import History, adjust, record
-from jaxllm.engine.execution.shapes import SampleShape
+from jaxllm.engine.execution.shapes import MultiStepShape, SampleShape
 from jaxllm.engine.options import Features
 from jaxllm.model.sharding import Placement
 from jaxllm.model.transformer import Model, on_shards, unembed
@@ -80,22 +80,42 @@ def forward(
                 return embedded
             return jnp.where(resumes, pad_to(hidden.states[: shape.tokens], *embedded.shape), embedded)
 
-        tokens, (starts, cached, new, rope_lengths), table = shape.unpack(packed[0])
-        newest, accepted = previous[jnp.maximum(-1 - tokens, 0)].T
-        cached += jnp.where(tokens < 0, accepted, 0)[starts]
-        tokens = jnp.where(tokens < 0, newest, tokens)
-        batch = RaggedBatch(table, starts, cached, new, shape.max_new, shape.shares_pages)
-        places = place_layers(model.cache_specs, shape.groups)
-        caches = PagedCaches(trees[1].unflatten(pages), _by_table(shape, batch), places, model.kernels)
-        states = ragged_step(model, caches, tokens, batch, rope_lengths, None, first_input)
-        rows = Hidden(states, locate_rows(batch, len(tokens)).position)
+        tokens, batch, rope_lengths = _inputs(shape, packed, previous)
+        pages, rows = _run_layers(shape, model, trees[1], pages, tokens, batch, rope_lengths, first_input)
         write = functools.partial(lax.dynamic_update_slice_in_dim, start_index=0, axis=0)
-        return tuple(jax.tree.leaves(caches.pools)), jax.tree.map(write, hidden, rows)
+        return pages, jax.tree.map(write, hidden, rows)
 
     model = trees[0].unflatten(weights)
     pool, own = _specs(model.placement)
     run = on_shards(run, model, (pool, own, own, own, PartitionSpec()), (pool, own))
     return run(pages, hidden, previous, packed, resumes)
+
+
+def _inputs(
+    shape: ForwardShape, packed: Int32[Array, "1 size"], previous: Previous
+) -> tuple[Int32[Array, " tokens"], RaggedBatch, Int32[Array, " sequences"]]:
+    """The tokens, the batch and the RoPE lengths, with what the host did not yet know of the last draw."""
+    tokens, (starts, cached, new, rope_lengths), table = shape.unpack(packed[0])
+    newest, accepted = previous[jnp.maximum(-1 - tokens, 0)].T
+    cached += jnp.where(tokens < 0, accepted, 0)[starts]
+    batch = RaggedBatch(table, starts, cached, new, shape.max_new, shape.shares_pages)
+    return jnp.where(tokens < 0, newest, tokens), batch, rope_lengths
+
+
+def _run_layers(
+    shape: ForwardShape,
+    model: Model,
+    pages_tree: Any,
+    pages: Leaves,
+    tokens: Int32[Array, " tokens"],
+    batch: RaggedBatch,
+    rope_lengths: Int32[Array, " sequences"],
+    first_input: Callable[[Array], Array] = lambda embedded: embedded,
+) -> tuple[Leaves, Hidden]:
+    places = place_layers(model.cache_specs, shape.groups)
+    caches = PagedCaches(pages_tree.unflatten(pages), _by_table(shape, batch), places, model.kernels)
+    states = ragged_step(model, caches, tokens, batch, rope_lengths, None, first_input)
+    return tuple(jax.tree.leaves(caches.pools)), Hidden(states, locate_rows(batch, len(tokens)).position)
 
 
 def _by_table(shape: ForwardShape, batch: RaggedBatch) -> list[RaggedBatch]:
@@ -148,7 +168,46 @@ def sample(
     _, own = _specs(model.placement)
     run = on_shards(functools.partial(_draw, shape), model, (own, own, own), (own, own, PartitionSpec()))
     history, previous, results = run(history, hidden, packed)
-    return history, previous, jax.device_put(results, jax.memory.Space.Host) if shape.to_host else results
+    return history, previous, _delivered(shape, results)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=(3, 4, 5))
+def multi_step(
+    shape: MultiStepShape,
+    trees: tuple[Any, Any],
+    weights: Leaves,
+    pages: Leaves,
+    history: History | None,
+    previous: Previous,
+    packed: Int32[Array, "1 size"],
+    draws: Int32[Array, "rows fields"],
+) -> tuple[Leaves, History | None, Previous, Int32[Array, "steps replicas*rows columns"]]:
+    """`forward` and `sample` in turn. The loop's length is fixed, so the device never asks the host."""
+
+    def run(model: Model, pages: Leaves, history: Any, previous: Array, packed: Array, draws: Array) -> Any:
+        tokens, first, rope_lengths = _inputs(shape.forward, packed, previous)
+
+        def step(state: Any, index: Array) -> tuple[Any, Array]:
+            pages, history, previous = state
+            cached, new = first.cached + jnp.minimum(index, first.new), (index < first.new).astype(jnp.int32)
+            batch, newest = dataclasses.replace(first, cached=cached, new=new), previous[: len(tokens), 0]
+            pages, rows = _run_layers(shape.forward, model, trees[1], pages, newest, batch, rope_lengths)
+            history, previous, results = _draw(shape.sample, model, history, rows, draws)
+            return (pages, history, previous), results
+
+        start = pages, history, previous.at[: len(tokens), 0].set(tokens)
+        state, results = lax.scan(step, start, jnp.arange(shape.steps, dtype=jnp.int32))
+        return *state, results
+
+    model = trees[0].unflatten(weights)
+    pool, own = _specs(model.placement)
+    sharded = on_shards(run, model, (pool, own, own, own, own), (pool, own, own, PartitionSpec()))
+    pages, history, previous, results = sharded(pages, history, previous, packed, draws)
+    return pages, history, previous, _delivered(shape.sample, results)
+
+
+def _delivered(shape: SampleShape, results: Array) -> Array:
+    return jax.device_put(results, jax.memory.Space.Host) if shape.to_host else results
 
 
 def _draw(

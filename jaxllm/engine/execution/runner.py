@@ -28,8 +28,8 @@ from jaxllm.engine.execution.shapes import SampleShape, Shapes
 from jaxllm.engine.limits import Limits
 from jaxllm.engine.options import Features
 from jaxllm.engine.request import GenerationRequest, ScoreRequest
-from jaxllm.engine.scheduling.plan import Chunk
-from jaxllm.engine.scheduling.replicas import Step
+from jaxllm.engine.scheduling.multi_step import MultiStep
+from jaxllm.engine.scheduling.plan import Chunk, Step
 from jaxllm.model.sharding import no_context_mesh
 from jaxllm.model.transformer import Model
 from pallas_kernels.backend import GPU_BACKENDS
@@ -40,9 +40,9 @@ class Runner:
 
     _hidden: Hidden | None
 
-    def __init__(self, model: Model, limits: Limits, vocab: int) -> None:
+    def __init__(self, model: Model, limits: Limits, vocab: int, multi_step: MultiStep | None = None) -> None:
         self._limits, self._vocab, self._mesh = limits, vocab, model.mesh
-        self.shapes = Shapes(limits, vocab, model.kernels in GPU_BACKENDS, on_one_gpu(model))
+        self.shapes = Shapes(limits, vocab, model.kernels in GPU_BACKENDS, on_one_gpu(model), multi_step)
         self._pool_size = limits.pages * limits.tables
         self.release()
         pages = self._allocate_pages(model)
@@ -78,13 +78,21 @@ class Runner:
         return self._history
 
     def launch(self, step: Step) -> Launched:
-        forward, sample = self.shapes.forward(step), self.shapes.sample(step)
-        if forward not in self.compiler.compiled:
+        multi_step = self.shapes.multi_step(step)
+        forward, sample = (
+            multi_step[1:] if multi_step else (self.shapes.forward(step), self.shapes.sample(step))
+        )
+        if (multi_step or forward) not in self.compiler.compiled:
             self.compiler.compile([*self.shapes.needed(step), *self.shapes.needed_next(step)])
         packed = forward.pack(step, self._draws)
         self._padding.keep(packed[0].nbytes)
         for pairs in _in_rounds([plan.copies for plan in step], COPIES_AT_ONCE, (0, self._pool_size)):
             self._pages = self.compiler["copy"](self._pages, pairs)
+        if multi_step:
+            history, draws = self._before_drawing(step, multi_step.sample)
+            program = self.compiler[multi_step]
+            self._pages, *drawn = program(self._weights, self._pages, history, self._previous, packed, draws)
+            return Launched(step, self._after_drawing(multi_step.sample, *drawn), [], None)
         state = self._pages, self._hidden, self._previous
         self._pages, self._hidden = self.compiler[forward](self._weights, *state, packed)
         return Launched(step, self._draw(step, sample) if sample else None, *self._score(step))
@@ -128,15 +136,24 @@ class Runner:
             self._history = self.compiler["write_history"](self._history, some)
 
     def _draw(self, step: Step, sample: SampleShape) -> Int32[Array, "rows columns"]:
+        history, packed = self._before_drawing(step, sample)
+        return self._after_drawing(
+            sample, *self.compiler[sample](self._without_layers, history, self._hidden, packed)
+        )
+
+    def _before_drawing(
+        self, step: Step, sample: SampleShape
+    ) -> tuple[History | None, Int32[np.ndarray, "rows fields"]]:
         if any(given := [self._prepare_draws(replica, plan.draws) for replica, plan in enumerate(step)]):
             self._start_histories(given)
         packed = pack_draws(step, self._draws, sample.rows, self._limits.max_batch)
         self._padding.keep(packed.nbytes // len(step))
-        history = self.allocate_history() if sample.features == Features.ALL else None
-        history, self._previous, results = self.compiler[sample](
-            self._without_layers, history, self._hidden, packed
-        )
-        self._history = history or self._history
+        return self.allocate_history() if sample.features == Features.ALL else None, packed
+
+    def _after_drawing(
+        self, sample: SampleShape, history: History | None, previous: Array, results: Array
+    ) -> Array:
+        self._history, self._previous = history or self._history, previous
         if not sample.to_host:
             results.copy_to_host_async()
         return results

@@ -1,6 +1,7 @@
 """The few shapes that programs are compiled for, and which of them a step uses."""
 
 import bisect
+import itertools
 import sys
 from collections.abc import Iterable
 from typing import Literal, NamedTuple, get_args
@@ -9,7 +10,8 @@ from jaxllm.engine.execution.packing import ForwardShape
 from jaxllm.engine.limits import BUCKETS, MAX_DRAFTS, Limits, verify_sizes
 from jaxllm.engine.options import MAX_TOP_LOGPROBS, Features
 from jaxllm.engine.request import GenerationRequest
-from jaxllm.engine.scheduling.replicas import Step
+from jaxllm.engine.scheduling.multi_step import MultiStep
+from jaxllm.engine.scheduling.plan import Step
 
 _SMALLEST_MIXED = 32
 # Reading shared pages together takes one more launch a layer, which fewer sequences or tokens do not repay.
@@ -30,18 +32,33 @@ class SampleShape(NamedTuple):
     to_host: bool = False  # The program itself copies its results there.
 
 
+class MultiStepShape(NamedTuple):
+    """Of several decoding steps in one program."""
+
+    steps: int
+    forward: ForwardShape
+    sample: SampleShape
+
+
 class ScoreShape(NamedTuple):
     rows: int
 
 
 Chore = Literal["copy", "clear_history", "write_history"]
-Program = ForwardShape | SampleShape | ScoreShape | Chore
+Program = ForwardShape | SampleShape | MultiStepShape | ScoreShape | Chore
 
 
 class Shapes:
     """Shapes depend on a step's plans, never on what is compiled, so a call always gives the same bits."""
 
-    def __init__(self, limits: Limits, vocab: int, can_share: bool, one_gpu: bool = False) -> None:
+    def __init__(
+        self,
+        limits: Limits,
+        vocab: int,
+        can_share: bool,
+        one_gpu: bool = False,
+        multi_step: MultiStep | None = None,
+    ) -> None:
         def forwards(smallest: int, largest: int, decode: bool) -> list[ForwardShape]:
             sizes = [size for size in BUCKETS if smallest <= size < largest] + [largest]
             return [ForwardShape.of(limits, size, decode) for size in sizes]
@@ -55,7 +72,7 @@ class Shapes:
             for shape in self._decode
             if can_share and not limits.groups[0].window and shape.tokens >= _FEWEST_SHARERS
         }
-        self._one_gpu = one_gpu
+        self._one_gpu, self._policy = one_gpu, multi_step
         self._vocab = vocab
         self._shared_column = (_SHORTEST_SHARED - 1) // limits.page_size * limits.groups[0].tables
 
@@ -91,9 +108,14 @@ class Shapes:
     def score(self, rows: int) -> ScoreShape:
         return ScoreShape(_smallest(self._mixed, rows).tokens)
 
+    def multi_step(self, step: Step) -> MultiStepShape | None:
+        sample = self.sample(step) if step[0].steps > 1 else None
+        return sample and self._multi_step(step[0].steps, self.forward(step), sample)
+
     def needed(self, step: Step) -> list[Program]:
-        needed: list[Program] = [self.forward(step)]
-        if sample := self.sample(step):
+        multi_step = self.multi_step(step)
+        needed: list[Program] = [multi_step] if multi_step else [self.forward(step)]
+        if not multi_step and (sample := self.sample(step)):
             needed.append(sample)
         if any(plan.copies for plan in step):
             needed.append("copy")
@@ -103,11 +125,32 @@ class Shapes:
 
     def needed_next(self, step: Step) -> list[Program]:
         """The decode pass that is likely to follow, to be compiled beside this step's and not after it."""
-        continuing = max(sum(request.length < request.max_length for request in plan.draws) for plan in step)
-        return [_smallest(self._decode, continuing)] if continuing else []
+        continuing = [[r for r in plan.draws if r.length < r.max_length] for plan in step]
+        if not any(continuing):
+            return []
+        shape, requests = (
+            _smallest(self._decode, max(map(len, continuing))),
+            list(itertools.chain(*continuing)),
+        )
+        if self._policy and (steps := self._policy.steps_of(requests, shape.tokens)) > 1:
+            features = max(request.features for request in requests)
+            return [self._multi_step(steps, shape, self._sample(shape.tokens, features))]
+        return [shape]
 
     def all(self) -> list[Program]:
-        return [*self.generating(Features), *(ScoreShape(shape.tokens) for shape in self._mixed)]
+        return [
+            *self.generating(Features),
+            *self._multi_steps(),
+            *(ScoreShape(shape.tokens) for shape in self._mixed),
+        ]
+
+    def _multi_steps(self) -> list[Program]:
+        return [
+            self._multi_step(steps, shape, self._sample(shape.tokens, kind))
+            for shape in (*self._decode, *self._sharing.values())
+            if self._policy and (steps := self._policy.steps_for(shape.tokens)) > 1
+            for kind in Features
+        ]
 
     def generating(
         self, kinds: Iterable[Features], sequences: int = sys.maxsize, tokens: int = sys.maxsize
@@ -128,6 +171,10 @@ class Shapes:
             for shape in decode + verifying
         ]
         return [*decode, *leading(self._mixed, tokens), *verifying, *sharing, *samples, *get_args(Chore)]
+
+    def _multi_step(self, steps: int, forward: ForwardShape, sample: SampleShape) -> MultiStepShape:
+        """Results in a new array on the device would move the loop's scratch space at every launch."""
+        return MultiStepShape(steps, forward, sample._replace(to_host=self._one_gpu))
 
     def _sample(self, rows: int, features: Features, top: int = 0, verifies: bool = False) -> SampleShape:
         top = min(max(top, MAX_TOP_LOGPROBS), self._vocab) if features == Features.ALL else 0

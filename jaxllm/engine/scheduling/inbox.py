@@ -2,12 +2,13 @@
 
 import contextlib
 import copy
+import itertools
 from collections import deque
 from collections.abc import Collection, Iterator, Sequence
 
-from jaxllm.engine.limits import Limits
 from jaxllm.engine.request import Request, Update
-from jaxllm.engine.scheduling.replicas import Replicas, Step, count_sequences
+from jaxllm.engine.scheduling.plan import Step
+from jaxllm.engine.scheduling.replicas import Replicas, count_sequences
 from jaxllm.model.rope import Stretch
 
 
@@ -103,17 +104,20 @@ class Inbox:
             self._unmade.append(call)
 
 
-def rehearse(limits: Limits, stretch: Stretch | None, batches: Sequence[Sequence[Request]]) -> Iterator[Step]:
-    """The steps that an idle engine would take if every sample ran to its greatest length."""
-    inbox, replicas = Inbox(stretch), Replicas(limits)
+def rehearse(
+    replicas: Replicas, stretch: Stretch | None, batches: Sequence[Sequence[Request]]
+) -> Iterator[Step]:
+    """The steps that idle `replicas` would take if every sample ran to its greatest length."""
+    inbox = Inbox(stretch)
     inbox.submit(Call(iter(batches), sum(map(count_sequences, batches))), ())
     inbox.read(replicas)
     previous: Step = []
     while replicas.busy:
         if step := replicas.schedule():
             yield step
-        for drawn in (request for plan in previous for request in plan.draws):
-            drawn.tokens.append(drawn.key % 2**31)  # Any token will do, if samples differ in it.
+        counts = (zip(plan.draws, plan.counts or itertools.repeat(1), strict=False) for plan in previous)
+        for drawn, count in itertools.chain(*counts):
+            drawn.tokens += [drawn.key % 2**31] * count  # Any token will do, if samples differ in it.
             if len(drawn.tokens) == drawn.max_length:
                 replicas.of(drawn).remove(drawn)
         previous = step or []

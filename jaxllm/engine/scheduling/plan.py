@@ -35,6 +35,8 @@ class Plan:
     draws: dict[GenerationRequest, int] = dataclasses.field(default_factory=dict)
     drafts: Drafts = dataclasses.field(default_factory=dict)
     tokens: int = 0
+    steps: int = 1  # With more, each chunk's one token is followed by those that it draws.
+    counts: list[int] = dataclasses.field(default_factory=list)  # For how many of those steps, by chunk.
     joins_prefix: bool = False  # A request starts on cached pages, which this very step may be writing.
     speculative: bool = False  # It makes or verifies drafts, and may use the shapes kept for that.
 
@@ -87,3 +89,6 @@ class Plan:
             [self.chunks[i].request.tables[0].pages[column : column + 1] for i in (j - 1, j)] for j in seconds
         ]
         return 3 * sum(len(a) == 1 and a == b for a, b in pairs) > len(pairs)
+
+
+Step = list[Plan]  # One for each replica. They all run the same programs, at the same time.

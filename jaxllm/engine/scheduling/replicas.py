@@ -4,10 +4,9 @@ from collections.abc import Sequence
 
 from jaxllm.engine.limits import Limits
 from jaxllm.engine.request import Beam, Request
-from jaxllm.engine.scheduling.plan import Plan
+from jaxllm.engine.scheduling.multi_step import MultiStep
+from jaxllm.engine.scheduling.plan import Step
 from jaxllm.engine.scheduling.scheduler import Counters, Scheduler
-
-Step = list[Plan]  # One for each replica. They all run the same programs, at the same time.
 
 _SMALLEST_SHARE = 8  # A step of this many sequences takes hardly longer than a step of one.
 
@@ -15,8 +14,8 @@ _SMALLEST_SHARE = 8  # A step of this many sequences takes hardly longer than a 
 class Replicas:
     """A request stays on its replica for life, with its forks and the beams that extend it."""
 
-    def __init__(self, limits: Limits) -> None:
-        self.limits = limits
+    def __init__(self, limits: Limits, multi_step: MultiStep | None = None) -> None:
+        self.limits, self._multi_step = limits, multi_step
         self.counters = Counters()
         self.schedulers = [Scheduler(limits, self.counters) for _ in range(limits.replicas)]
 
@@ -37,7 +36,9 @@ class Replicas:
         step = [scheduler.schedule() for scheduler in self.schedulers]
         for plan in step:
             if plan.chunks:
-                self.counters.steps += 1
+                if self._multi_step:
+                    self._multi_step.extend(step, self.schedulers)
+                self.counters.steps += plan.steps
                 return step
         return None
 

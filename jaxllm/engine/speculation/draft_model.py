@@ -16,9 +16,9 @@ from jaxllm.engine.execution.runner import Runner
 from jaxllm.engine.limits import MAX_DRAFTS
 from jaxllm.engine.options import Sampling
 from jaxllm.engine.request import GenerationRequest
-from jaxllm.engine.scheduling.plan import Drafts, Plan
-from jaxllm.engine.scheduling.replicas import Replicas, Step
-from jaxllm.engine.speculation.costs import Costs
+from jaxllm.engine.scheduling.costs import Costs
+from jaxllm.engine.scheduling.plan import Drafts, Plan, Step
+from jaxllm.engine.scheduling.replicas import Replicas
 from jaxllm.engine.speculation.speculator import Counts
 from jaxllm.errors import InputError
 from jaxllm.model.assembly import placed

@@ -7,8 +7,7 @@ from weakref import WeakKeyDictionary
 
 from jaxllm.engine.limits import MAX_DRAFTS
 from jaxllm.engine.request import GenerationRequest
-from jaxllm.engine.scheduling.plan import Drafts
-from jaxllm.engine.scheduling.replicas import Step
+from jaxllm.engine.scheduling.plan import Drafts, Step
 from jaxllm.engine.speculation.speculator import Counts
 
 # How often a match of 0, 1, 2... tokens predicts the next, until a sequence shows otherwise.

@@ -12,10 +12,10 @@ from jaxllm.engine.execution.runner import Runner
 from jaxllm.engine.execution.shapes import Shapes
 from jaxllm.engine.limits import MAX_DRAFTS
 from jaxllm.engine.request import GenerationRequest
-from jaxllm.engine.scheduling.plan import Drafts, Plan
-from jaxllm.engine.scheduling.replicas import Replicas, Step
+from jaxllm.engine.scheduling.costs import Costs
+from jaxllm.engine.scheduling.plan import Drafts, Plan, Step
+from jaxllm.engine.scheduling.replicas import Replicas
 from jaxllm.engine.scheduling.scheduler import Scheduler
-from jaxllm.engine.speculation.costs import Costs
 from pallas_kernels.padding import cdiv
 
 Counts = list[dict[GenerationRequest, int]]  # For each replica, how many tokens to draft for each request.

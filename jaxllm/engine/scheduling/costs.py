@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from jaxllm.cache.pages import page_bytes
 from jaxllm.engine.limits import Limits
-from jaxllm.engine.scheduling.replicas import Step
+from jaxllm.engine.scheduling.plan import Step
 from jaxllm.model.transformer import Model
 from pallas_kernels.matmul.weight import PackedWeight
 from pallas_kernels.padding import cdiv

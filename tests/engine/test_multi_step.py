@@ -1,0 +1,94 @@
+"""Tokens and logprobs do not depend on how many decoding steps shared a launch."""
+
+import jax
+import numpy as np
+import pytest
+from checkpoints import on_mesh
+
+import jaxllm
+from engine import tiny
+from jaxllm.engine.execution.shapes import MultiStepShape
+
+pytestmark = pytest.mark.slow
+
+OPTIONS = [
+    {},
+    {"top_p": 0.9, "n": 2},
+    {"top_k": 20, "repetition_penalty": 1.3, "top_logprobs": 2, "min_tokens": 9},
+]
+
+
+@pytest.fixture
+def launch_together(monkeypatch):
+    """As on a GPU, for the engines that start from now on."""
+
+    def enable():
+        monkeypatch.setattr("jaxllm.engine.loop.on_one_gpu", lambda model: True)
+        monkeypatch.setattr("jaxllm.engine.scheduling.multi_step._FEWEST_LAUNCHES", 1)
+
+    return enable
+
+
+def launched_together(llm):
+    return any(isinstance(shape, MultiStepShape) for shape in llm._engine._started().runner.compiler.compiled)
+
+
+def complete(llm, options, lengths=(70, 21, 45)):
+    sampling = [
+        jaxllm.Sampling(max_tokens=count, seed=count, stop_token_ids=[7, 8], **options) for count in lengths
+    ]
+    return llm.generate(tiny.prompts(40, 3, 17)[: len(lengths)], sampling=sampling)
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes", "options"),
+    [
+        ("llama3-rope", (2, 2), OPTIONS[0]),
+        ("gemma3", (1, 1), OPTIONS[1]),
+        ("phi3-longrope", (1, 1), OPTIONS[2]),
+    ],
+)
+def test_the_results_are_those_of_single_steps(name, sizes, options, launch_together):
+    desired = complete(tiny.engine(on_mesh(name, sizes)), options)
+    launch_together()
+    llm = tiny.engine(on_mesh(name, sizes))
+    for ours, theirs in zip(complete(llm, options), desired, strict=True):
+        assert (ours.tokens, ours.finish_reason) == (theirs.tokens, theirs.finish_reason)
+        np.testing.assert_allclose(ours.logprobs, theirs.logprobs, atol=1e-4, rtol=0)
+    assert launched_together(llm) and llm.stats.pages_in_use == 0
+
+
+def test_a_stream_has_a_piece_for_each_token_and_warmup_foresees_the_launches(launch_together):
+    launch_together()
+    llm, options = tiny.engine(), {"max_tokens": 30, "temperature": 0, "ignore_eos": True}
+    llm.warmup(tiny.prompts(5), **options)
+    with tiny.no_compilation():
+        pieces = list(llm.stream(tiny.prompts(5)[0], **options))
+    assert [len(piece.tokens) for piece in pieces] == [1] * 30 and launched_together(llm)
+    tiny.assert_right([pieces[-1].completion])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("options", OPTIONS, ids=["plain", "top_p", "all"])
+@pytest.mark.parametrize("quantize", [None, "int4"])
+def test_on_the_kernels_the_bits_are_those_of_single_steps(quantize, options, monkeypatch):
+    settings = {
+        "model_type": "gemma3_text" if options else "qwen3",
+        "vocab_size": 1024,
+        "num_hidden_layers": 6,
+    }
+    sizes = {
+        "hidden_size": 512,
+        "intermediate_size": 1024,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 4,
+    }
+    model = jaxllm.init(
+        settings | sizes | {"head_dim": 64, "sliding_window": 100}, jax.random.key(0), quantize=quantize
+    )
+    prompts, options = tiny.prompts(40, 130), options | {"max_tokens": 150, "seed": 0, "ignore_eos": True}
+    together = jaxllm.LLM(model, cache_tokens=4096)
+    ours = together.generate(prompts, **options)
+    monkeypatch.setattr("jaxllm.engine.loop.on_one_gpu", lambda model: False)
+    assert ours == jaxllm.LLM(model, cache_tokens=4096).generate(prompts, **options)
+    assert launched_together(together)
