@@ -225,7 +225,7 @@ def test_longrope_computes_a_ring_again(load, hooked):
         assert_close(out.logprobs[row, 601 - start :], scores[row, 600 : start + 289])
 
     cache = jaxllm.init_cache(model, 2, 700, max_rewind=0)
-    cache = jaxllm.prefill(model, cache, np.tile(TOKENS[:590], (2, 1)), [590, 550], **hook)[1]
+    cache = jaxllm.prefill(model, cache, np.tile(TOKENS[:590], (2, 1)), [590, 550])[1]
     logits = jaxllm.prefill(model, cache, [TOKENS[590:690], TOKENS[550:650]], all_logits=True, **hook)[0]
     for own, start in zip(log_softmax(logits), (590, 550), strict=True):
         recorded = np.load(DATA / "windows.npz")["phi3"][start : start + 100]
