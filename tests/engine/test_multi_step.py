@@ -90,5 +90,6 @@ def test_on_the_kernels_the_bits_are_those_of_single_steps(quantize, options, mo
     together = jaxllm.LLM(model, cache_tokens=4096)
     ours = together.generate(prompts, **options)
     monkeypatch.setattr("jaxllm.engine.loop.on_one_gpu", lambda model: False)
-    assert ours == jaxllm.LLM(model, cache_tokens=4096).generate(prompts, **options)
-    assert launched_together(together)
+    theirs = jaxllm.LLM(model, cache_tokens=4096).generate(prompts, **options)
+    np.testing.assert_array_equal(*([each.logprobs for each in run] for run in (ours, theirs)))
+    assert ours == theirs and launched_together(together)

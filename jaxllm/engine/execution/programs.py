@@ -192,6 +192,7 @@ def multi_step(
             cached, new = first.cached + jnp.minimum(index, first.new), (index < first.new).astype(jnp.int32)
             batch, newest = dataclasses.replace(first, cached=cached, new=new), previous[: len(tokens), 0]
             pages, rows = _run_layers(shape.forward, model, trees[1], pages, newest, batch, rope_lengths)
+            rows = lax.optimization_barrier(rows)  # XLA would skip their rounding, which single steps have.
             history, previous, results = _draw(shape.sample, model, history, rows, draws)
             return (pages, history, previous), results
 
