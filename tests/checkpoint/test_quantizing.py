@@ -163,7 +163,7 @@ def test_awq_of_a_degenerate_layer_is_about_as_good_as_rounding(changes):
         ("mlp.up_proj", [-np.inf, 0], "float32", "ffn.up"),
         ("mlp.up_proj", [3e38, -3e38], "float32", "ffn.up"),
         ("mlp.up_proj", [65504, 0], "float16", "ffn.up"),
-        ("input_layernorm", [np.nan, 0], "float32", "mixer_norm.weight"),
+        ("input_layernorm", [np.nan, 0], "float32", "mixer_norm.scale"),
     ],
 )
 def test_no_quantised_weight_is_ever_not_finite(name, value, dtype, path):

@@ -192,8 +192,9 @@ def multi_step(
             cached, new = first.cached + jnp.minimum(index, first.new), (index < first.new).astype(jnp.int32)
             batch, newest = dataclasses.replace(first, cached=cached, new=new), previous[: len(tokens), 0]
             pages, rows = _run_layers(shape.forward, model, trees[1], pages, newest, batch, rope_lengths)
-            rows = lax.optimization_barrier(rows)  # XLA would skip their rounding, which single steps have.
-            history, previous, results = _draw(shape.sample, model, history, rows, draws)
+            # Between barriers, the draw is fused as in its own program, and so rounds and sums alike.
+            inputs = lax.optimization_barrier((history, rows, draws))
+            history, previous, results = lax.optimization_barrier(_draw(shape.sample, model, *inputs))
             return (pages, history, previous), results
 
         start = pages, history, previous.at[: len(tokens), 0].set(tokens)
