@@ -21,6 +21,7 @@ from jaxllm.engine.scheduling.scheduler import Counters
 from jaxllm.engine.speculation.draft_model import DraftModel
 from jaxllm.engine.speculation.ngrams import Ngrams
 from jaxllm.engine.speculation.speculator import Drafter, Speculator
+from jaxllm.lora import adapters
 from jaxllm.model.rope import Stretch
 from jaxllm.model.transformer import Model
 
@@ -43,13 +44,11 @@ class Loop:
     def __init__(self, model: Model, limits: Limits, vocab: int, speculate: Speculate) -> None:
         self.limits = limits
         costs = Costs(model, limits)
-        self._multi_step = (
-            MultiStep(costs, limits.max_batch) if speculate is None and on_one_gpu(model) else None
-        )
-        self.replicas, self.runner = (
-            Replicas(limits, self._multi_step),
-            Runner(model, limits, vocab, self._multi_step),
-        )
+        # Inside a loop, XLA gives each adapter's rounding a kernel of its own: nine more a layer.
+        shares_launches = speculate is None and on_one_gpu(model) and not adapters(model)
+        self._multi_step = MultiStep(costs, limits.max_batch) if shares_launches else None
+        self.replicas = Replicas(limits, self._multi_step)
+        self.runner = Runner(model, limits, vocab, self._multi_step)
         self.speculator: Speculator | None = None
         self._draft_runners: Sequence[Runner] = ()
         self._unread: Launched | None = None

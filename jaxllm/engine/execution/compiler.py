@@ -90,9 +90,8 @@ class Compiler:
             return jax.ShapeDtypeStruct(whole, dtype, sharding=self.by_replica)
 
         def drawing(sample: SampleShape) -> tuple[Any, jax.ShapeDtypeStruct]:
-            return history if sample.features == Features.ALL else None, array(
-                (sample.rows, DRAW.itemsize // 4)
-            )
+            tables = history if sample.features == Features.ALL else None
+            return tables, array((sample.rows, DRAW.itemsize // 4))
 
         hidden, previous = self.hidden(array), array((self._max_batch, 2))
         history = empty_history(self._max_batch, self._vocab, zeros=array)

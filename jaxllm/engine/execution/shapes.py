@@ -128,10 +128,8 @@ class Shapes:
         continuing = [[r for r in plan.draws if r.length < r.max_length] for plan in step]
         if not any(continuing):
             return []
-        shape, requests = (
-            _smallest(self._decode, max(map(len, continuing))),
-            list(itertools.chain(*continuing)),
-        )
+        shape = _smallest(self._decode, max(map(len, continuing)))
+        requests = list(itertools.chain(*continuing))
         if self._policy and (steps := self._policy.steps_of(requests, shape.tokens)) > 1:
             features = max(request.features for request in requests)
             return [self._multi_step(steps, shape, self._sample(shape.tokens, features))]

@@ -29,10 +29,8 @@ class MultiStep:
 
     def steps_of(self, requests: Iterable[Request], sequences: int) -> int:
         """The same, unless all the completions are short."""
-        steps, longest = (
-            self.steps_for(sequences),
-            max((r.max_length - len(r.prompt) for r in requests), default=0),
-        )
+        steps = self.steps_for(sequences)
+        longest = max((request.max_length - len(request.prompt) for request in requests), default=0)
         return steps if longest > _FEWEST_LAUNCHES * steps else 1
 
     def extend(self, step: Step, schedulers: list[Scheduler]) -> None:
