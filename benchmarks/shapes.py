@@ -29,7 +29,6 @@ CASES = {
     "groups of 32": ("single", {"group_size": 32}),
     "Qwen2.5-7B": ("single", {"model": "qwen2.5-7b"}),
     "Qwen2.5-32B": ("single", {"model": "qwen2.5-32b", "repeats": 1}),
-    "Llama-3.2-1B": ("single", {"model": "llama-3.2-1b"}),
     "batch-16": ("batch-16", {}),
     "batch 24": ("batch-16", {"prompts": 24}),
     "batch-64": ("batch-64", {}),
