@@ -16,6 +16,7 @@ import numpy as np
 from jax.experimental.compilation_cache import compilation_cache
 
 from jaxllm.checkpoint.loading import init
+from jaxllm.engine.options import Sampling
 from jaxllm.generation import generate
 from jaxllm.llm import LLM
 from jaxllm.lora import add_lora
@@ -37,11 +38,13 @@ class Workload:
     n: int = 1
     top_p: float | None = None
     lora_rank: int | None = None
+    shortest: int | None = None  # If given, each prompt and each completion has a random length from this up.
     repeats: int = 1  # The median is reported.
     start: Literal["warm", "cold", "cached"] = "warm"  # "cached": nothing compiled but what is on disk.
     pure: bool = False  # Through the pure `generate` inside a jit, and not through the engine.
 
 
+_MIXED = Workload("qwen3-0.6b", 256, 1024, 1024, quantize=None, shortest=100)
 WORKLOADS = {
     "cold-start": Workload(LLAMA, 1, 128, 8, start="cold"),
     "cached-start": Workload(LLAMA, 1, 128, 8, start="cached"),
@@ -51,6 +54,9 @@ WORKLOADS = {
     "single-1b": Workload("llama-3.2-1b", 1, 128, 256, repeats=3),
     "single-1b-bf16": Workload("llama-3.2-1b", 1, 128, 256, quantize=None, repeats=3),
     "single-0.6b": Workload("qwen3-0.6b", 1, 128, 256, quantize=None, repeats=3),
+    "mixed-cold": dataclasses.replace(_MIXED, start="cold"),
+    "mixed-cached": dataclasses.replace(_MIXED, start="cached"),
+    "mixed": dataclasses.replace(_MIXED, repeats=3),
     "rollouts-1.5b": Workload("qwen2.5-1.5b", 64, 200, 512, quantize=None, n=8),
     "single-gemma": Workload("gemma-3-12b", 1, 128, 256, repeats=3),
     "single-lora": Workload(QWEN, 1, 128, 256, lora_rank=16, repeats=3),
@@ -73,14 +79,14 @@ def run_workloads(
     model = llm = weights = kv_dtype = None
     for name, workload in workloads:
         if weights != (
-            weights := (workload.model, workload.quantize, workload.group_size, workload.lora_rank)
+            wanted := (workload.model, workload.quantize, workload.group_size, workload.lora_rank)
         ):
-            model = llm = None  # Frees the device first.
+            weights, model, llm = wanted, None, None  # Frees the device first.
             options = {"quantize": workload.quantize, "group_size": workload.group_size, **init_options}
             model = init(workload.model, key := jax.random.key(0), **options)
-            model = jax.block_until_ready(
-                add_lora(model, key, workload.lora_rank) if workload.lora_rank else model
-            )
+            if workload.lora_rank:
+                model = add_lora(model, key, workload.lora_rank)
+            jax.block_until_ready(model)
         assert model is not None
         if kv_dtype != (kv_dtype := workload.kv_dtype) or workload.start != "warm" or workload.pure:
             llm = None
@@ -105,14 +111,31 @@ def _measure_pure(model: Model, workload: Workload, rng: np.random.Generator) ->
     return {"seconds": seconds, "tokens_per_second": tokens / seconds, "all_seconds": times[1:]}
 
 
-def _measure(llm: LLM, workload: Workload, rng: np.random.Generator) -> dict[str, Any]:
-    def fresh_prompts(count: int = workload.prompts) -> list[list[int]]:
-        return rng.integers(llm.model.config.vocab_size, size=(count, workload.prompt_tokens)).tolist()
+def _lengths(workload: Workload) -> list[list[int]]:
+    """Of the prompts and of their completions. They do not depend on which workloads ran before."""
+    rng = np.random.default_rng(0)
+    return [
+        rng.integers(min(workload.shortest or most, most), most, workload.prompts, endpoint=True).tolist()
+        for most in (workload.prompt_tokens, workload.new_tokens)
+    ]
 
-    options: dict[str, Any] = {"n": workload.n, "top_p": workload.top_p, "ignore_eos": True, "seed": 0}
+
+def _measure(llm: LLM, workload: Workload, rng: np.random.Generator) -> dict[str, Any]:
+    prompt_lengths, new_lengths = _lengths(workload)
+    options: dict[str, Any] = {"n": workload.n, "top_p": workload.top_p, "ignore_eos": True}
+    each = [Sampling(max_tokens=length, seed=index, **options) for index, length in enumerate(new_lengths)]
+    whole = (
+        {"sampling": each} if workload.shortest else {"max_tokens": workload.new_tokens, "seed": 0, **options}
+    )
+
+    def fresh_prompts(count: int = workload.prompts) -> list[list[int]]:
+        return [
+            rng.integers(llm.model.config.vocab_size, size=size).tolist() for size in prompt_lengths[:count]
+        ]
+
     compiled = preemptions = 0
     if workload.start == "warm":
-        llm.warmup(fresh_prompts(), max_tokens=workload.new_tokens, **options)
+        llm.warmup(fresh_prompts(), **whole)
         # A program's first call loads it. A run that lasts until all prompts are in calls the same ones.
         prompts = min(workload.prompts, llm.limits.max_batch)
         steps = prompts * workload.prompt_tokens // llm.limits.max_batch_tokens + 3
@@ -128,10 +151,10 @@ def _measure(llm: LLM, workload: Workload, rng: np.random.Generator) -> dict[str
     with _without_compilation_cache() if workload.start == "cold" else contextlib.nullcontext():
         for batch in [fresh_prompts() for _ in range(workload.repeats)]:
             started = time.perf_counter()
-            completions = llm.generate(batch, max_tokens=workload.new_tokens, **options)
+            completions = llm.generate(batch, **whole)
             times.append(time.perf_counter() - started)
     tokens, seconds = sum(len(completion.tokens) for completion in completions), statistics.median(times)
-    if tokens != workload.prompts * workload.n * workload.new_tokens:
+    if tokens != workload.n * sum(new_lengths):
         raise ValueError(f"max_len is {llm.limits.max_len}, too short for this workload")
     return {
         "seconds": seconds,

@@ -324,3 +324,19 @@ def test_bench_runs_every_kind_of_workload_on_another_shape(monkeypatch):
         assert (result["programs_compiled"] > 0) == (result["name"] == "cold-start")
     assert "tok/s" in run("bench", "single", *shape, *tiny.FLAGS).stdout
     assert [line.split()[0] for line in run("bench").stdout.splitlines()] == list(WORKLOADS)
+
+
+def test_bench_mixes_lengths_and_adds_adapters(monkeypatch):
+    monkeypatch.setitem(WORKLOADS, "mixed", dataclasses.replace(WORKLOADS["mixed"], shortest=1))
+    shape = [
+        "--model",
+        tiny.CHECKPOINT,
+        "--quantize=none",
+        "--prompts=6",
+        "--prompt-tokens=20",
+        "--new-tokens=9",
+    ]
+    lines = run("bench", "mixed", "single-lora", "--json", *shape, *tiny.FLAGS).stdout.splitlines()
+    mixed, adapted = map(json.loads, lines)
+    assert 6 < round(mixed["tokens_per_second"] * mixed["seconds"]) < 6 * 9 and not mixed["programs_compiled"]
+    assert adapted["model_bytes"] > mixed["model_bytes"]
