@@ -87,7 +87,7 @@ class Engine:
                 with self._step_lock.try_take(patient=not call.outbox) as mine:
                     if mine and not call.outbox:
                         self._step(loop)
-                yield call.take()
+                yield call.take(defer_error=True)
         finally:
             self.close(call)
 

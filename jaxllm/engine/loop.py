@@ -7,21 +7,19 @@ import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 
 from jaxllm.engine.execution.launched import Launched
-from jaxllm.engine.execution.layer_groups import on_one_gpu
 from jaxllm.engine.execution.runner import Runner
 from jaxllm.engine.limits import Limits, Speculate
 from jaxllm.engine.options import Features
 from jaxllm.engine.request import Beam, GenerationRequest, Request
 from jaxllm.engine.scheduling.costs import Costs
 from jaxllm.engine.scheduling.inbox import rehearse
-from jaxllm.engine.scheduling.multi_step import MultiStep
+from jaxllm.engine.scheduling.multi_step import MultiStep, gains_from_multi_step
 from jaxllm.engine.scheduling.plan import Step
 from jaxllm.engine.scheduling.replicas import Replicas
 from jaxllm.engine.scheduling.scheduler import Counters
 from jaxllm.engine.speculation.draft_model import DraftModel
 from jaxllm.engine.speculation.ngrams import Ngrams
 from jaxllm.engine.speculation.speculator import Drafter, Speculator
-from jaxllm.lora import adapters
 from jaxllm.model.rope import Stretch
 from jaxllm.model.transformer import Model
 
@@ -44,8 +42,7 @@ class Loop:
     def __init__(self, model: Model, limits: Limits, vocab: int, speculate: Speculate) -> None:
         self.limits = limits
         costs = Costs(model, limits)
-        # Inside a loop, XLA gives each adapter's rounding a kernel of its own: nine more a layer.
-        shares_launches = speculate is None and on_one_gpu(model) and not adapters(model)
+        shares_launches = speculate is None and gains_from_multi_step(model)
         self._multi_step = MultiStep(costs, limits.max_batch) if shares_launches else None
         self.replicas = Replicas(limits, self._multi_step)
         self.runner = Runner(model, limits, vocab, self._multi_step)

@@ -23,7 +23,7 @@ def launch_together(monkeypatch):
     """As on a GPU, for the engines that start from now on."""
 
     def enable():
-        monkeypatch.setattr("jaxllm.engine.loop.on_one_gpu", lambda model: True)
+        monkeypatch.setattr("jaxllm.engine.loop.gains_from_multi_step", lambda model: True)
         monkeypatch.setattr("jaxllm.engine.scheduling.multi_step._FEWEST_LAUNCHES", 1)
 
     return enable
@@ -68,6 +68,22 @@ def test_a_stream_has_a_piece_for_each_token_and_warmup_foresees_the_launches(la
     tiny.assert_right([pieces[-1].completion])
 
 
+def test_a_stream_gives_every_token_before_logits_that_are_not_finite(launch_together):
+    model, (prompt,), options = (
+        tiny.model(),
+        tiny.prompts(9),
+        {"max_tokens": 40, "seed": 3, "ignore_eos": True},
+    )
+    tokens = list(tiny.engine().stream(prompt, **options))[-1].completion.tokens
+    last = next(i for i in range(11, 16) if tokens[i] not in prompt + tokens[:i])
+    launch_together()
+    llm, streamed = tiny.engine(model.replace(embedding=model.embedding.at[tokens[last]].set(np.nan))), []
+    with pytest.raises(FloatingPointError):
+        for piece in llm.stream(prompt, **options):
+            streamed += piece.tokens
+    assert streamed == tokens[: last + 1] and launched_together(llm)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("options", OPTIONS, ids=["plain", "top_p", "all"])
 @pytest.mark.parametrize("quantize", [None, "int4"])
@@ -89,7 +105,7 @@ def test_on_the_kernels_the_bits_are_those_of_single_steps(quantize, options, mo
     prompts, options = tiny.prompts(40, 130), options | {"max_tokens": 150, "seed": 0, "ignore_eos": True}
     together = jaxllm.LLM(model, cache_tokens=4096)
     ours = together.generate(prompts, **options)
-    monkeypatch.setattr("jaxllm.engine.loop.on_one_gpu", lambda model: False)
+    monkeypatch.setattr("jaxllm.engine.loop.gains_from_multi_step", lambda model: False)
     theirs = jaxllm.LLM(model, cache_tokens=4096).generate(prompts, **options)
     np.testing.assert_array_equal(*([each.logprobs for each in run] for run in (ours, theirs)))
     assert ours == theirs and launched_together(together)

@@ -16,7 +16,7 @@ from pallas_kernels.padding import cdiv
 
 
 class Chip(NamedTuple):
-    """Only the ratios matter, and they differ little between chips of one kind."""
+    """Drafting needs only the ratios, which differ little between chips of one kind."""
 
     bytes_per_second: float
     products_per_second: float

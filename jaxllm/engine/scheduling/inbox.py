@@ -24,15 +24,22 @@ class Call:
         self.unfinished: dict[Request, None] = {}
         self.outbox: deque[Update] = deque()
 
-    def take(self) -> list[Update]:
-        """The updates since the last time, or the error that one of the requests ended with."""
-        updates = [self.outbox.popleft() for _ in range(len(self.outbox))]
-        for request, _, characters in updates:
-            if request.error:
-                raise copy.copy(request.error)  # Its own traceback would tie the engine into a cycle.
+    def take(self, defer_error: bool = False) -> list[Update]:
+        """The updates since the last time, or the error that one of the requests ended with.
+
+        A deferred error waits for the next time, so that the updates before it are not lost.
+        """
+        updates: list[Update] = []
+        for _ in range(len(self.outbox)):
+            request, _, characters = self.outbox[0]
             if characters is None:
+                if request.error and defer_error and updates:
+                    break
+                if request.error:
+                    raise copy.copy(request.error)  # Its own traceback would tie the engine into a cycle.
                 self.remaining -= 1
                 del self.unfinished[request]
+            updates.append(self.outbox.popleft())
         return updates
 
 

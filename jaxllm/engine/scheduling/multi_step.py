@@ -8,6 +8,8 @@ from jaxllm.engine.request import Beam, Request
 from jaxllm.engine.scheduling.costs import Costs
 from jaxllm.engine.scheduling.plan import Plan, Step
 from jaxllm.engine.scheduling.scheduler import Scheduler
+from jaxllm.lora import adapters
+from jaxllm.model.transformer import Model
 from pallas_kernels.padding import cdiv
 
 _MOST_STEPS = MAX_DRAFTS + 1  # A window's page table has room for this many new tokens.
@@ -15,6 +17,14 @@ _FEWEST_STEPS, _MOST_SEQUENCES = 3, 64  # Beyond these, the step before hides a 
 # Two launches are under way at a time, and whatever arrives waits for them.
 _SECONDS, _SECONDS_WITH_ATTENTION = 8.5e-3, 12e-3
 _FEWEST_LAUNCHES = 8  # Of a completion, since its last one may have idle steps.
+
+
+def gains_from_multi_step(model: Model) -> bool:
+    """`Costs` gives an H100's seconds, so a slower GPU's launches would keep new requests waiting.
+
+    Inside a loop, XLA rounds an adapter's weights in kernels of their own: nine more a layer.
+    """
+    return model.kernels == "hopper" and model.mesh.size == 1 and not adapters(model)
 
 
 class MultiStep:
