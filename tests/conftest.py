@@ -2,6 +2,7 @@ import contextlib
 import functools
 import importlib.util
 import os
+from pathlib import Path
 
 import huggingface_hub
 import jax
@@ -33,6 +34,14 @@ def pytest_runtest_setup(item):
         pytest.skip(hub_obstacle())
     if item.get_closest_marker("cuda_compiler") and not importlib.util.find_spec("jax_cuda13_plugin"):
         pytest.skip("needs the `cuda` extra, under Python 3.12 or newer")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def room_for_programs():
+    """Every program compiled for CPU maps memory, and XLA crashes at Linux's limit of 65,530 mappings."""
+    mappings = Path("/proc/self/maps")
+    if mappings.exists() and mappings.read_bytes().count(b"\n") > 30_000:
+        jax.clear_caches()
 
 
 @pytest.fixture(autouse=True)
