@@ -18,7 +18,7 @@ from jaxllm.cache.rings import PageTables, Ring, choose_rings, pages_kept, slot
 from jaxllm.checks import check_count
 from jaxllm.errors import ContextLengthError
 from jaxllm.inputs import check_key, integers, padded_prompts
-from jaxllm.model.assembly import for_inference
+from jaxllm.model.assembly import for_inference, with_rounded_adapters
 from jaxllm.model.devices import check_room
 from jaxllm.model.hooks import Hook, HookFunction, anywhere, with_state
 from jaxllm.model.transformer import Model, on_shards
@@ -108,7 +108,7 @@ def _generate(
     # No token is -1. It keeps the array from being empty, which crashes XLA's partitioner.
     stop_ids = jnp.concatenate([jnp.array((-1, *eos), jnp.int32), *([] if stops is None else [stops])])
     model, per_row, hook = lax.stop_gradient(
-        (for_inference(model), per_row, hook and hook.without_gradient())
+        (with_rounded_adapters(for_inference(model)), per_row, hook and hook.without_gradient())
     )
 
     def run(

@@ -29,7 +29,7 @@ SCALES = {"scale_emb": 12, "scale_depth": 1.4, "dim_model_base": 16}
 OWN_SETTINGS = {"minicpm": SCALES, "fm9g": SCALES}
 BUILT_IN = [name for name, family in FAMILIES.items() if family.block.__module__.startswith("jaxllm.")]
 PLAIN = {"gpt2", "gpt_neox", "olmo3"}
-CHAINED = set(BUILT_IN) - PLAIN - {"gemma2", "gemma3_text", "internlm2", *OWN_SETTINGS}
+CHAINED = set(BUILT_IN) - PLAIN - {"internlm2", *OWN_SETTINGS}
 _unused_lengths = itertools.count(1000)
 
 
@@ -84,9 +84,9 @@ def test_every_family_gives_the_same_fused_and_plain(family, both_ways):
 
 
 @pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")
-@pytest.mark.parametrize(("mlp_size", "chains"), [(192, {2}), (200, set())])
-def test_no_chain_crosses_an_all_reduce(mlp_size, chains, both_ways):
-    model = init("qwen2", settings={"intermediate_size": mlp_size}, mesh=jaxllm.make_mesh(model=2))
+@pytest.mark.parametrize(("family", "mlp_size", "chains"), [("gemma2", 192, {2}), ("qwen2", 200, set())])
+def test_no_chain_crosses_an_all_reduce(family, mlp_size, chains, both_ways):
+    model = init(family, settings={"intermediate_size": mlp_size}, mesh=jaxllm.make_mesh(model=2))
     assert both_ways(model)[1] == {"block", *chains}
 
 
@@ -129,10 +129,10 @@ def test_each_norm_keeps_its_own_eps_and_another_type_is_called_plainly(both_way
     [
         *((path, "bias") for path in ("mixer.q", "mixer.o", "ffn.up")),
         *((path, "order") for path in ("mixer.k", "ffn.down")),
-        *((path, "lora") for path in ("mixer.q", "mixer.o", "ffn.up", "ffn.down")),
+        *((path, "lora") for path in ("mixer.k", "mixer.o", "ffn.up", "ffn.down")),
     ],
 )
-def test_a_lone_bias_an_order_of_inputs_or_an_adapter_is_in_no_chain(path, extra, both_ways):
+def test_a_lone_bias_or_an_order_of_inputs_is_in_no_chain_but_an_adapter_is(path, extra, both_ways):
     def changed(layer):
         linear = weights(layer)[path]
         outputs, inputs = linear.weight.shape
@@ -141,10 +141,11 @@ def test_a_lone_bias_an_order_of_inputs_or_an_adapter_is_in_no_chain(path, extra
         return with_weights(layer, {path: linear.replace(**{extra: values[extra]})})
 
     model = init()
-    assert both_ways(model.replace(layers=tuple(map(changed, model.layers))))[1] == {"block"}
+    _, done = both_ways(model.replace(layers=tuple(map(changed, model.layers))))
+    assert done == ({"block", 4} if extra == "lora" else {"block"})
 
 
-def test_nor_is_a_hook_or_an_activation_that_the_kernel_lacks(both_ways):
+def test_a_hook_or_an_activation_that_the_kernel_lacks_is_in_no_chain(both_ways):
     model = init(settings={"num_hidden_layers": 1})
     assert both_ways(model, hook=lambda state, layer, x, positions: (2 * x + 1, state))[1] == {"block"}
     assert both_ways(with_layer(model, 0, ffn=model.layers[0].ffn.replace(activation=jnp.cos)))[1] == {

@@ -34,6 +34,22 @@ def for_inference(model: Model) -> Model:
     return map_weights(rounded, model, model.placement).replace(placement=placement)
 
 
+def with_rounded_adapters(model: Model) -> Model:
+    """The same function for many steps: the kernels need not convert its adapters at each."""
+
+    def is_lora(node: Any) -> bool:
+        return isinstance(node, Lora)
+
+    if model.kernels != "hopper":
+        return model
+    return jax.tree.map(lambda node: _rounded(node) if is_lora(node) else node, model, is_leaf=is_lora)
+
+
+@jax.jit
+def _rounded(lora: Lora) -> Lora:
+    return Lora(**vars(lora.adapter.rounded()))
+
+
 def placed(model: Model, placement: Placement | None = None) -> Model:
     """With every array on its shards, as a new part's are not, nor any after `jax.device_get`.
 

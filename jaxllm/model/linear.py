@@ -15,6 +15,7 @@ from jaxllm.model.context import Context
 from jaxllm.model.part import Part, abstract, register, static
 from jaxllm.model.sharding import Axis, Placement
 from pallas_kernels.matmul import Normed, PackedWeight, Weight, matmul
+from pallas_kernels.matmul.adapter import Adapter, add_adapter
 from pallas_kernels.matmul.epilogue import Activation, apply_gate
 from pallas_kernels.matmul.norm import materialize
 
@@ -34,6 +35,10 @@ class Lora(struct.PyTreeNode):
     a: Float32[Array, "rank inputs"]
     b: Float32[Array, "outputs rank"]
     scale: float = static()
+
+    @property
+    def adapter(self) -> Adapter:
+        return Adapter(self.a, self.b, self.scale)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -169,11 +174,7 @@ def reorder(x: Float[Array, "tokens inputs"], linear: Linear) -> Float[Array, "t
 
 
 def _add_adapter(y: Array, x: Array | Normed, linear: Linear) -> Array:
-    if linear.lora is None:
-        return y
-    (narrow,) = matmul(materialize(x), [linear.lora.a], backend="xla")
-    (change,) = matmul(narrow, [linear.lora.b], backend="xla", out_dtype=jnp.float32)
-    return (y + change * linear.lora.scale).astype(y.dtype)
+    return add_adapter(y, x, linear.lora and linear.lora.adapter)
 
 
 def _add_bias(y: Array, linear: Linear) -> Array:

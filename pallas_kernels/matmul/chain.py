@@ -9,11 +9,16 @@ from jax.custom_batching import sequential_vmap
 from jaxtyping import Array, Float
 
 from pallas_kernels.backend import Backend
-from pallas_kernels.matmul import Normed, PackedWeight, Weight, add_and_normalize, matmul
+from pallas_kernels.matmul import Normed, Weight, add_and_normalize, matmul
+from pallas_kernels.matmul.adapter import add_adapter
+from pallas_kernels.matmul.epilogue import apply_gate
 from pallas_kernels.matmul.links import Chained, CompletionCounter, Link, check_links, with_upcoming
 from pallas_kernels.matmul.norm import fuses_norm, materialize
+from pallas_kernels.rms import rms_norm
 
 MOST_CHAINED_TOKENS = 16  # Above this, separate launches are as fast.
+MOST_ADAPTED_TOKENS = 64  # Apart, adapters take launches of their own, so a chain gains for longer.
+MOST_RANK = 64  # An adapter's second product is unrolled, and its factors are held in registers.
 
 
 def chain(
@@ -47,18 +52,18 @@ def chain(
 def takes_one_launch(
     x: Array | Normed, links: Sequence[Link], residual: Array | None, backend: Backend
 ) -> bool:
-    if backend != "hopper" or x.shape[0] > MOST_CHAINED_TOKENS or x.shape[0] % 8 or x.dtype != "bfloat16":
+    adapters = [adapter for link in links for adapter in link.adapters if adapter]
+    most = MOST_ADAPTED_TOKENS if adapters else MOST_CHAINED_TOKENS
+    if backend != "hopper" or x.shape[0] > most or x.shape[0] % 8:
         return False
-    from pallas_kernels.matmul.gpu.tiling import kind_of
+    from pallas_kernels.matmul.gpu.tiling import kind_of, suits_kernel
 
     if (isinstance(x, Normed) and not x.partial_norm) or not (
         residual is None or fuses_norm(residual, backend)
     ):
         return False
-    return all(
-        isinstance(weight, PackedWeight)
-        and weight.layout == "hopper"
-        and kind_of(weight) == kind_of(link.weights[0])
+    return all(len(adapter.a) <= MOST_RANK and adapter.a.shape[1] % 64 == 0 for adapter in adapters) and all(
+        suits_kernel(x, weight, backend) and kind_of(weight) == kind_of(link.weights[0])
         for link in links
         for weight in link.weights
     )
@@ -76,13 +81,27 @@ def _one_by_one(
     products: tuple[Array, ...] = ()
     for link, hint in with_upcoming(links, upcoming):
         if link.scale is None:
-            products = matmul(x, link.weights, backend=backend, gate=link.gate, upcoming=hint)
-            if link.biases:
-                products = tuple((y + b).astype(y.dtype) for y, b in zip(products, link.biases, strict=True))
+            products = _products(x, link, hint, backend)
             x = products[0]
+            continue
+        assert residual is not None
+        if any(link.adapters) or link.branch_scale is not None:
+            (y,) = _products(x, link, hint, backend)
+            y = y if link.branch_scale is None else rms_norm(y, link.branch_scale, link.branch_eps)
+            stream = Normed.of((residual + y).astype(residual.dtype), link.scale, link.eps, x.dtype, backend)
         else:
-            assert residual is not None
             operands = materialize(x), link.weights[0], residual, link.scale, link.eps
-            x = stream = add_and_normalize(*operands, backend=backend, upcoming=hint)
-            residual = stream.x
+            stream = add_and_normalize(*operands, backend=backend, upcoming=hint)
+        x, residual = stream, stream.x
     return Chained(stream, products, zero)
+
+
+def _products(x: Array | Normed, link: Link, hint: tuple[Weight, ...], backend: Backend) -> tuple[Array, ...]:
+    adapted = any(link.adapters)
+    products = matmul(x, link.weights, backend=backend, gate=None if adapted else link.gate, upcoming=hint)
+    if adapted:
+        pairs = zip(products, link.adapters, strict=True)
+        products = apply_gate(tuple(add_adapter(y, x, adapter) for y, adapter in pairs), link.gate)
+    if link.biases:
+        products = tuple((y + b).astype(y.dtype) for y, b in zip(products, link.biases, strict=True))
+    return products

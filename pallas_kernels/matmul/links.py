@@ -7,6 +7,7 @@ from typing import NamedTuple
 import jax
 from jaxtyping import Array, Float, Float32, Int32
 
+from pallas_kernels.matmul.adapter import Adapter
 from pallas_kernels.matmul.epilogue import Activation, check_shapes
 from pallas_kernels.matmul.norm import Normed
 from pallas_kernels.matmul.weight import STATIC, Weight
@@ -19,13 +20,19 @@ CompletionCounter = Int32[Array, "1"]
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Link:
-    """A `matmul` of the result before it; with the `scale` of a norm, an `add_and_normalize`."""
+    """A `matmul` of the result before it; with the `scale` of a norm, an `add_and_normalize`.
+
+    With `branch_scale` too, the product has an RMS norm of its own before it is added, as in Gemma.
+    """
 
     weights: tuple[Weight, ...]
     gate: Activation | None = dataclasses.field(default=None, metadata=STATIC)
     scale: Float32[Array, " outputs"] | None = None
     eps: float = dataclasses.field(default=0.0, metadata=STATIC)
     biases: tuple[Float32[Array, " _"], ...] = ()  # For each weight, where there is no gate and no norm.
+    adapters: tuple[Adapter | None, ...] = ()  # For each weight, if any has one.
+    branch_scale: Float32[Array, " outputs"] | None = None
+    branch_eps: float = dataclasses.field(default=0.0, metadata=STATIC)
 
 
 class Chained(NamedTuple):
@@ -53,5 +60,18 @@ def check_links(x: tuple[int, ...], links: Sequence[Link], residual: Array | Non
             raise ValueError("a link with a gate or a norm takes no biases")
         if link.biases and [bias.shape for bias in link.biases] != [w.shape[:1] for w in link.weights]:
             raise ValueError("each weight needs a bias with the size of its outputs")
+        if link.branch_scale is not None and link.scale is None:
+            raise ValueError("a link with a branch_scale needs a scale too")
+        if link.adapters and (
+            len(link.adapters) != len(link.weights) or not all(map(_fits, link.adapters, link.weights))
+        ):
+            raise ValueError("each weight needs None, or an adapter of [rank, inputs] and [outputs, rank]")
         check_shapes(x, link.weights, None if link.scale is None else residual, link.gate)
         x = x[0], link.weights[0].shape[0]
+
+
+def _fits(adapter: Adapter | None, weight: Weight) -> bool:
+    if adapter is None:
+        return True
+    (outputs, inputs), rank = weight.shape, len(adapter.a)
+    return (adapter.a.shape, adapter.b.shape) == ((rank, inputs), (outputs, rank))

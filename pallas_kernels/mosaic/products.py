@@ -13,6 +13,7 @@ from jaxtyping import Array, BFloat16, Float32
 
 from pallas_kernels.backend import Backend
 from pallas_kernels.mosaic import WGMMA, WGMMA_ROWS, Index, Ref
+from pallas_kernels.mosaic.threads import instruction
 
 
 class Factors(NamedTuple):
@@ -74,6 +75,9 @@ def sum_products(
         @pl.loop(0, steps)
         def _(step: Index) -> None:
             for count, (left, right, _) in enumerate(factors(step)):
+                if count == 0 and not isinstance(left, jax.Array):
+                    # Mosaic fences only before the loop. In a chain, ptxas then serialises every wgmma.
+                    instruction("wgmma.fence.sync.aligned;")
                 plgpu.wgmma(accumulator, left, right)
                 if overlap:
                     plgpu.wgmma_wait(1)

@@ -10,6 +10,7 @@ import pytest
 
 from pallas_kernels.attention import RaggedBatch, Scoring, empty_pages
 from pallas_kernels.matmul import Codes
+from pallas_kernels.matmul.adapter import Adapter
 from pallas_kernels.matmul.links import Link
 
 BACKENDS = [
@@ -113,29 +114,41 @@ class Chain:
     bits: tuple[int, ...] = (4, 4, 4, 4)  # Of each link.
     group: int = 128
     scale_dtype: str = "bfloat16"
+    ranks: tuple[int, ...] = (0,) * 7  # Of each weight's adapter.
+    branch_norms: bool = False
 
     def arguments(self):
         """The input, the residual, and the links with their weights as codes."""
-        rng = np.random.default_rng(0)
+        rng, ranks = np.random.default_rng(0), iter(self.ranks)
 
-        def weights(link, inputs, *outputs):
-            product = Product(self.tokens, inputs, outputs, self.bits[link], self.group, self.scale_dtype)
-            return tuple(product.weight(rng, each) for each in outputs)
+        def adapter(inputs, outputs):
+            if rank := next(ranks):
+                shapes = (rank, inputs), (outputs, rank)
+                a, b = (rng.normal(0, shape[1] ** -0.5, shape).astype(np.float32) for shape in shapes)
+                return Adapter(a, b, rng.uniform(0.3, 0.9))
+            return None
 
-        def normed(link, inputs, eps):
-            scale = rng.normal(1, 0.3, self.hidden).astype(np.float32)
-            return Link(weights(link, inputs, self.hidden), scale=scale, eps=eps)
+        def link(number, inputs, *outputs, **fields):
+            product = Product(self.tokens, inputs, outputs, self.bits[number], self.group, self.scale_dtype)
+            weights = tuple(product.weight(rng, each) for each in outputs)
+            return Link(weights, adapters=tuple(adapter(inputs, each) for each in outputs), **fields)
+
+        def normed(number, inputs, eps):
+            scale, branch_scale = rng.normal(1, 0.3, (2, self.hidden)).astype(np.float32)
+            own = {"branch_scale": branch_scale, "branch_eps": eps / 2} if self.branch_norms else {}
+            return link(number, inputs, self.hidden, scale=scale, eps=eps, **own)
 
         x, residual = (
             rng.normal(size=(self.tokens, size)).astype(jnp.bfloat16)
             for size in (self.attended or self.hidden, self.hidden)
         )
-        gated = Link(weights(1, self.hidden, self.mlp, self.mlp), jax.nn.silu)
+        first = self.attended and normed(0, self.attended, 0.5)
+        gated = link(1, self.hidden, self.mlp, self.mlp, gate=jax.nn.silu)
         if self.attended is None:
-            return x, None, [gated, Link(weights(2, self.mlp, self.hidden))]
+            return x, None, [gated, link(2, self.mlp, self.hidden)]
         biases = tuple(rng.normal(size=size).astype(np.float32) for size in self.heads if self.biased)
-        last = Link(weights(3, self.hidden, *self.heads), biases=biases)
-        return x, residual, [normed(0, self.attended, 0.5), gated, normed(2, self.mlp, 3.0), last]
+        links = [first, gated, normed(2, self.mlp, 3.0), link(3, self.hidden, *self.heads, biases=biases)]
+        return x, residual, links
 
 
 CHAINS = {
@@ -146,6 +159,16 @@ CHAINS = {
     "sizes that fill no tile": Chain(16, 200, 576, 1000, (100, 8), biased=True, group=32),
     "int8 among int4": Chain(8, 1024, 1024, 2048, (1024, 64), bits=(4, 4, 8, 8), group=64),
     "between two all-reduces": Chain(8, None, 2048, 3696),
+    "floats": Chain(8, 2048, 1024, 3072, (2048, 1024, 1024), bits=(16,) * 4),
+    "floats among int4, adapters": Chain(
+        16, 576, 576, 1536, (576, 72, 72), biased=True, bits=(16, 16, 4, 16), ranks=(8, 4, 0, 20, 64, 0, 16)
+    ),
+    "adapters": Chain(8, 512, 4096, 12224, (256, 72, 72), ranks=(16,) * 7),
+    "adapters, many tokens": Chain(64, 1024, 2048, 8512, (1024, 128, 128), ranks=(16, 0, 32, 16, 0, 8, 8)),
+    "norms of branches": Chain(8, 512, 5376, 1024, (256, 64), branch_norms=True),
+    "norms of branches, adapters": Chain(
+        16, 256, 576, 1024, (256, 64), bits=(16, 4, 4, 4), ranks=(16,) * 6, branch_norms=True
+    ),
 }
 
 

@@ -8,6 +8,7 @@ from exact import ACTIVATIONS, in_float64, packed, relative_error
 from kernel_cases import CHAINS, Product
 
 from pallas_kernels.matmul import Normed
+from pallas_kernels.matmul.adapter import Adapter
 from pallas_kernels.matmul.chain import chain, takes_one_launch
 from pallas_kernels.matmul.links import Link
 
@@ -26,13 +27,19 @@ def rms_norm(x, scale, eps):
     return x / np.sqrt(np.square(x).mean(1, keepdims=True) + eps) * scale
 
 
+def merged(weight, adapter):
+    return in_float64(weight) + (adapter.scale * np.float64(adapter.b) @ adapter.a if adapter else 0)
+
+
 def exactly(x, links, residual):
     x = x.astype(np.float64)
     for link in links:
-        products = [x @ in_float64(weight).T for weight in link.weights]
+        products = [x @ merged(*pair).T for pair in zip(link.weights, link.adapters, strict=True)]
         x = ACTIVATIONS["silu"](products[0]) * products[1] if link.gate else np.hstack(products)
         if link.biases:
             x = x + np.hstack(link.biases)
+        if link.branch_scale is not None:
+            x = rms_norm(x, link.branch_scale, link.branch_eps)
         if link.scale is not None:
             residual = residual + x
             x = rms_norm(residual, link.scale, link.eps)
@@ -113,6 +120,9 @@ def test_links_that_do_not_fit_together_are_refused(backend):
         ([Link((wide,), scale=scale)], None, "needs a residual"),
         ([Link((wide, wide), jax.nn.silu, biases=(scale, scale))], None, "takes no biases"),
         ([Link((wide, wide), biases=(scale,))], None, "each weight needs a bias"),
+        ([Link((wide,), branch_scale=scale)], None, "needs a scale too"),
+        ([Link((wide, wide), adapters=(None,))], None, "each weight needs None, or an adapter"),
+        ([Link((wide,), adapters=(Adapter(x, x),))], None, "each weight needs None, or an adapter"),
         ([Link((wide,), scale=scale)], x, "the shape of the product"),
     ]:
         with pytest.raises(ValueError, match=message):

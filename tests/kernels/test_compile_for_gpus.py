@@ -83,7 +83,9 @@ def test_hopper_needs_one_launch_for_a_chain(name, backend):
     x, residual, links = CHAINS[name].arguments()
     links = [dataclasses.replace(link, weights=tuple(shapes_of(link.weights, backend))) for link in links]
     kernels = kernels_in(lambda x, links, r: chain(x, links, backend=backend, residual=r), x, links, residual)
-    assert kernels == (1 if backend == "hopper" else len(links))
+    assert kernels == (
+        1 if backend == "hopper" else sum(bits < 16 for bits in CHAINS[name].bits[-len(links) :])
+    )
 
 
 @pytest.mark.parametrize("name", SEQUENCES)

@@ -30,6 +30,7 @@ from jaxllm.engine.options import Features
 from jaxllm.engine.request import GenerationRequest, ScoreRequest
 from jaxllm.engine.scheduling.multi_step import MultiStep
 from jaxllm.engine.scheduling.plan import Chunk, Step
+from jaxllm.model.assembly import with_rounded_adapters
 from jaxllm.model.sharding import no_context_mesh
 from jaxllm.model.transformer import Model
 from pallas_kernels.backend import GPU_BACKENDS
@@ -46,7 +47,7 @@ class Runner:
         self._pool_size = limits.pages * limits.tables
         self.release()
         pages = self._allocate_pages(model)
-        self.compiler = Compiler(model, pages, limits, vocab)
+        self.compiler = Compiler(_as_launched(model), pages, limits, vocab)
         self.borrow(model)
 
     @property
@@ -54,6 +55,7 @@ class Runner:
         return self._hidden is not None
 
     def borrow(self, model: Model) -> None:
+        model = _as_launched(model)
         self._weights: Leaves = tuple(jax.tree.leaves(model))
         self._without_layers: Leaves = tuple(jax.tree.leaves(without_layers(model)))
         if not self._pages:
@@ -175,6 +177,9 @@ class Runner:
         scores = self.compiler[shape](self._without_layers, self._hidden, packed)
         scores.copy_to_host_async()
         return scored, scores
+
+
+_as_launched = no_context_mesh()(with_rounded_adapters)
 
 
 def _in_rounds(parts: list[Any], size: int, filler: Any, dtype: Any = np.int32) -> Iterator[np.ndarray]:

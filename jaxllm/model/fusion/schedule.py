@@ -1,5 +1,7 @@
 """One block, with each norm left to the matmuls on either side of it and each matmul told what comes next."""
 
+from collections.abc import Sequence
+from types import NoneType
 from typing import Any, NamedTuple
 
 from jaxtyping import Array, Float
@@ -57,8 +59,7 @@ def _add(
     out, norm, placement = branch.out, following.norm, context.placement
     if branch.out_norm is not None or branch.scale != 1:
         y = add_projection(None, y, out, context, following.projections)
-        y = y if branch.out_norm is None else branch.out_norm(y)
-        return _entering(norm, (x + scaled(y, branch.scale)).astype(x.dtype), placement)
+        return _entering(norm, _added(x, y, branch), placement)
     if out.axes[1] in placement.split_axes or out.bias is not None or out.lora is not None:
         return _entering(norm, add_projection(x, y, out, context, following.projections), placement)
     y, upcoming = reorder(y.astype(placement.dtype), out), weights_of(following.projections)
@@ -80,26 +81,18 @@ def _chain(
     if activation not in IN_KERNELS or not _fits_links(mixer, ffn, following):
         return None
     placement, x = context.placement, carry.stream.x
-    backend, gated = placement.kernels, Link(weights_of(ffn.projections), activation)
+    backend, gated = placement.kernels, _link(ffn.projections, gate=activation)
     next_weights = weights_of(following.projections)
 
     if (axis := ffn.out.axes[1]) in placement.split_axes:  # Only the MLP lies between two all-reduces.
-        if not takes_one_launch(carry.stream, links := [gated, Link((ffn.out.weight,))], None, backend):
+        if not takes_one_launch(carry.stream, links := [gated, _link([ffn.out])], None, backend):
             return None
         stream = _add(x, attended, mixer, ffn, context)
         _, (y,), counter = chain(stream, links, backend=backend, upcoming=next_weights, zero=carry.counter)
-        return Carry(
-            _entering(following.norm, stream.x + placement.all_reduce(y, axis), placement), (), counter
-        )
+        x = _added(stream.x, placement.all_reduce(y, axis), ffn)
+        return Carry(_entering(following.norm, x, placement), (), counter)
 
-    links = [
-        Link((mixer.out.weight,), scale=ffn.norm.scale, eps=ffn.norm.eps),
-        gated,
-        Link((ffn.out.weight,), scale=following.norm.scale, eps=following.norm.eps),
-        Link(
-            next_weights, biases=tuple(each.bias for each in following.projections if each.bias is not None)
-        ),
-    ]
+    links = [_ending(mixer, ffn.norm), gated, _ending(ffn, following.norm), _link(following.projections)]
     if mixer.out.axes[1] in placement.split_axes or not takes_one_launch(attended, links, x, backend):
         return None
     after, qkv, counter = chain(
@@ -109,17 +102,33 @@ def _chain(
     return Carry(after, qkv, counter)
 
 
-def _fits_links(mixer: Branch, ffn: Branch, following: Branch) -> bool:
-    def is_plain(linear: Linear) -> bool:
-        return linear.lora is None and linear.order is None
+def _link(linears: Sequence[Linear], **fields: Any) -> Link:
+    biases = tuple(each.bias for each in linears if each.bias is not None)
+    adapters = tuple(each.lora and each.lora.adapter for each in linears)
+    return Link(weights_of(linears), biases=biases, adapters=adapters if any(adapters) else (), **fields)
 
+
+def _ending(branch: Branch, following: RMSNorm) -> Link:
+    own = (
+        {"branch_scale": branch.out_norm.scale, "branch_eps": branch.out_norm.eps} if branch.out_norm else {}
+    )
+    return _link([branch.out], scale=following.scale, eps=following.eps, **own)
+
+
+def _fits_links(mixer: Branch, ffn: Branch, following: Branch) -> bool:
+    inner = mixer.out, *ffn.projections, ffn.out
     return (
         len(ffn.projections) == 2
-        and all(branch.out_norm is None and branch.scale == 1 for branch in (mixer, ffn))
-        and all(is_plain(each) and each.bias is None for each in (mixer.out, *ffn.projections, ffn.out))
-        and all(map(is_plain, following.projections))
+        and all(type(branch.out_norm) in (NoneType, RMSNorm) and branch.scale == 1 for branch in (mixer, ffn))
+        and all(linear.order is None for linear in (*inner, *following.projections))
+        and all(linear.bias is None for linear in inner)
         and len({linear.bias is None for linear in following.projections}) == 1
     )
+
+
+def _added(x: Stream, y: Stream, branch: Branch) -> Stream:
+    y = y if branch.out_norm is None else branch.out_norm(y)
+    return (x + scaled(y, branch.scale)).astype(x.dtype)
 
 
 def _entering(norm: RMSNorm, x: Stream, placement: Placement) -> Normed:

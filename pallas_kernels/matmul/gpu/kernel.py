@@ -9,7 +9,7 @@ Warp roles: there is no producer warp. Each warpgroup fetches the weights of one
 into its own slots of shared memory, unpacks them and multiplies. A block's warpgroups with the same part form
 a split-K group, whose first also fetches the tokens for all. On Hopper, the warpgroups that work on one tile
 of the result, its gate's too, then divide the tokens among them. Each adds up the parts of its own tokens in
-a fixed order, and runs the epilogue: norm, gate, bias and residual. Other chips leave both to XLA.
+a fixed order, and runs the epilogue: adapters, norm, gate, bias and residual. Other chips leave both to XLA.
 """
 
 import dataclasses
@@ -25,14 +25,16 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float32
 
 from pallas_kernels.backend import Backend
+from pallas_kernels.matmul.adapter import Adapter
 from pallas_kernels.matmul.epilogue import Activation
+from pallas_kernels.matmul.gpu.expand import Expand
+from pallas_kernels.matmul.gpu.norms import inverse_rms, store_partial_norm
 from pallas_kernels.matmul.gpu.registers import (
     dequantize,
     load_rows,
     load_transposed,
     store_sums,
     store_transposed,
-    sum_rows,
 )
 from pallas_kernels.matmul.gpu.roles import BlockIndex, Role
 from pallas_kernels.matmul.gpu.tiling import Tiling
@@ -47,7 +49,7 @@ from pallas_kernels.mosaic.products import Factors, across, sum_products
 from pallas_kernels.mosaic.rings import Copy, CpAsyncRing, TmaRing
 from pallas_kernels.mosaic.stream import StreamRing
 from pallas_kernels.mosaic.threads import warpgroup_barrier
-from pallas_kernels.padding import cdiv
+from pallas_kernels.padding import cdiv, round_up
 
 Ring = TmaRing | StreamRing | CpAsyncRing
 Sums = Float32[Array, "ROWS tokens"]
@@ -61,6 +63,8 @@ class Operands(NamedTuple):
     scale: Ref = None  # Of a norm that follows. Its `PartialNorm` comes after the first output.
     upcoming: Sequence[Ref] = ()
     biases: Sequence[Ref] = ()  # Of whole tiles, for each of several weights that are not a gate.
+    adapters: Sequence[Adapter | None] = ()  # For each weight. It reads only their `b`, of whole tiles.
+    shrunk: Ref = None  # The products of `x` with their `a`.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -125,21 +129,16 @@ class Kernel:
     def __call__(self, operands: Operands, outputs: list[Ref], **shared: Ref) -> None:
         peers = "tiles", "split"
         tokens, tiles, split, rank = map(lax.axis_index, ("tokens", *peers, peers))
-        self.run(
-            BlockIndex(tokens, tiles, split, rank, lax.axis_size(peers)),
-            operands,
-            outputs,
-            shared,
-            lambda: None,
-        )
+        self.run(BlockIndex(tokens, tiles, split, rank, lax.axis_size(peers)), shared, operands, outputs)
 
     def run(
         self,
         block: BlockIndex,
+        shared: Ref,
         operands: Operands,
         outputs: list[Ref],
-        shared: Ref,
-        await_inputs: Callable[[], None],
+        await_inputs: Callable[[], None] = lambda: None,
+        await_shrunk: Callable[[], None] = lambda: None,
     ) -> None:
         """It reads nothing but its weights before `await_inputs`."""
         t, role, paired = self.tiling, Role.of(self.tiling, block.split), self.packed is not None
@@ -179,13 +178,19 @@ class Kernel:
         y = sum_products(
             steps, multiply, release, t.tokens, self.backend, overlap=t.overlap, scaled=t.scales_sums
         )
+        expands = list(self._expands(operands.adapters, tile))  # First, or they queue behind the prefetch.
         worker = lax.axis_index("warpgroup") * block.peers + block.rank
         prefetch(operands.upcoming, worker, lax.axis_size("warpgroup") * block.peers, t.prefetched)
+        if expands:
+            await_shrunk()
+            expands = [each.with_shrunk(operands.shrunk, tokens) for each in expands]
 
-        def epilogue(*sides: Sums) -> None:
+        def epilogue(sides: list[Sums]) -> None:
+            for each in expands:
+                sides[each.side] += each.product()
             if operands.squares is not None:
                 factors = plgpu.load(scratch.at[: tokens.size], layout=WGMMA.reduce(0), optimized=False)
-                sides = tuple(y * across(factors, y, 1) for y in sides)
+                sides = [y * across(factors, y, 1) for y in sides]
             y = self.gate(sides[0]) * sides[1] if self.gate else sides[0]
             if bias is not None:
                 y += across(bias, y, 0)
@@ -193,14 +198,12 @@ class Kernel:
                 y += load_residual() if early is None else early
             store_transposed(y, outputs[0].at[0 if self.exchanges else role.part, tokens, rows], paired)
             if scale is not None:
-                y = y.astype(outputs[0].dtype).astype(jnp.float32)
-                store_transposed(y * across(scale, y, 0), outputs[1].at[tokens, rows], paired)
-                store_sums(sum_rows(y * y, scratch), outputs[2].at[tile, tokens])
+                store_partial_norm(y, scale, outputs[1:], tile, tokens, paired, scratch)
 
         def reduce_own_run() -> None:
             mailbox.wait()
             parts = [mailbox.read(role.box, role.out_tile, sender) for sender in range(t.senders)]
-            epilogue(*(functools.reduce(jnp.add, parts[side :: t.sides]) for side in range(t.sides)))
+            epilogue([functools.reduce(jnp.add, parts[side :: t.sides]) for side in range(t.sides)])
 
         if self.exchanges:
             if not self.clustered and (all_steps := self._all_steps(operands)) % t.parts:
@@ -209,7 +212,7 @@ class Kernel:
             mailbox.send(role.out_tile, role.part * t.sides + role.side, y, role.works)
             pl.when(role.run < t.runs)(reduce_own_run)
         else:
-            pl.when(role.works)(lambda: epilogue(y))
+            pl.when(role.works)(lambda: epilogue([y]))
 
     def _all_steps(self, operands: Operands) -> int:
         return cdiv(operands.x.shape[1], DEPTH) // self.tiling.records
@@ -288,12 +291,15 @@ class Kernel:
 
     def _store_inverse_rms(self, operands: Operands, tokens: pl.Slice, scratch: Ref) -> None:
         """In `scratch`, since the products need the registers."""
-        inputs, squares = operands.x.shape[1], operands.squares.at[:, tokens]
-        row = plgpu.broadcasted_iota(jnp.int32, (ROWS, squares.shape[1]), 0, layout=WGMMA)
-        pieces = []
-        for first in range(0, inputs // ROWS, ROWS):
-            piece = plgpu.load(squares.at[pl.ds(first, ROWS)], layout=WGMMA, optimized=False)
-            pieces.append(jnp.where(first + row < inputs // ROWS, piece, 0))
-        total = sum_rows(functools.reduce(jnp.add, pieces), scratch)
-        store_sums(lax.rsqrt(total * (1 / inputs) + self.eps), scratch.at[: len(total)])
+        assert self.eps is not None
+        factors = inverse_rms(operands.squares.at[:, tokens], operands.x.shape[1], self.eps, scratch)
+        store_sums(factors, scratch.at[: tokens.size])
         warpgroup_barrier()
+
+    def _expands(self, adapters: Sequence[Adapter | None], tile: Index) -> Iterator[Expand]:
+        column, paired = 0, self.packed is not None
+        for number, adapter in enumerate(adapters):
+            if adapter:
+                side, own = (number, tile) if self.gate else (0, tile - self.first_tiles[number])
+                yield Expand.of(side, adapter.scale, adapter.b, column, own, paired)
+                column += round_up(adapter.b.shape[1], ROWS)

@@ -101,8 +101,24 @@ def load_rows(source: Ref, rows_paired: bool) -> Float32[Array, " ROWS"]:
 
     @plgpu.inline_mgpu(arg_types=(READ_ONLY,), return_type=_ROW_VALUES)
     def run(_: Any, source: ir.Value) -> mgpu.FragmentedArray:
-        rows = [arith.addi(row, index(i)) for row, count in _own_rows(rows_paired) for i in range(count)]
-        return _per_row([memref.load(source, [row]) for row in rows])
+        return _per_row([memref.load(source, [row]) for row in _each_own_row(rows_paired)])
+
+    return run(source)
+
+
+def load_left(source: Ref, rows_paired: bool) -> BFloat16[Array, "ROWS depth"]:
+    """mma's left operand, from global memory."""
+    layout = plgpu.Layout.MMA_LHS(jnp.bfloat16)
+    result = plgpu.ShapeDtypeStruct(source.shape, jnp.bfloat16, layout=layout)
+
+    @plgpu.inline_mgpu(arg_types=(READ_ONLY,), return_type=result)
+    def run(_: Any, source: ir.Value) -> mgpu.FragmentedArray:
+        pair, rows = ir.VectorType.get((2,), ir.BF16Type.get()), _each_own_row(rows_paired)
+        registers = np.empty(layout.to_mgpu().registers_shape(result.shape), object)
+        for column_tile, halves in enumerate(registers.reshape(-1, 2)):
+            column = arith.addi(first_column(), index(8 * column_tile))
+            halves[0], halves[1] = (vector.load(pair, source, [row, column], alignment=4) for row in rows)
+        return mgpu.FragmentedArray(_registers=registers, _layout=layout.to_mgpu(), _is_signed=None)
 
     return run(source)
 
@@ -176,6 +192,10 @@ def _own_rows(rows_paired: bool) -> list[tuple[ir.Value, int]]:
         return [(arith.muli(row_pair, index(2)), 2)]
     row = arith.addi(row_pair, arith.andi(row_pair, index(~7)))  # Warp w holds the 16 rows from 16 w.
     return [(row, 1), (arith.addi(row, index(8)), 1)]
+
+
+def _each_own_row(rows_paired: bool) -> list[ir.Value]:
+    return [arith.addi(row, index(i)) for row, count in _own_rows(rows_paired) for i in range(count)]
 
 
 def _per_row(values: Sequence[ir.Value]) -> mgpu.FragmentedArray:

@@ -140,7 +140,11 @@ def _scales_sums(p: Problem, width: int) -> bool:
 
 def _candidates(p: Problem) -> Iterator[Tiling]:
     # Float weights need no unpacking, so a few warpgroups keep memory busy.
-    choices = ((4, 3, 2, 1), (1, 2, 4), (1, 2, 4)) if p.group else ((1, 2), (1, 2), (1,))
+    choices = (
+        ((4, 3, 2, 1), (1, 2, 4), (1, 2, 4))
+        if p.group
+        else ((1, 2), (1, 2), (1, 2, 4) if p.chained else (1,))
+    )
     widths = [round_up(cdiv(p.tokens, cdiv(p.tokens, most)), 8) for most in (256, 128)]
     for width, tiles, split, split_k_groups in itertools.product(widths, *choices):
         overlap = bool(p.group) and width >= 64

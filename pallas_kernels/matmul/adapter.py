@@ -1,0 +1,40 @@
+"""A low-rank adapter beside a weight, and its product in plain XLA."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from pallas_kernels.matmul.norm import Normed, materialize
+from pallas_kernels.matmul.weight import STATIC
+from pallas_kernels.matmul.xla import reference
+from pallas_kernels.padding import pad_to, round_up
+
+RANK_MULTIPLE = 16  # The depth of one instruction of the tensor cores.
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Adapter:
+    """Adds `scale * x @ a.T @ b.T` to a weight's product. The first product shrinks, the second expands."""
+
+    a: Float[Array, "rank inputs"]
+    b: Float[Array, "outputs rank"]
+    scale: float = dataclasses.field(default=1.0, metadata=STATIC)
+
+    def rounded(self) -> "Adapter":
+        """As the GPU kernel reads it. One that is in this form already is not converted at every call."""
+        rank = round_up(len(self.a), RANK_MULTIPLE)
+        a, b = pad_to(self.a, rank, self.a.shape[1]), pad_to(self.b, rank)
+        return Adapter(a.astype(jnp.bfloat16), b.astype(jnp.bfloat16), self.scale)
+
+
+def add_adapter(
+    y: Float[Array, "tokens outputs"], x: Float[Array, "tokens inputs"] | Normed, adapter: Adapter | None
+) -> Float[Array, "tokens outputs"]:
+    if adapter is None:
+        return y
+    (shrunk,) = reference.matmul(materialize(x), (adapter.a,), None, None, x.dtype)
+    (change,) = reference.matmul(shrunk, (adapter.b,), None, None, jnp.float32)
+    return (y + change * adapter.scale).astype(y.dtype)
