@@ -33,7 +33,6 @@ class Results(np.ndarray):
 
 
 def idle_program(compiler, shape):
-    compiler.compiled[shape] = None
     if isinstance(shape, ForwardShape):
         return lambda weights, pages, hidden, *inputs: (pages, hidden)
     return lambda weights, history, *inputs: (
@@ -60,7 +59,7 @@ def measure(model, count, prompt_tokens, new_tokens, trace_memory=False):
 
 def main():
     model = jaxllm.init(CONFIG, jax.random.key(0))
-    with mock.patch.multiple(Compiler, __getitem__=idle_program, compile=lambda *_: None):
+    with mock.patch.multiple(Compiler, __getitem__=idle_program, __contains__=lambda *_: True):
         for count in (1, 16, 256, 512):
             seconds, steps, _ = min(measure(model, count, 128, 384) for _ in range(3))
             print(f"{count:6} sequences: {seconds / steps * 1e3:6.3f} ms a step")

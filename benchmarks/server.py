@@ -64,10 +64,7 @@ def replace_the_device(step_seconds):
 
         return engine_host.idle_program(compiler, shape) if isinstance(shape, ForwardShape) else sample
 
-    def compile(compiler, programs):
-        compiler.compiled.update(dict.fromkeys(programs))
-
-    mock.patch.multiple(Compiler, __getitem__=program, compile=compile).start()
+    mock.patch.multiple(Compiler, __getitem__=program, __contains__=lambda *_: True).start()
 
 
 def open_llm(args):

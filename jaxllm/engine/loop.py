@@ -12,9 +12,9 @@ from jaxllm.engine.limits import Limits, Speculate
 from jaxllm.engine.options import Features
 from jaxllm.engine.request import Beam, GenerationRequest, Request
 from jaxllm.engine.scheduling.costs import Costs
-from jaxllm.engine.scheduling.inbox import rehearse
-from jaxllm.engine.scheduling.multi_step import MultiStep, gains_from_multi_step
+from jaxllm.engine.scheduling.multi_step import gains_from_multi_step
 from jaxllm.engine.scheduling.plan import Step
+from jaxllm.engine.scheduling.rehearsal import rehearse_call
 from jaxllm.engine.scheduling.replicas import Replicas
 from jaxllm.engine.scheduling.scheduler import Counters
 from jaxllm.engine.speculation.draft_model import DraftModel
@@ -43,9 +43,8 @@ class Loop:
         self.limits = limits
         costs = Costs(model, limits)
         shares_launches = speculate is None and gains_from_multi_step(model)
-        self._multi_step = MultiStep(costs, limits.max_batch) if shares_launches else None
-        self.replicas = Replicas(limits, self._multi_step)
-        self.runner = Runner(model, limits, vocab, self._multi_step)
+        self.replicas = Replicas(limits, costs if shares_launches else None)
+        self.runner = Runner(model, limits, vocab, None if speculate else self.replicas)
         self.speculator: Speculator | None = None
         self._draft_runners: Sequence[Runner] = ()
         self._unread: Launched | None = None
@@ -70,13 +69,13 @@ class Loop:
             pages_cached=sum(each.cache.idle for each in schedulers),
             running=sum(len(each.running) for each in schedulers),
             waiting=sum(len(each.waiting) for each in schedulers),
-            programs_compiled=sum(
-                len(each.compiler.compiled) for each in (self.runner, *self._draft_runners)
-            ),
+            programs_compiled=sum(len(each.compiler) for each in (self.runner, *self._draft_runners)),
         )
 
     def step(self) -> None:
         self._unread = advance(self.replicas, self.speculator, self.runner.launch, self._unread)
+        if not self.busy:  # What was foreseen and never needed must not delay the next call.
+            self.runner.compiler.foreseen = iter(())
 
     def compile(self, batches: Sequence[Sequence[GenerationRequest]] | None, stretch: Stretch | None) -> None:
         """Every program, or those that a call's `batches` would need. It uses the requests up."""
@@ -91,7 +90,7 @@ class Loop:
         elif self.speculator:  # Its steps depend on the tokens, so they cannot be rehearsed.
             compiler.compile(shapes.generating({each.features for each in requests}, *sizes))
         else:
-            steps = rehearse(Replicas(self.limits, self._multi_step), stretch, batches)
+            steps = rehearse_call(Replicas(self.limits, self.replicas.costs), stretch, batches)
             compiler.compile(program for step in steps for program in shapes.needed(step))
 
     def clear(self, error: Exception | None = None) -> None:

@@ -1,11 +1,12 @@
 """One sequence on its way through the engine."""
 
+import copy
 import dataclasses
 import hashlib
 from array import array
 from collections import deque
 from collections.abc import Collection
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from jaxllm.engine.options import Features, Sampling
 from jaxllm.model.rope import Stretch
@@ -52,6 +53,13 @@ class Request:
         self.error: Exception | None = None
         self.outbox = _UNHEARD  # The engine gives all the requests of a call the same one.
         self._digests: list[bytes] = []
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Request":
+        """A stand-in for a rehearsal. Scheduling it leaves this one alone, and no caller hears of it."""
+        other = copy.copy(self)
+        other.tokens, other._digests, other.outbox = self.tokens[:], self._digests[:], _UNHEARD
+        other.tables, other.forks = copy.deepcopy(self.tables, memo), copy.deepcopy(self.forks, memo)
+        return other
 
     @property
     def occupied(self) -> int:
@@ -156,6 +164,11 @@ class GenerationRequest(Request):
         self.top_logprobs: list[dict[int, float]] = []
         self.finish_reason: FinishReason = "length"
         self.stop_reason: int | str | None = None
+
+    @property
+    def may_stop(self) -> bool:
+        """Before its greatest length."""
+        return bool(self.stop_ids or self.sampling.stop)
 
     def accept(self, token: int, logprob: float, sampling_logprob: float) -> None:
         self.tokens.append(token)

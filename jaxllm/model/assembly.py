@@ -16,6 +16,7 @@ from jaxllm.model.sharding import Axis, Placement
 from jaxllm.model.specs import ArraySpec, Spec, map_weights, partition_specs
 from jaxllm.model.transformer import Model, check_whole
 from pallas_kernels.matmul import Codes, PackedWeight, pack, unpack
+from pallas_kernels.matmul.adapter import Adapter
 
 
 def for_inference(model: Model) -> Model:
@@ -47,7 +48,7 @@ def with_rounded_adapters(model: Model) -> Model:
 
 @jax.jit
 def _rounded(lora: Lora) -> Lora:
-    return Lora(**vars(lora.adapter.rounded()))
+    return Lora(**vars(Adapter(lora.a, lora.b, lora.scale).rounded()))
 
 
 def placed(model: Model, placement: Placement | None = None) -> Model:

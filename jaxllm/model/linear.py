@@ -36,10 +36,6 @@ class Lora(struct.PyTreeNode):
     b: Float32[Array, "outputs rank"]
     scale: float = static()
 
-    @property
-    def adapter(self) -> Adapter:
-        return Adapter(self.a, self.b, self.scale)
-
 
 @dataclasses.dataclass(frozen=True)
 class LinearSpec:
@@ -86,6 +82,10 @@ class Linear(Part):
     def __call__(self, x: Float[Array, "tokens inputs"], context: Context) -> Float[Array, "tokens outputs"]:
         return add_projection(None, x, self, context)
 
+    @property
+    def adapter(self) -> Adapter | None:
+        return None if self.lora is None else Adapter(self.lora.a, self.lora.b, self.lora.scale)
+
     def spec(self, placement: Placement) -> LinearSpec:
         outputs, inputs = self.weight.shape
         if isinstance(self.weight, PackedWeight):  # Its shape is that of one shard.
@@ -127,7 +127,7 @@ def project(
         return matmul(x, weights_of(linears), gate=gate, **hints)
     else:
         products = matmul(x, weights_of(linears), **hints)
-    adapted = (_add_adapter(y, x, linear) for y, linear in zip(products, linears, strict=True))
+    adapted = (add_adapter(y, x, linear.adapter) for y, linear in zip(products, linears, strict=True))
     return apply_gate(tuple(map(_add_bias, adapted, linears)), gate)
 
 
@@ -151,7 +151,7 @@ def add_projection(
         out_dtype=jnp.float32 if context.wide else placement.stream_dtype,
         upcoming=weights_of(upcoming),
     )
-    y = placement.all_reduce(_add_adapter(y, x, linear), axis)
+    y = placement.all_reduce(add_adapter(y, x, linear.adapter), axis)
     return _add_bias(residual + y if split and residual is not None else y, linear)
 
 
@@ -171,10 +171,6 @@ def reorder(x: Float[Array, "tokens inputs"], linear: Linear) -> Float[Array, "t
         return x
     # Otherwise XLA folds the gather's transpose into the product, which a CPU then sums in bfloat16.
     return lax.optimization_barrier(x.at[:, linear.order].get(mode="promise_in_bounds"))
-
-
-def _add_adapter(y: Array, x: Array | Normed, linear: Linear) -> Array:
-    return add_adapter(y, x, linear.lora and linear.lora.adapter)
 
 
 def _add_bias(y: Array, linear: Linear) -> Array:

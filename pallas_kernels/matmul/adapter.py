@@ -35,6 +35,6 @@ def add_adapter(
 ) -> Float[Array, "tokens outputs"]:
     if adapter is None:
         return y
-    (shrunk,) = reference.matmul(materialize(x), (adapter.a,), None, None, x.dtype)
-    (change,) = reference.matmul(shrunk, (adapter.b,), None, None, jnp.float32)
-    return (y + change * adapter.scale).astype(y.dtype)
+    (shrunk,) = reference.matmul(materialize(x), (adapter.a,), None, None, jnp.float32)
+    # With the scale applied first and a result like `y`, cuBLAS adds to `y` in place.
+    return reference.matmul((shrunk * adapter.scale).astype(x.dtype), (adapter.b,), y, None, y.dtype)[0]

@@ -24,7 +24,6 @@ def launch_together(monkeypatch):
 
     def enable():
         monkeypatch.setattr("jaxllm.engine.loop.gains_from_multi_step", lambda model: True)
-        monkeypatch.setattr("jaxllm.engine.scheduling.multi_step._FEWEST_LAUNCHES", 1)
 
     return enable
 
@@ -56,6 +55,25 @@ def test_the_results_are_those_of_single_steps(name, sizes, options, launch_toge
         assert (ours.tokens, ours.finish_reason) == (theirs.tokens, theirs.finish_reason)
         np.testing.assert_allclose(ours.logprobs, theirs.logprobs, atol=1e-4, rtol=0)
     assert launched_together(llm) and llm.stats.pages_in_use == 0
+
+
+def test_the_device_ends_a_launch_at_a_stop_token_and_that_ones_page_is_not_reused(launch_together):
+    (prompt,), options = tiny.prompts(tiny.PAGE + 2), {"max_tokens": 60, "seed": 1, "ignore_eos": True}
+    tokens = tiny.engine().generate([prompt], **options)[0].tokens[: tiny.PAGE - 2]  # They fill a page.
+    assert tokens[-1] not in tokens[:-1]
+    launch_together()
+    llm = tiny.engine()
+    assert llm.generate([prompt], stop_token_ids=tokens[-1:], **options)[0].tokens == tokens
+    keys = np.asarray(llm._engine._started().runner._pages[0])
+    assert np.abs(keys).sum((1, 2, 4)).astype(bool).sum() == len(prompt + tokens) - 1
+    (later,) = llm.generate([prompt + tokens + [5]], max_tokens=4, temperature=0)
+    assert later.cached_tokens == tiny.PAGE
+    tiny.assert_right([later])
+
+
+def test_a_prompt_may_end_with_a_stop_token(launch_together):
+    launch_together()
+    tiny.assert_right(tiny.engine().generate([[7]], max_tokens=12, temperature=0, stop_token_ids=[7]))
 
 
 def test_a_stream_has_a_piece_for_each_token_and_warmup_foresees_the_launches(launch_together):

@@ -18,7 +18,6 @@ from jaxllm.engine.limits import Limits
 from jaxllm.engine.loop import advance
 from jaxllm.engine.options import Sampling
 from jaxllm.engine.request import Beam, GenerationRequest, ScoreRequest
-from jaxllm.engine.scheduling.multi_step import MultiStep
 from jaxllm.engine.scheduling.plan import Plan
 from jaxllm.engine.scheduling.replicas import Replicas
 from jaxllm.engine.scheduling.scheduler import Scheduler
@@ -270,12 +269,9 @@ def simulate(seed, speculate, windows):
     )
     limits = dataclasses.replace(limits, max_len=limits.longest)
     stretch = Stretch("longrope", rng.randint(4, 16)) if seed % 5 == 0 else None
-    multi_step = None
-    if not speculate and seed % 2:
-        multi_step = MultiStep(SimpleNamespace(step=lambda *_: 0, attention=lambda _: 0), batch)
-        steps = rng.choice([2, 3, 8])
-        multi_step.steps_of = lambda *_: steps
-    replicas, device = Replicas(limits, multi_step), Device(limits, stretch=stretch)
+    seconds = SimpleNamespace(step=lambda *_: rng.choice([1e-3, 1e-3, 3e-3, 4e-3, 1]), attention=lambda _: 0)
+    replicas = Replicas(limits, seconds if not speculate and seed % 2 else None)
+    device = Device(limits, stretch=stretch)
     (scheduler,), speculator = replicas.schedulers, None
     if speculate:
         drafter = [

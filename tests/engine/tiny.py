@@ -90,7 +90,7 @@ def no_compilation():
     events = []
 
     def listen(event, duration, **details):
-        if event.startswith("/jax/core/compile/") and "trace" not in event:
+        if event.endswith("to_mlir_module_duration"):  # XLA may still be at work for an earlier call.
             events.append((event, details))
 
     jax.monitoring.register_event_duration_secs_listener(listen)

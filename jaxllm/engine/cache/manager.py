@@ -83,12 +83,9 @@ class CacheManager:
         A later request in the same step may already use them: unless a step only decodes, each layer
         writes all new keys before any are read.
         """
-        size = self.limits.page_size
-        while (
-            (request.published + 1) * size <= request.cached
-            and (request.published + 1) * size <= len(request.tokens)
-            and self.limits.prefix_cache
-        ):
+        # The device may not have computed the token that a request ended with.
+        size, end = self.limits.page_size, min(request.cached, len(request.tokens) - request.finished)
+        while (request.published + 1) * size <= end and self.limits.prefix_cache:
             for group, table in self._tables(request):
                 group.commit(table, request.published, request.digest(request.published, size))
             request.published += 1

@@ -1,7 +1,9 @@
-"""Compiling the engine's programs ahead of their first call, several at a time."""
+"""Compiling the engine's programs, several at a time and while others run."""
 
-from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -18,9 +20,12 @@ from jaxllm.engine.limits import Limits
 from jaxllm.engine.options import Features
 from jaxllm.model.sharding import no_context_mesh
 from jaxllm.model.transformer import Model
+from pallas_kernels.backend import GPU_BACKENDS
 
 # XLA's attention loops over the context, and by default a GPU asks the host before each iteration.
 _IN_GRAPHS = "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,CONDITIONAL,WHILE"
+# What the kernels leave to XLA, cuBLAS does as fast without being timed.
+_NO_AUTOTUNING = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 
 
 def describe_arrays(tree: Any) -> tuple[jax.ShapeDtypeStruct, ...]:
@@ -36,11 +41,17 @@ class Compiler:
 
     def __init__(self, model: Model, pages: Pages, limits: Limits, vocab: int) -> None:
         self.compiled: dict[Program, Callable[..., Any]] = {}
+        self.foreseen: Iterator[Program] = iter(())  # Started while another is awaited, or by `start_next`.
+        self._under_way: dict[Program, Future] = {}
+        # No more threads than cores, so that the programs are ready in the order of need.
+        self._threads = ThreadPoolExecutor(
+            len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count(), "jaxllm-compile"
+        )
         self._placement = model.placement
         on_gpu = model.mesh.devices.flat[0].platform == "gpu"
-        self._options = (
-            {"xla_gpu_enable_command_buffer": _IN_GRAPHS} if on_gpu and model.kernels == "xla" else {}
-        )
+        self._options: dict[str, Any] = {"xla_gpu_enable_command_buffer": _IN_GRAPHS} if on_gpu else {}
+        if model.kernels in GPU_BACKENDS:
+            self._options |= _NO_AUTOTUNING
         self.by_replica = NamedSharding(model.mesh, PartitionSpec(model.placement.data_axes))
         self._model, self._pages = jax.tree.map(_describe, (model, pages))
         self._layer_groups = count_layer_groups(model, limits.groups)
@@ -53,22 +64,42 @@ class Compiler:
         """Of arrays that `make` gives for one replica's shape and a dtype."""
         return programs.Hidden(make(*self._states), make(self._states[0][:1], np.int32))
 
+    def __len__(self) -> int:
+        return len(self.compiled) + len(self._under_way)
+
+    def __contains__(self, program: Program) -> bool:
+        return program in self.compiled or program in self._under_way
+
     def __getitem__(self, program: Program) -> Callable[..., Any]:
         if program not in self.compiled:
-            self.compile([program])
+            self.start([program])
+            while not self._under_way[program].done() and self.start_next():
+                pass
+            self.compiled[program] = self._under_way.pop(program).result()
         return self.compiled[program]
 
     @no_context_mesh()
+    def start(self, wanted: Iterable[Program]) -> None:
+        """Lowers in this thread, whose JAX settings count. Other threads run XLA, without the GIL."""
+        for program in wanted:
+            if program not in self:
+                self._under_way[program] = self._threads.submit(self._finish, program, self._lower(program))
+
+    def start_next(self) -> bool:
+        """Starts the first `foreseen` program that is missing, if there is one."""
+        missing = next((program for program in self.foreseen if program not in self), None)
+        if missing is not None:
+            self.start([missing])
+        return missing is not None
+
     def compile(self, wanted: Iterable[Program]) -> None:
-        """Lowers in this thread, whose JAX settings count, while other threads run XLA without the GIL."""
-        missing = [program for program in dict.fromkeys(wanted) if program not in self.compiled]
-        threads = ThreadPoolExecutor()
+        wanted = list(dict.fromkeys(wanted))
         try:
-            jobs = {each: threads.submit(self._finish, each, self._lower(each)) for each in missing}
-            for program, job in jobs.items():
-                self.compiled[program] = job.result()
-        finally:
-            threads.shutdown(cancel_futures=True)
+            self.start(wanted)
+            for program in wanted:
+                self[program]
+        finally:  # After Ctrl-C, the interpreter would wait for them all.
+            self._under_way = {program: job for program, job in self._under_way.items() if not job.cancel()}
 
     def _in_layer_groups(self, program: Program) -> bool:
         """Not for decoding, whose launch the step before hides: layer groups take the host longer in all."""
@@ -109,7 +140,7 @@ class Compiler:
             case SampleShape():
                 tables, draws = drawing(program)
                 return programs.sample.lower(program, *self._without_layers, tables, hidden, draws)
-            case MultiStepShape(_, forward, sample):
+            case MultiStepShape(forward, sample):
                 (tables, draws), own = drawing(sample), (self._model, self._pages)
                 given = *map(describe_arrays, own), tables, previous, array((1, forward.size)), draws
                 return programs.multi_step.lower(program, tuple(map(jax.tree.structure, own)), *given)

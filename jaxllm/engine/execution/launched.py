@@ -70,8 +70,8 @@ class Launched(NamedTuple):
     def _by_replica(self) -> Iterator[tuple[Plan, Int32[np.ndarray, "rows columns"]]]:
         if self.results is not None:
             results = np.asarray(self.results)
-            for each in results.reshape(self.step[0].steps, len(self.step), -1, results.shape[-1]):
-                yield from zip(self.step, each, strict=True)
+            for each in results[: self.step[0].steps] if results.ndim == 3 else [results]:
+                yield from zip(self.step, each.reshape(len(self.step), -1, each.shape[1]), strict=True)
 
 
 def _drawers(plan: Plan) -> Iterable[tuple[GenerationRequest, int | None]]:

@@ -121,11 +121,13 @@ def _columns(groups: tuple[CacheGroup, ...], widths: tuple[int, ...]) -> tuple[r
     return tuple(columns)
 
 
+_STOPS = 4  # Stop tokens that the device looks for. The host finds any others, a launch or two later.
 DRAW = np.dtype(
     [(name, np.uint32) for name in ("key_high", "key_low")]
     + [(name, np.int32) for name in ("row", "draft", "slot", "min_length", "top_k")]
     + [(name, np.float32) for name in ("temperature", "top_p", "min_p")]
     + [(f"{name}_penalty", np.float32) for name in ("repetition", "presence", "frequency")]
+    + [(f"stop_{number}", np.int32) for number in range(_STOPS)]
 )
 """One row's sampling options. Every field has four bytes, so that the rows travel as one int32 array.
 
@@ -133,6 +135,7 @@ DRAW = np.dtype(
 """
 
 _ROW, _DRAFT = map((DRAW.names or ()).index, ("row", "draft"))
+STOP_COLUMNS = slice(-_STOPS, None)
 
 
 class Draw(NamedTuple):
@@ -150,6 +153,7 @@ class Draw(NamedTuple):
             *(min(len(request.prompt) + options.min_tokens, request.max_length), options.top_k or 0),
             *(options.temperature, options.top_p or 1.0, options.min_p or 0.0),
             *(options.repetition_penalty, options.presence_penalty, options.frequency_penalty),
+            *((-1,) * _STOPS + request.stop_ids)[-_STOPS:],
         )
         return Draw(np.array(fields, DRAW).tobytes(), slot)
 

@@ -20,10 +20,11 @@ from jaxtyping import Array, Bool, Float, Float32, Int32
 from jaxllm.cache.groups import place_layers
 from jaxllm.cache.pages import PagedCaches, Pages, copy_pages, pages_spec
 from jaxllm.engine.execution.acceptance import accepted_rows, outcomes
-from jaxllm.engine.execution.packing import DRAW, ForwardShape
+from jaxllm.engine.execution.packing import DRAW, STOP_COLUMNS, ForwardShape
 from jaxllm.engine.execution.penalties import History, adjust, record
 from jaxllm.engine.execution.shapes import MultiStepShape, SampleShape
 from jaxllm.engine.options import Features
+from jaxllm.engine.scheduling.multi_step import MOST_STEPS
 from jaxllm.model.sharding import Placement
 from jaxllm.model.transformer import Model, on_shards, unembed
 from jaxllm.sampling import best_tokens, draw, token_logprobs
@@ -47,6 +48,14 @@ class Hidden(NamedTuple):
 
     states: Float[Array, "max_batch_tokens hidden"]
     positions: Int32[Array, " max_batch_tokens"]
+
+
+class _Loop(NamedTuple):
+    done: Int32[Array, ""]
+    tokens: Int32[Array, " sequences"]
+    pages: Leaves
+    history: History | None
+    results: Int32[Array, "steps replicas*rows columns"]
 
 
 def without_layers(model: Model) -> Model:
@@ -182,24 +191,42 @@ def multi_step(
     packed: Int32[Array, "1 size"],
     draws: Int32[Array, "rows fields"],
 ) -> tuple[Leaves, History | None, Previous, Int32[Array, "steps replicas*rows columns"]]:
-    """`forward` and `sample` in turn. The loop's length is fixed, so the device never asks the host."""
+    """`forward` and `sample` in turn, until every sequence has taken its steps or drawn a stop token.
+
+    A sequence that has stopped keeps that token in `previous`, so it stays stopped in the next launch.
+    """
 
     def run(model: Model, pages: Leaves, history: Any, previous: Array, packed: Array, draws: Array) -> Any:
         tokens, first, rope_lengths = _inputs(shape.forward, packed, previous)
+        stops = draws[:, STOP_COLUMNS]
 
-        def step(state: Any, index: Array) -> tuple[Any, Array]:
-            pages, history, previous = state
-            cached, new = first.cached + jnp.minimum(index, first.new), (index < first.new).astype(jnp.int32)
-            batch, newest = dataclasses.replace(first, cached=cached, new=new), previous[: len(tokens), 0]
-            pages, rows = _run_layers(shape.forward, model, trees[1], pages, newest, batch, rope_lengths)
+        def going(loop: _Loop) -> Bool[Array, " sequences"]:
+            return (loop.done < first.new) & (loop.tokens[:, None] != stops).all(1)
+
+        def step(loop: _Loop) -> _Loop:
+            batch = dataclasses.replace(
+                first,
+                cached=first.cached + jnp.minimum(loop.done, first.new),
+                new=going(loop).astype(jnp.int32),
+            )
+            pages, rows = _run_layers(
+                shape.forward, model, trees[1], loop.pages, loop.tokens, batch, rope_lengths
+            )
             # Between barriers, the draw is fused as in its own program, and so rounds and sums alike.
-            inputs = lax.optimization_barrier((history, rows, draws))
-            history, previous, results = lax.optimization_barrier(_draw(shape.sample, model, *inputs))
-            return (pages, history, previous), results
+            inputs = lax.optimization_barrier((loop.history, rows, draws))
+            history, drawn, results = lax.optimization_barrier(_draw(shape.sample, model, *inputs))
+            newest = jnp.where(going(loop), drawn[: len(tokens), 0], loop.tokens)
+            return _Loop(loop.done + 1, newest, pages, history, loop.results.at[loop.done].set(results))
 
-        start = pages, history, previous.at[: len(tokens), 0].set(tokens)
-        state, results = lax.scan(step, start, jnp.arange(shape.steps, dtype=jnp.int32))
-        return *state, results
+        size = MOST_STEPS, model.placement.replicas * shape.sample.rows, 3 + 2 * shape.sample.top
+        start = _Loop(jnp.int32(0), tokens, pages, history, jnp.zeros(size, jnp.int32))
+        end = lax.while_loop(lambda loop: _for_every_host(going(loop), model.placement).any(), step, start)
+        return (
+            end.pages,
+            end.history,
+            jnp.zeros_like(previous).at[: len(tokens), 0].set(end.tokens),
+            end.results,
+        )
 
     model = trees[0].unflatten(weights)
     pool, own = _specs(model.placement)

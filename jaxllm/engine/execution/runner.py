@@ -12,6 +12,7 @@ from jaxllm.cache.groups import one_layer_a_pool
 from jaxllm.cache.pages import Pages, allocate_pages
 from jaxllm.engine.execution.allocator_padding import AllocatorPadding
 from jaxllm.engine.execution.compiler import Compiler
+from jaxllm.engine.execution.foresight import foresee
 from jaxllm.engine.execution.launched import Launched
 from jaxllm.engine.execution.layer_groups import on_one_gpu
 from jaxllm.engine.execution.packing import Draw, pack_draws
@@ -28,8 +29,8 @@ from jaxllm.engine.execution.shapes import SampleShape, Shapes
 from jaxllm.engine.limits import Limits
 from jaxllm.engine.options import Features
 from jaxllm.engine.request import GenerationRequest, ScoreRequest
-from jaxllm.engine.scheduling.multi_step import MultiStep
 from jaxllm.engine.scheduling.plan import Chunk, Step
+from jaxllm.engine.scheduling.replicas import Replicas
 from jaxllm.model.assembly import with_rounded_adapters
 from jaxllm.model.sharding import no_context_mesh
 from jaxllm.model.transformer import Model
@@ -41,7 +42,9 @@ class Runner:
 
     _hidden: Hidden | None
 
-    def __init__(self, model: Model, limits: Limits, vocab: int, multi_step: MultiStep | None = None) -> None:
+    def __init__(self, model: Model, limits: Limits, vocab: int, replicas: Replicas | None = None) -> None:
+        """`replicas` plan its steps, if no drafts are added to them. What they will need is then foreseen."""
+        self._replicas, multi_step = replicas, bool(replicas and replicas.costs)
         self._limits, self._vocab, self._mesh = limits, vocab, model.mesh
         self.shapes = Shapes(limits, vocab, model.kernels in GPU_BACKENDS, on_one_gpu(model), multi_step)
         self._pool_size = limits.pages * limits.tables
@@ -81,11 +84,11 @@ class Runner:
 
     def launch(self, step: Step) -> Launched:
         multi_step = self.shapes.multi_step(step)
-        forward, sample = (
-            multi_step[1:] if multi_step else (self.shapes.forward(step), self.shapes.sample(step))
-        )
-        if (multi_step or forward) not in self.compiler.compiled:
-            self.compiler.compile([*self.shapes.needed(step), *self.shapes.needed_next(step)])
+        forward, sample = multi_step or (self.shapes.forward(step), self.shapes.sample(step))
+        if (multi_step or forward) not in self.compiler:
+            self.compiler.start(self.shapes.needed(step))
+            self.compiler.foreseen = foresee(step, self._replicas, self.shapes)
+        self.compiler.start_next()
         packed = forward.pack(step, self._draws)
         self._padding.keep(packed[0].nbytes)
         for pairs in _in_rounds([plan.copies for plan in step], COPIES_AT_ONCE, (0, self._pool_size)):

@@ -1,16 +1,15 @@
 """The few shapes that programs are compiled for, and which of them a step uses."""
 
 import bisect
-import itertools
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple, get_args
 
 from jaxllm.engine.execution.packing import ForwardShape
 from jaxllm.engine.limits import BUCKETS, MAX_DRAFTS, Limits, verify_sizes
 from jaxllm.engine.options import MAX_TOP_LOGPROBS, Features
 from jaxllm.engine.request import GenerationRequest
-from jaxllm.engine.scheduling.multi_step import MultiStep
+from jaxllm.engine.scheduling.multi_step import MOST_SEQUENCES
 from jaxllm.engine.scheduling.plan import Step
 
 _SMALLEST_MIXED = 32
@@ -35,7 +34,6 @@ class SampleShape(NamedTuple):
 class MultiStepShape(NamedTuple):
     """Of several decoding steps in one program."""
 
-    steps: int
     forward: ForwardShape
     sample: SampleShape
 
@@ -57,7 +55,7 @@ class Shapes:
         vocab: int,
         can_share: bool,
         one_gpu: bool = False,
-        multi_step: MultiStep | None = None,
+        multi_step: bool = False,
     ) -> None:
         def forwards(smallest: int, largest: int, decode: bool) -> list[ForwardShape]:
             sizes = [size for size in BUCKETS if smallest <= size < largest] + [largest]
@@ -72,7 +70,7 @@ class Shapes:
             for shape in self._decode
             if can_share and not limits.groups[0].window and shape.tokens >= _FEWEST_SHARERS
         }
-        self._one_gpu, self._policy = one_gpu, multi_step
+        self._one_gpu, self._loops = one_gpu, multi_step
         self._vocab = vocab
         self._shared_column = (_SHORTEST_SHARED - 1) // limits.page_size * limits.groups[0].tables
 
@@ -86,14 +84,14 @@ class Shapes:
         if speculative and all(plan.only_short_runs for plan in step):
             sequences = max(len(plan.chunks) for plan in step)
             shapes = [shape for shape in self.verifying if shape.holds(sequences, tokens)] or shapes
-        shape = _smallest(shapes, tokens)
+        shape = _smallest(shapes, max(tokens, step[0].fewest_rows) if shapes is self._decode else tokens)
         if shape in self._sharing and any(plan.shares_page(self._shared_column) for plan in step):
             return self._sharing[shape]
         return shape
 
     def sample(self, step: Step) -> SampleShape | None:
         drawn: list[GenerationRequest] = []
-        rows = 0
+        rows = step[0].fewest_rows
         for plan in step:
             drawn += plan.draws
             rows = max(rows, len(plan.draws))
@@ -109,8 +107,8 @@ class Shapes:
         return ScoreShape(_smallest(self._mixed, rows).tokens)
 
     def multi_step(self, step: Step) -> MultiStepShape | None:
-        sample = self.sample(step) if step[0].steps > 1 else None
-        return sample and self._multi_step(step[0].steps, self.forward(step), sample)
+        sample = self.sample(step) if any(plan.counts for plan in step) else None
+        return sample and self._multi_step(self.forward(step), sample)
 
     def needed(self, step: Step) -> list[Program]:
         multi_step = self.multi_step(step)
@@ -128,12 +126,18 @@ class Shapes:
         continuing = [[r for r in plan.draws if r.length < r.max_length] for plan in step]
         if not any(continuing):
             return []
-        shape = _smallest(self._decode, max(map(len, continuing)))
-        requests = list(itertools.chain(*continuing))
-        if self._policy and (steps := self._policy.steps_of(requests, shape.tokens)) > 1:
-            features = max(request.features for request in requests)
-            return [self._multi_step(steps, shape, self._sample(shape.tokens, features))]
-        return [shape]
+        return [_smallest(self._decode, max(map(len, continuing)))]
+
+    def smaller(self, step: Step) -> Iterator[Program]:
+        """What the sequences of a decoding step need as they stop one by one."""
+        size, sample = self.forward(step).tokens, self.sample(step)
+        for shape in reversed(self._decode):
+            if sample and shape.tokens < size:
+                own = self._sample(shape.tokens, sample.features)
+                if self._loops and shape.tokens <= MOST_SEQUENCES:
+                    yield self._multi_step(shape, own)
+                else:
+                    yield from (shape, own)
 
     def all(self) -> list[Program]:
         return [
@@ -144,9 +148,9 @@ class Shapes:
 
     def _multi_steps(self) -> list[Program]:
         return [
-            self._multi_step(steps, shape, self._sample(shape.tokens, kind))
+            self._multi_step(shape, self._sample(shape.tokens, kind))
             for shape in (*self._decode, *self._sharing.values())
-            if self._policy and (steps := self._policy.steps_for(shape.tokens)) > 1
+            if self._loops and shape.tokens <= MOST_SEQUENCES
             for kind in Features
         ]
 
@@ -170,9 +174,9 @@ class Shapes:
         ]
         return [*decode, *leading(self._mixed, tokens), *verifying, *sharing, *samples, *get_args(Chore)]
 
-    def _multi_step(self, steps: int, forward: ForwardShape, sample: SampleShape) -> MultiStepShape:
+    def _multi_step(self, forward: ForwardShape, sample: SampleShape) -> MultiStepShape:
         """Results in a new array on the device would move the loop's scratch space at every launch."""
-        return MultiStepShape(steps, forward, sample._replace(to_host=self._one_gpu))
+        return MultiStepShape(forward, sample._replace(to_host=self._one_gpu))
 
     def _sample(self, rows: int, features: Features, top: int = 0, verifies: bool = False) -> SampleShape:
         top = min(max(top, MAX_TOP_LOGPROBS), self._vocab) if features == Features.ALL else 0

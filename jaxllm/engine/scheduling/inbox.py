@@ -2,13 +2,11 @@
 
 import contextlib
 import copy
-import itertools
 from collections import deque
 from collections.abc import Collection, Iterator, Sequence
 
 from jaxllm.engine.request import Request, Update
-from jaxllm.engine.scheduling.plan import Step
-from jaxllm.engine.scheduling.replicas import Replicas, count_sequences
+from jaxllm.engine.scheduling.replicas import Replicas
 from jaxllm.model.rope import Stretch
 
 
@@ -109,23 +107,3 @@ class Inbox:
         replicas.add(batch)
         if call.unmade:
             self._unmade.append(call)
-
-
-def rehearse(
-    replicas: Replicas, stretch: Stretch | None, batches: Sequence[Sequence[Request]]
-) -> Iterator[Step]:
-    """The steps that idle `replicas` would take if every sample ran to its greatest length."""
-    inbox = Inbox(stretch)
-    inbox.submit(Call(iter(batches), sum(map(count_sequences, batches))), ())
-    inbox.read(replicas)
-    previous: Step = []
-    while replicas.busy:
-        if step := replicas.schedule():
-            yield step
-        counts = (zip(plan.draws, plan.counts or itertools.repeat(1), strict=False) for plan in previous)
-        for drawn, count in itertools.chain(*counts):
-            drawn.tokens += [drawn.key % 2**31] * count  # Any token will do, if samples differ in it.
-            if len(drawn.tokens) == drawn.max_length:
-                replicas.of(drawn).remove(drawn)
-        previous = step or []
-        inbox.read(replicas)

@@ -4,24 +4,35 @@ from collections.abc import Sequence
 
 from jaxllm.engine.limits import Limits
 from jaxllm.engine.request import Beam, Request
-from jaxllm.engine.scheduling.multi_step import MultiStep
+from jaxllm.engine.scheduling import multi_step
+from jaxllm.engine.scheduling.costs import Costs
 from jaxllm.engine.scheduling.plan import Step
 from jaxllm.engine.scheduling.scheduler import Counters, Scheduler
 
 _SMALLEST_SHARE = 8  # A step of this many sequences takes hardly longer than a step of one.
+_LONG_RUN, _END_SHARE = 128, 16  # Steps; and a run's end is at most a sixteenth of it.
 
 
 class Replicas:
     """A request stays on its replica for life, with its forks and the beams that extend it."""
 
-    def __init__(self, limits: Limits, multi_step: MultiStep | None = None) -> None:
-        self.limits, self._multi_step = limits, multi_step
+    def __init__(self, limits: Limits, costs: Costs | None = None) -> None:
+        """With a model's `costs`, its decoding steps share launches."""
+        self.limits, self.costs = limits, costs
         self.counters = Counters()
         self.schedulers = [Scheduler(limits, self.counters) for _ in range(limits.replicas)]
+        self._decoded = self._rows = 0  # Steps since the last prompt, and the rows of the newest.
 
     @property
     def busy(self) -> bool:
         return any(scheduler.running or scheduler.waiting for scheduler in self.schedulers)
+
+    @property
+    def requests(self) -> list[Request]:
+        """Without the forks that have yet to start."""
+        return [
+            request for each in self.schedulers for request in (*each.running, *each.waiting, *each.parked)
+        ]
 
     def of(self, request: Request) -> Scheduler:
         return self.schedulers[request.replica]
@@ -36,15 +47,28 @@ class Replicas:
         step = [scheduler.schedule() for scheduler in self.schedulers]
         for plan in step:
             if plan.chunks:
-                if self._multi_step:
-                    self._multi_step.extend(step, self.schedulers)
+                self._keep_size_at_the_end(step)
+                if self.costs:
+                    multi_step.extend(step, self.schedulers, self.costs)
                 self.counters.steps += plan.steps
+                self._decoded += plan.steps
                 return step
         return None
 
     def clear(self, error: Exception | None = None) -> None:
         for scheduler in self.schedulers:
             scheduler.clear(error)
+
+    def _keep_size_at_the_end(self, step: Step) -> None:
+        """The last few steps of a long run would compile several smaller sizes, to save milliseconds."""
+        if not all(plan.only_decodes for plan in step):
+            self._decoded = 0
+        left = max((r.max_length - r.length for plan in step for r in plan.draws), default=0)
+        if self._decoded > max(_LONG_RUN, _END_SHARE * left):
+            for plan in step:
+                plan.fewest_rows = self._rows
+        else:
+            self._rows = max(plan.tokens for plan in step)
 
     def _assign(self, requests: Sequence[Request]) -> None:
         """A prompt goes to the replica that has most of it, or else to the one with the fewest sequences.

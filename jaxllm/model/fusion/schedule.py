@@ -104,7 +104,7 @@ def _chain(
 
 def _link(linears: Sequence[Linear], **fields: Any) -> Link:
     biases = tuple(each.bias for each in linears if each.bias is not None)
-    adapters = tuple(each.lora and each.lora.adapter for each in linears)
+    adapters = tuple(each.adapter for each in linears)
     return Link(weights_of(linears), biases=biases, adapters=adapters if any(adapters) else (), **fields)
 
 

@@ -14,6 +14,8 @@ from pallas_kernels.matmul.weight import PackedWeight, Weight
 from pallas_kernels.matmul.xla import packed_ints
 from pallas_kernels.padding import pad_to
 
+_MOST_MERGED = 5e6  # Copying so few weights takes less than another launch.
+
 
 def matmul(
     x: Float[Array, "tokens inputs"],
@@ -22,19 +24,31 @@ def matmul(
     gate: Activation | None,
     out_dtype: DTypeLike,
 ) -> tuple[Float[Array, "tokens _"], ...]:
+    floats = [weight.size for weight in weights if not isinstance(weight, PackedWeight)]
+    apart = len(floats) > 1 and sum(floats) > _MOST_MERGED
+
     def product(weight: Weight) -> Array:
         if isinstance(weight, PackedWeight):
             if weight.layout == "xla":
                 return packed_ints.product(x, weight, out_dtype)
             weight = unpack(weight.after(x)).dequantize(x.dtype)
-        on_cpu, elsewhere = (functools.partial(dot, out_dtype=out_dtype) for dot in (_dot_on_cpu, _dot))
-        return lax.platform_dependent(x, weight.astype(x.dtype), cpu=on_cpu, default=elsewhere)
+        dots = {"cpu": _dot_on_cpu, "cuda": _dot_apart if apart else _dot, "default": _dot}
+        dots = {platform: functools.partial(dot, out_dtype=out_dtype) for platform, dot in dots.items()}
+        return lax.platform_dependent(x, weight.astype(x.dtype), **dots)
 
     return finish(tuple(map(product, weights)), residual, gate)
 
 
 def _dot(a: Float[Array, "m k"], b: Float[Array, "n k"], out_dtype: DTypeLike) -> Float[Array, "m n"]:
     return jnp.einsum("mk,nk->mn", a, b, precision=precision_for(a.dtype), preferred_element_type=out_dtype)
+
+
+def _dot_apart(
+    x: Float[Array, "m k"], weight: Float[Array, "n k"], out_dtype: DTypeLike
+) -> Float[Array, "m n"]:
+    """On a GPU, XLA merges the products of one `x`, and copies their weights into one array at each call."""
+    x, weight = lax.optimization_barrier((x, weight))
+    return _dot(x, weight, out_dtype)
 
 
 def _dot_on_cpu(
