@@ -1,11 +1,12 @@
-"""Tokens a second through the server, to streaming clients in another process, beside `LLM.generate`'s.
+"""Tokens a second through `LLM.stream` and the server, beside `LLM.generate`'s.
 
     python benchmarks/server.py                    # SmolLM2, for a CPU
-    python benchmarks/server.py --shape qwen3-8b --new-tokens 1024    # random int4 weights, for a GPU
+    python benchmarks/server.py --shape qwen3-0.6b --new-tokens 1024    # random weights, for a GPU
     python benchmarks/server.py --step-ms 5.6 --new-tokens 1024       # no device: steps that take this long
     python benchmarks/server.py --step-ms 0 --new-tokens 1024         # the host's own time
 
-The two take turns on one `LLM`, with new prompts each time, and the medians are compared.
+Each client has a stream: in a thread of its own, or from the server to another process. The three ways take
+turns on one `LLM`, with new prompts each time, and the medians are compared.
 """
 
 import argparse
@@ -15,6 +16,7 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
@@ -25,7 +27,9 @@ import numpy as np
 import jaxllm
 from jaxllm.engine.execution.compiler import Compiler
 from jaxllm.engine.execution.packing import ForwardShape
+from jaxllm.engine.execution.shapes import MultiStepShape, SampleShape
 from jaxllm.engine.options import Features
+from jaxllm.engine.scheduling.costs import Costs
 from jaxllm.server.options import ServerOptions
 from jaxllm.server.running import listen, serve
 
@@ -36,10 +40,10 @@ RANDOM = np.random.default_rng(0)
 class Drawn:
     """Random tokens that are ready at a given time, as a device's would be."""
 
-    def __init__(self, rows, top, ready):
-        self.results, self.ready = np.zeros((rows, 3 + 2 * top), np.int32), ready
-        self.results[:, : 1 + top] = RANDOM.integers(SMOLLM2_VOCAB, size=(rows, 1 + top))
-        self.results[:, 1 + top :] = (-RANDOM.random((rows, 2 + top), np.float32)).view(np.int32)
+    def __init__(self, rows, ready):
+        self.results, self.ready = np.zeros((*rows, 3), np.int32), ready
+        self.results[..., 0] = RANDOM.integers(SMOLLM2_VOCAB, size=rows)
+        self.results[..., 1:] = (-RANDOM.random((*rows, 2), np.float32)).view(np.int32)
 
     def copy_to_host_async(self):
         pass
@@ -53,37 +57,43 @@ class Drawn:
 def replace_the_device(step_seconds):
     busy_until = 0
 
+    def drawn(steps, *rows):
+        nonlocal busy_until
+        busy_until = max(busy_until, time.perf_counter()) + steps * step_seconds
+        return Drawn(rows, busy_until)
+
     def program(compiler, shape):
-        def sample(weights, history, *inputs):
-            nonlocal busy_until
-            busy_until = max(busy_until, time.perf_counter()) + step_seconds
-            return history, None, Drawn(shape.rows, shape.top, busy_until)
+        def loop(weights, pages, history, previous, packed, draws):
+            steps = shape.forward.unpack(packed[0])[1][2].max()
+            return pages, history, None, drawn(steps, steps, len(draws))
 
         if isinstance(shape, str):  # It changes the pages or the history.
             return lambda state, *inputs: state
-
-        return engine_host.idle_program(compiler, shape) if isinstance(shape, ForwardShape) else sample
+        if isinstance(shape, SampleShape):
+            return lambda weights, history, *inputs: (history, None, drawn(1, shape.rows))
+        return loop if isinstance(shape, MultiStepShape) else engine_host.idle_program(compiler, shape)
 
     mock.patch.multiple(Compiler, __getitem__=program, __contains__=lambda *_: True).start()
+    mock.patch("jaxllm.engine.loop.gains_from_multi_step", lambda model: True).start()
+    mock.patch.object(Costs, "step", lambda *_: max(step_seconds, 1e-6)).start()
 
 
 def open_llm(args):
-    source, tokenizer = SMOLLM2, None
+    source = SMOLLM2
     if args.shape:
-        source = jaxllm.init(args.shape, jax.random.key(0), quantize="int4")
+        source = jaxllm.init(args.shape, jax.random.key(0), quantize=args.quantize)
     elif args.step_ms is not None:
         replace_the_device(args.step_ms / 1e3)
         source = jaxllm.init({**engine_host.CONFIG, "vocab_size": SMOLLM2_VOCAB}, jax.random.key(0))
-        tokenizer = SMOLLM2
-    length = args.prompt_tokens + args.new_tokens
+    length, clients = args.prompt_tokens + args.new_tokens, max(args.clients)
     # These limits keep the sizes of step few.
     llm = jaxllm.LLM(
         source,
-        tokenizer=tokenizer,
+        tokenizer=args.tokenizer,
         max_len=length,
-        max_batch=args.clients,
+        max_batch=clients,
         max_batch_tokens=args.max_batch_tokens,
-        cache_tokens=args.clients * (length + 128),
+        cache_tokens=clients * (length + 128),
         progress=False,
     )
     compile_plain_steps(llm)
@@ -93,9 +103,15 @@ def open_llm(args):
 def compile_plain_steps(llm):
     """Clients come and go one by one, so every size of step occurs."""
     runner = llm._engine._started().runner
-    programs = runner.shapes.generating([Features.PLAIN])
-    unused = [each for each in programs if isinstance(each, str) or getattr(each, "shares_pages", False)]
-    runner.compiler.compile([each for each in programs if each not in unused])
+    runner.compiler.compile(filter(is_plain, runner.shapes.all()))
+
+
+def is_plain(program):
+    if isinstance(program, MultiStepShape):
+        return all(map(is_plain, program))
+    if isinstance(program, SampleShape):
+        return program.features == Features.PLAIN
+    return isinstance(program, ForwardShape) and not program.shares_pages
 
 
 def start_server(llm):
@@ -119,46 +135,63 @@ def through_the_server(llm, port, prompts, options):
     return json.loads(subprocess.check_output(command, input=bodies, text=True))
 
 
+def in_streams(llm, port, prompts, options):
+    def read(prompt):
+        return sum(len(piece.tokens) for piece in llm.stream(prompt, **options))
+
+    started = time.perf_counter()
+    with ThreadPoolExecutor(len(prompts)) as threads:
+        return {"tokens": sum(threads.map(read, prompts)), "seconds": time.perf_counter() - started}
+
+
+def compare(llm, port, clients, args):
+    def run(way, new_tokens):
+        prompts = RANDOM.integers(SMOLLM2_VOCAB, size=(clients, args.prompt_tokens))
+        options, cpu = {"max_tokens": new_tokens, "ignore_eos": True}, time.process_time()
+        result = way(llm, port, prompts.tolist(), options)
+        assert result["tokens"] == clients * new_tokens
+        return {**result, "host": time.process_time() - cpu}
+
+    runs = {directly: [], in_streams: [], through_the_server: []}
+    for way in runs:
+        run(way, min(8, args.new_tokens))
+    compiled, tokens = llm.stats.programs_compiled, clients * args.new_tokens
+    for way in [*runs] * args.repeats:
+        runs[way].append(run(way, args.new_tokens))
+
+    medians = [{key: statistics.median(run[key] for run in own) for key in own[0]} for own in runs.values()]
+    for name, median, own in zip(("generate", "stream", "server"), medians, runs.values(), strict=True):
+        each = ", ".join(f"{tokens / run['seconds']:,.0f}" for run in own)
+        print(
+            f"{clients:4} clients, {name:9}{tokens / median['seconds']:10,.1f} tok/s ({each}), "
+            f"{medians[0]['seconds'] / median['seconds']:.1%}; "
+            f"{median['host'] / tokens * 1e6:,.1f} us of this process's CPU time a token"
+        )
+    served = medians[-1]
+    print(
+        f"{tokens / served['events']:.1f} tokens an event; "
+        f"the clients used {served['cpu'] / served['seconds']:.0%} of a core; "
+        f"{llm.stats.programs_compiled - compiled} programs compiled while timed",
+        flush=True,
+    )
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--shape", help="random int4 weights of this shape, with no tokenizer")
+    parser.add_argument("--shape", help="random weights of this shape")
+    parser.add_argument("--quantize", help="for those weights")
+    parser.add_argument("--tokenizer", default=SMOLLM2, help="default: SmolLM2's")
     parser.add_argument("--step-ms", type=float, help="no device: each step is this long a wait")
-    defaults = {"clients": 64, "prompt-tokens": 32, "new-tokens": 64, "max-batch-tokens": 512, "repeats": 3}
+    parser.add_argument("--clients", type=int, nargs="+", default=[1, 64], help="default: 1 64")
+    defaults = {"prompt-tokens": 32, "new-tokens": 64, "max-batch-tokens": 512, "repeats": 3}
     for name, default in defaults.items():
         parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
     args = parser.parse_args()
 
     llm = open_llm(args)
     port = start_server(llm)
-
-    def run(way, new_tokens):
-        prompts = RANDOM.integers(llm.model.config.vocab_size, size=(args.clients, args.prompt_tokens))
-        options, cpu = {"max_tokens": new_tokens, "ignore_eos": True}, time.process_time()
-        result = way(llm, port, prompts.tolist(), options)
-        assert result["tokens"] == args.clients * new_tokens
-        return {**result, "host": time.process_time() - cpu}
-
-    runs = {directly: [], through_the_server: []}
-    for way in runs:
-        run(way, min(8, args.new_tokens))
-    compiled = llm.stats.programs_compiled
-    for way in [*runs] * args.repeats:
-        runs[way].append(run(way, args.new_tokens))
-
-    tokens = args.clients * args.new_tokens
-    direct, served = (
-        {key: statistics.median(run[key] for run in own) for key in own[0]} for own in runs.values()
-    )
-    for name, median, own in zip(("LLM.generate", "server"), (direct, served), runs.values(), strict=True):
-        each = ", ".join(f"{tokens / run['seconds']:,.0f}" for run in own)
-        cost = f"{median['host'] / tokens * 1e6:,.1f} us of this process's CPU time a token"
-        print(f"{name:13}{tokens / median['seconds']:10,.1f} tok/s ({each}); {cost}")
-    print(
-        f"ratio {direct['seconds'] / served['seconds']:.3f}; "
-        f"{tokens / served['events']:.1f} tokens an event; "
-        f"the clients used {served['cpu'] / served['seconds']:.0%} of a core; "
-        f"{llm.stats.programs_compiled - compiled} programs compiled while timed"
-    )
+    for clients in args.clients:
+        compare(llm, port, clients, args)
 
 
 if __name__ == "__main__":

@@ -13,17 +13,17 @@ from jaxlib.mlir.dialects import arith
 from pallas_kernels.mosaic import READ_ONLY, Index, Ref
 from pallas_kernels.mosaic.threads import SCALAR, address, effect, index, thread_in_warpgroup
 
-_PIECE = 4096
+_PIECE = 8192
 
 
-def prefetch(refs: Sequence[Ref], worker: Index, workers: int, wanted: float) -> None:
+def prefetch(refs: Sequence[Ref], worker: Index, workers: int, wanted: float | None = None) -> None:
     """Each of `workers` warpgroups asks Hopper's L2 for its part of `wanted` bytes, and does not wait.
 
     The pieces are spread evenly, and at most every other one, so that the reader meets hits and misses in
-    turn, whatever its tiling.
+    turn, whatever its tiling. Without `wanted`, it asks for all.
     """
     sizes = [math.prod(ref.shape) * ref.dtype.itemsize for ref in refs]
-    stride = _PIECE * max(2, round(sum(sizes) / wanted))
+    stride = _PIECE * (max(2, round(sum(sizes) / wanted)) if wanted else 1)
 
     @plgpu.inline_mgpu(arg_types=(SCALAR, *[READ_ONLY] * len(refs)))
     def run(_: Any, worker: mgpu.FragmentedArray, *refs: ir.Value) -> None:

@@ -1,6 +1,6 @@
 """Matrix products on the tensor cores."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -9,11 +9,16 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.extend.mlir import ir
+from jaxlib.mlir.dialects import vector
 from jaxtyping import Array, BFloat16, Float32
 
 from pallas_kernels.backend import Backend
 from pallas_kernels.mosaic import WGMMA, WGMMA_ROWS, Index, Ref
 from pallas_kernels.mosaic.threads import instruction
+
+_MMA = """mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32
+    {$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};"""
 
 
 class Factors(NamedTuple):
@@ -42,6 +47,15 @@ def add_product(
     on_left, on_right = plgpu.Layout.MMA_LHS(jnp.bfloat16), plgpu.Layout.MMA_RHS(jnp.bfloat16)
     held = _relabel(left, on_left) if isinstance(left, jax.Array) else plgpu.load(left, layout=on_left)
     return plgpu.mma(total, held, plgpu.load(right, layout=on_right))
+
+
+def warp_product(sums: Any, left: Sequence[ir.Value], right: list[ir.Value]) -> list[ir.Value]:
+    """One warp's `sums + left @ right` of 16 x 16 x 8, on pairs of floats and words of bfloat16."""
+    before = [vector.extract(pair, [], [i]) for pair in sums for i in range(2)]
+    after = mgpu.utils.inline_ptx(
+        _MMA, *left, *right, *before, result_types=[before[0].type] * 4, convergent=True
+    )
+    return [vector.from_elements(sums[0].type, list(after[i : i + 2])) for i in (0, 2)]
 
 
 def sum_products(

@@ -60,6 +60,21 @@ def instruction(text: str) -> None:
     plgpu.inline_mgpu()(lambda _: effect(text))()
 
 
+def pause(cycles: int) -> None:
+    """A spin wait: `nanosleep` may take twice as long as it is asked to."""
+    instruction(
+        f"""{{
+        .reg .pred early;
+        .reg .b32 start, passed;
+        mov.u32 start, %clock;
+        again: mov.u32 passed, %clock;
+        sub.u32 passed, passed, start;
+        setp.lt.u32 early, passed, {cycles};
+        @early bra again;
+    }}"""
+    )
+
+
 def divide(value: ir.Value, divisor: int) -> tuple[ir.Value, ir.Value]:
     return arith.divui(value, index(divisor)), arith.remui(value, index(divisor))
 

@@ -1,5 +1,7 @@
 """Compiling the engine's programs, several at a time and while others run."""
 
+import contextlib
+import gc
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -34,6 +36,18 @@ def describe_arrays(tree: Any) -> tuple[jax.ShapeDtypeStruct, ...]:
 
 def _describe(array: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=array.sharding)
+
+
+@contextlib.contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Lowering makes so many objects that Python's collector would take a fifth of its time."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 class Compiler:
@@ -115,6 +129,7 @@ class Compiler:
             return GroupedLayers(compiled, self._model, self._pages, self._layer_groups)
         return compiled
 
+    @_without_garbage_collection()
     def _lower(self, program: Program) -> jax.stages.Lowered:
         def array(shape: tuple[int, ...], dtype: Any = np.int32) -> jax.ShapeDtypeStruct:
             whole = (self._placement.replicas * shape[0], *shape[1:])

@@ -5,7 +5,6 @@ queries for four warps, one of `warp_splits` parts. int8 entries are widened on 
 """
 
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -19,7 +18,7 @@ from jaxtyping import Array, BFloat16, Float32
 from pallas_kernels.attention.gpu.registers import FOUR_COLUMNS
 from pallas_kernels.attention.gpu.widening import ALTERNATES, NEIGHBOURS, as_word, widen
 from pallas_kernels.mosaic import WGMMA, WGMMA_ROWS, Ref, tiles_of
-from pallas_kernels.mosaic.products import zeros
+from pallas_kernels.mosaic.products import warp_product, zeros
 from pallas_kernels.mosaic.threads import (
     address,
     divide,
@@ -29,9 +28,6 @@ from pallas_kernels.mosaic.threads import (
     tiled_place,
     word,
 )
-
-_MMA = """mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32
-    {$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};"""
 
 
 def query_column(column: ir.Value) -> ir.Value:
@@ -61,7 +57,7 @@ def times_keys(queries: Ref, keys: list[Ref]) -> Float32[Array, "64 share"]:
             ]
             for block, key in enumerate(_own_keys(share, warp_splits)):
                 for i, right in enumerate(_key_operands(key, column, *held)):
-                    sums[block, i % 2] = _mma(sums[block, i % 2], lefts[i // 2], right)
+                    sums[block, i % 2] = warp_product(sums[block, i % 2], lefts[i // 2], right)
         return total
 
     return run(zeros(share), queries, keys)
@@ -93,7 +89,7 @@ def add_values(
             for column in range(0, dim, 32 // values[0].dtype.itemsize):
                 for tile, right in enumerate(_value_operands(key, column, *held), column // 8):
                     place, half = divmod(tile, len(lefts))
-                    sums[place] = _mma(sums[place], lefts[half], right)
+                    sums[place] = warp_product(sums[place], lefts[half], right)
         return total
 
     return run(total, weights, values)
@@ -176,11 +172,3 @@ def _load_matrices(
 
 def _load_scales(scales: ir.Value, key: ir.Value, offsets: tuple[int, ...]) -> list[ir.Value]:
     return [memref.load(scales, [arith.addi(key, index(offset))]) for offset in offsets]
-
-
-def _mma(sums: np.ndarray, left: Sequence[ir.Value], right: list[ir.Value]) -> list[ir.Value]:
-    before = [vector.extract(pair, [], [i]) for pair in sums for i in range(2)]
-    after = mgpu.utils.inline_ptx(
-        _MMA, *left, *right, *before, result_types=[before[0].type] * 4, convergent=True
-    )
-    return [vector.from_elements(sums[0].type, list(after[i : i + 2])) for i in (0, 2)]

@@ -25,7 +25,7 @@ from jax.experimental import pallas as pl
 from jaxtyping import Array, BFloat16
 
 from pallas_kernels.matmul.adapter import Adapter
-from pallas_kernels.matmul.epilogue import Activation
+from pallas_kernels.matmul.gpu.adapters import Shrink
 from pallas_kernels.matmul.gpu.kernel import Kernel, Operands
 from pallas_kernels.matmul.gpu.launch import blocks_of, first_operands, output_shapes, streamed
 from pallas_kernels.matmul.gpu.norms import BranchNorm
@@ -35,10 +35,14 @@ from pallas_kernels.matmul.layouts.gpu import ROWS, split_outputs
 from pallas_kernels.matmul.links import Chained, CompletionCounter, Link, with_upcoming
 from pallas_kernels.matmul.norm import Normed, PartialNorm
 from pallas_kernels.matmul.weight import Weight
-from pallas_kernels.mosaic import Index, Ref, completion_counter, launcher
+from pallas_kernels.mosaic import MULTIPROCESSORS, Index, Ref, completion_counter, launcher
+from pallas_kernels.mosaic.threads import pause
 from pallas_kernels.padding import pad_to, round_up
 
-_BRANCH_NORM_BLOCKS = 4  # The multiprocessors that a link of 128 blocks leaves free.
+Stage = Shrink | Kernel | BranchNorm
+
+_BRANCH_NORM_BLOCKS = 16
+_HEAD_START = 1200  # Cycles. Later links' weights would otherwise hold up those of the first.
 
 
 class Stages(NamedTuple):
@@ -85,20 +89,14 @@ def _with_rounded_adapters(link: Link) -> Link:
     return dataclasses.replace(link, adapters=tuple(each and each.rounded() for each in link.adapters))
 
 
-def _shrinking(link: Link) -> tuple[Weight, ...]:
-    return tuple(adapter.a for adapter in link.adapters if adapter)
-
-
 def _kernels(x: Array | Normed, links: Sequence[Link]) -> Iterator[Stages]:
-    def kernel(weights: tuple[Weight, ...], gate: Activation | None, eps: float | None) -> Kernel:
-        problem = Problem.of(x.shape[0], weights, gate is not None)._replace(chained=True)
-        return Kernel.of(weights, gate, eps, "hopper", choose_tiling(problem, "hopper"))
-
-    eps = x.eps if isinstance(x, Normed) else None
+    tokens, eps = x.shape[0], x.eps if isinstance(x, Normed) else None
     for link in links:
+        problem = Problem.of(tokens, link.weights, link.gate is not None)._replace(chained=True)
+        ranks = sum(len(adapter.a) for adapter in link.adapters if adapter)
         yield Stages(
-            kernel(_shrinking(link), None, None) if any(link.adapters) else None,
-            kernel(link.weights, link.gate, eps),
+            Shrink(tokens, ranks) if ranks else None,
+            Kernel.of(link.weights, link.gate, eps, "hopper", choose_tiling(problem, "hopper")),
             None if link.branch_scale is None else BranchNorm(link.branch_eps, _BRANCH_NORM_BLOCKS),
         )
         eps = link.eps
@@ -106,8 +104,7 @@ def _kernels(x: Array | Normed, links: Sequence[Link]) -> Iterator[Stages]:
 
 def _output_shapes(kernels: Stages, link: Link, tokens: int) -> Stages:
     product = output_shapes(kernels.product, tokens, jnp.bfloat16, link.scale is not None)
-    shrunk = kernels.shrink and output_shapes(kernels.shrink, tokens, jnp.bfloat16, False)
-    return Stages(shrunk, product, kernels.branch_norm and product)
+    return Stages(kernels.shrink and kernels.shrink.result, product, kernels.branch_norm and product)
 
 
 def _own_operands(link: Link, upcoming: tuple[Weight, ...]) -> Stages:
@@ -127,13 +124,13 @@ def _own_operands(link: Link, upcoming: tuple[Weight, ...]) -> Stages:
         adapters=[adapter and in_tiles(adapter) for adapter in link.adapters],
     )
     return Stages(
-        Operands(None, streamed(_shrinking(link))), product, None if branch_scale is None else scale
+        [adapter.a for adapter in link.adapters if adapter], product, None if branch_scale is None else scale
     )
 
 
-def _blocks(kernel: Kernel | BranchNorm) -> int:
+def _blocks(kernel: Stage) -> int:
     """One that only fills a cluster repeats a tile."""
-    blocks = kernel.blocks if isinstance(kernel, BranchNorm) else blocks_of(kernel) * kernel.tiling.split
+    blocks = blocks_of(kernel) * kernel.tiling.split if isinstance(kernel, Kernel) else kernel.blocks
     return round_up(blocks, CHAINED_CLUSTER)
 
 
@@ -159,13 +156,18 @@ class ChainKernel:
         outputs: list[Stages],
         next_counter: Ref,
     ) -> None:
-        pl.when(lax.axis_index(("clusters", "split")) == 0)(lambda: completion_counter.clear(next_counter))
+        block, first_link = (
+            lax.axis_index(("clusters", "split")),
+            sum(map(_blocks, filter(None, self.links[0]))),
+        )
+        pl.when(block == 0)(lambda: completion_counter.clear(next_counter))
+        pl.when((block >= first_link) & (block < MULTIPROCESSORS))(lambda: pause(_HEAD_START))
         placed = 0
 
         def after_all_so_far() -> Callable[[], None]:
             return functools.partial(completion_counter.wait, counter, placed)
 
-        def place(kernel: Kernel | BranchNorm, *arguments: Any) -> None:
+        def place(kernel: Stage, *arguments: Any) -> None:
             nonlocal placed
             first, placed = placed, placed + _blocks(kernel)
             _run_if_own(kernel, first, arguments, counter if placed < self.blocks else None)
@@ -173,8 +175,8 @@ class ChainKernel:
         for kernels, operands, out in zip(self.links, own, outputs, strict=True):
             await_inputs, product = after_all_so_far(), operands.product._replace(x=x, squares=squares)
             if kernels.shrink:
-                place(kernels.shrink, operands.shrink._replace(x=x), out.shrink, await_inputs)
-                product = product._replace(shrunk=out.shrink[0].at[0])
+                place(kernels.shrink, x, operands.shrink, out.shrink, await_inputs)
+                product = product._replace(shrunk=out.shrink)
             if product.scale is not None and not kernels.branch_norm:
                 product = product._replace(residual=residual)
             place(kernels.product, product, out.product, await_inputs, after_all_so_far())
@@ -186,7 +188,7 @@ class ChainKernel:
             residual = result.at[0] if partial_norm else residual
 
 
-def _run_if_own(kernel: Kernel | BranchNorm, first: int, arguments: tuple[Any, ...], counter: Ref) -> None:
+def _run_if_own(kernel: Stage, first: int, arguments: tuple[Any, ...], counter: Ref) -> None:
     """Without a `counter`, no stage waits for this one."""
     rank, blocks = lax.axis_index(("clusters", "split")) - first, _blocks(kernel)
 

@@ -27,7 +27,7 @@ from jaxtyping import Array, Float32
 from pallas_kernels.backend import Backend
 from pallas_kernels.matmul.adapter import Adapter
 from pallas_kernels.matmul.epilogue import Activation
-from pallas_kernels.matmul.gpu.expand import Expand
+from pallas_kernels.matmul.gpu.adapters import Expand
 from pallas_kernels.matmul.gpu.norms import inverse_rms, store_partial_norm
 from pallas_kernels.matmul.gpu.registers import (
     dequantize,
@@ -49,7 +49,7 @@ from pallas_kernels.mosaic.products import Factors, across, sum_products
 from pallas_kernels.mosaic.rings import Copy, CpAsyncRing, TmaRing
 from pallas_kernels.mosaic.stream import StreamRing
 from pallas_kernels.mosaic.threads import warpgroup_barrier
-from pallas_kernels.padding import cdiv, round_up
+from pallas_kernels.padding import cdiv
 
 Ring = TmaRing | StreamRing | CpAsyncRing
 Sums = Float32[Array, "ROWS tokens"]
@@ -180,10 +180,11 @@ class Kernel:
         )
         expands = list(self._expands(operands.adapters, tile))  # First, or they queue behind the prefetch.
         worker = lax.axis_index("warpgroup") * block.peers + block.rank
-        prefetch(operands.upcoming, worker, lax.axis_size("warpgroup") * block.peers, t.prefetched)
+        if t.prefetched:
+            prefetch(operands.upcoming, worker, lax.axis_size("warpgroup") * block.peers, t.prefetched)
         if expands:
             await_shrunk()
-            expands = [each.with_shrunk(operands.shrunk, tokens) for each in expands]
+            expands = [each.with_parts(operands.shrunk.at[i], tokens) for i, each in enumerate(expands)]
 
         def epilogue(sides: list[Sums]) -> None:
             for each in expands:
@@ -247,7 +248,10 @@ class Kernel:
         if self.backend == "mma":
             return [CpAsyncRing(fetch_both, steps, t.stages)], steps
         x_slot = lax.div(wg, t.tiles) * t.stages
-        tma_ring = functools.partial(TmaRing, steps=steps, stages=t.stages, unrolled=True)
+        unrolled = (
+            self.packed is not None or t.tokens <= 16
+        )  # For floats it is slow to lower, and gains little.
+        tma_ring = functools.partial(TmaRing, steps=steps, stages=t.stages, unrolled=unrolled)
         x_ring = tma_ring(
             fetch_x, ready=shared["x_ready"], free=shared["x_free"], first_slot=x_slot, readers=t.tiles
         )
@@ -297,9 +301,7 @@ class Kernel:
         warpgroup_barrier()
 
     def _expands(self, adapters: Sequence[Adapter | None], tile: Index) -> Iterator[Expand]:
-        column, paired = 0, self.packed is not None
         for number, adapter in enumerate(adapters):
             if adapter:
                 side, own = (number, tile) if self.gate else (0, tile - self.first_tiles[number])
-                yield Expand.of(side, adapter.scale, adapter.b, column, own, paired)
-                column += round_up(adapter.b.shape[1], ROWS)
+                yield from Expand.of(side, adapter.scale, adapter.b, own, self.packed is not None)

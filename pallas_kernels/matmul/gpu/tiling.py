@@ -19,6 +19,7 @@ from pallas_kernels.mosaic import MULTIPROCESSORS, SHARED_MEMORY
 from pallas_kernels.padding import cdiv, round_up
 
 MOST_FLOAT_TOKENS = 64  # Above this, cuBLAS multiplies a float weight faster.
+MOST_SMALL_FLOAT_TOKENS = 256  # With a small one, the launches that the kernel fuses count for more.
 MOST_MMA_TOKENS = 256  # Above this, writing the weight out for cuBLAS costs less than mma.sync loses.
 MOST_TOKENS_TO_PREFETCH = 32  # Above this, memory is not what a matmul waits for.
 CHAINED_CLUSTER = 2  # The blocks of a cluster, for all matmuls of a launch.
@@ -90,7 +91,7 @@ def suits_kernel(x: Array | Normed, weight: Weight, backend: Backend) -> bool:
     if isinstance(weight, PackedWeight):
         return weight.layout == "hopper" and (backend == "hopper" or x.shape[0] <= MOST_MMA_TOKENS)
     streamable = backend == "hopper" and weight.dtype == jnp.bfloat16 and _fills_swizzle_tiles(weight)
-    return streamable and x.shape[0] <= MOST_FLOAT_TOKENS
+    return streamable and x.shape[0] <= (MOST_SMALL_FLOAT_TOKENS if weight.size < 4e6 else MOST_FLOAT_TOKENS)
 
 
 def _fills_swizzle_tiles(weight: Array) -> bool:
@@ -118,6 +119,8 @@ class Problem(NamedTuple):
 def choose_tiling(problem: Problem, backend: Backend) -> Tiling:
     if backend == "mma":
         return _fill_the_chip(problem)
+    if problem.chained and problem.group is None:
+        return _chained_floats(problem)
     fitting = (t for t in _candidates(problem) if _block_bytes(problem, t) <= SHARED_MEMORY["hopper"])
     return min(fitting, key=functools.partial(_microseconds, problem))
 
@@ -133,6 +136,16 @@ def _fill_the_chip(p: Problem) -> Tiling:
     return Tiling(width, 1, split, stages, records, scales_sums=_scales_sums(p, width))
 
 
+def _chained_floats(p: Problem) -> Tiling:
+    """Blocks hold so much of their weights while they wait that prefetching more only delays them."""
+    spread = p.tiles * (1 if p.gated else CHAINED_CLUSTER) <= MULTIPROCESSORS
+    tiles, split = (1, CHAINED_CLUSTER) if spread else (1 + p.gated, 1)
+    t = Tiling(p.tokens, tiles, split, 0, 1, 2 // tiles, overlap=True, sides=1 + p.gated, prefetched=0)
+    steps = cdiv(p.depth, t.parts)
+    deep = (dataclasses.replace(t, stages=stages) for stages in range(min(max(steps, 2), 6), 1, -1))
+    return next(t for t in deep if _block_bytes(p, t) <= SHARED_MEMORY["hopper"])
+
+
 def _scales_sums(p: Problem, width: int) -> bool:
     """A group has far fewer sums than weights, unless it is small or the tokens are many."""
     return p.group is not None and p.group >= max(4 * width, 64)
@@ -140,14 +153,12 @@ def _scales_sums(p: Problem, width: int) -> bool:
 
 def _candidates(p: Problem) -> Iterator[Tiling]:
     # Float weights need no unpacking, so a few warpgroups keep memory busy.
-    choices = (
-        ((4, 3, 2, 1), (1, 2, 4), (1, 2, 4))
-        if p.group
-        else ((1, 2), (1, 2), (1, 2, 4) if p.chained else (1,))
-    )
-    widths = [round_up(cdiv(p.tokens, cdiv(p.tokens, most)), 8) for most in (256, 128)]
+    choices = ((4, 3, 2, 1), (1, 2, 4), (1, 2, 4)) if p.group else ((1, 2), (1, 2), (1,))
+    widths = [
+        round_up(cdiv(p.tokens, cdiv(p.tokens, most)), 8) for most in (256, 128, 64)[: 2 if p.group else 3]
+    ]
     for width, tiles, split, split_k_groups in itertools.product(widths, *choices):
-        overlap = bool(p.group) and width >= 64
+        overlap = width >= 64 and (bool(p.group) or p.tokens > MOST_FLOAT_TOKENS)
         t = Tiling(width, tiles, split, 0, 0, split_k_groups, overlap, _scales_sums(p, width), 1 + p.gated)
         if t.sides > t.sides_together * split or t.senders > 8 or (p.chained and split > CHAINED_CLUSTER):
             continue
@@ -163,9 +174,10 @@ def _candidates(p: Problem) -> Iterator[Tiling]:
             roomy = slots >= (4 if rings >= 4 and width <= 16 else 6)
             records = 2 if p.group and p.depth % 2 == 0 and roomy else 1
             # A chain asks for less ahead, since one matmul's last results queue behind the next's weights.
-            deepest = 4 if rings * records <= 4 else 2 if p.chained else 3
+            streaming = p.chained and p.tokens <= MOST_TOKENS_TO_PREFETCH
+            deepest = 4 if rings * records <= 4 else 2 if streaming else 3
             stages = min(slots // records, deepest, cdiv(p.depth, t.parts * records))
-            prefetched = 5e6 if p.chained else t.prefetched
+            prefetched = 6e6 if streaming else 0 if p.chained else t.prefetched
             yield dataclasses.replace(t, stages=max(stages, 2), records=records, prefetched=prefetched)
 
 
