@@ -44,7 +44,9 @@ class Loop:
         costs = Costs(model, limits)
         shares_launches = speculate is None and gains_from_multi_step(model)
         self.replicas = Replicas(limits, costs if shares_launches else None)
-        self.runner = Runner(model, limits, vocab, None if speculate else self.replicas)
+        # Drafts depend on the tokens, and several hosts must all compile the same programs.
+        foreseeable = speculate is None and not model.mesh.is_multi_process
+        self.runner = Runner(model, limits, vocab, self.replicas if foreseeable else None)
         self.speculator: Speculator | None = None
         self._draft_runners: Sequence[Runner] = ()
         self._unread: Launched | None = None
@@ -75,7 +77,7 @@ class Loop:
     def step(self) -> None:
         self._unread = advance(self.replicas, self.speculator, self.runner.launch, self._unread)
         if not self.busy:  # What was foreseen and never needed must not delay the next call.
-            self.runner.compiler.foreseen = iter(())
+            self.runner.compiler.forget_foreseen()
 
     def compile(self, batches: Sequence[Sequence[GenerationRequest]] | None, stretch: Stretch | None) -> None:
         """Every program, or those that a call's `batches` would need. It uses the requests up."""
@@ -96,6 +98,7 @@ class Loop:
     def clear(self, error: Exception | None = None) -> None:
         """Empties the queues and the prefix caches. Unfinished requests end with `error`."""
         self._unread = None
+        self.runner.compiler.forget_foreseen()
         self.replicas.clear(error)
         if self.speculator:
             self.speculator.drafter.clear()

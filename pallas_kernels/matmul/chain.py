@@ -9,14 +9,14 @@ from jax.custom_batching import sequential_vmap
 from jaxtyping import Array, Float
 
 from pallas_kernels.backend import Backend
-from pallas_kernels.matmul import Normed, Weight, add_and_normalize, matmul
+from pallas_kernels.matmul import Normed, PackedWeight, Weight, add_and_normalize, matmul
 from pallas_kernels.matmul.adapter import add_adapter
 from pallas_kernels.matmul.epilogue import apply_gate
 from pallas_kernels.matmul.links import Chained, CompletionCounter, Link, check_links, with_upcoming
 from pallas_kernels.matmul.norm import fuses_norm, materialize
 from pallas_kernels.rms import rms_norm
 
-MOST_CHAINED_TOKENS = 16  # Above this, separate launches are as fast.
+MOST_CHAINED_TOKENS = 16  # Above this, or twice this for floats, separate launches are as fast.
 MOST_ADAPTED_TOKENS = 64  # Apart, adapters take launches of their own, so a chain gains for longer.
 MOST_RANK = 64  # An adapter's second product is unrolled, and its factors are held in registers.
 
@@ -53,7 +53,8 @@ def takes_one_launch(
     x: Array | Normed, links: Sequence[Link], residual: Array | None, backend: Backend
 ) -> bool:
     adapters = [adapter for link in links for adapter in link.adapters if adapter]
-    most = MOST_ADAPTED_TOKENS if adapters else MOST_CHAINED_TOKENS
+    packed = any(isinstance(link.weights[0], PackedWeight) for link in links)
+    most = MOST_ADAPTED_TOKENS if adapters else MOST_CHAINED_TOKENS * (1 if packed else 2)
     if backend != "hopper" or x.shape[0] > most or x.shape[0] % 8:
         return False
     from pallas_kernels.matmul.gpu.tiling import kind_of, suits_kernel

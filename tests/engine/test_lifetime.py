@@ -345,3 +345,14 @@ def test_a_long_call_shows_its_progress_but_not_in_a_log(monkeypatch, progress, 
     monkeypatch.setattr("jaxllm.progress._AFTER_SECONDS", 0)
     tiny.engine(progress=progress).generate([[5], [6], [7]], max_tokens=2)
     assert "3/3" in stream.getvalue() if progress and place != "log" else not stream.getvalue()
+
+
+def test_more_streams_than_a_step_wakes_all_end_though_the_others_leave():
+    llm, prompts = tiny.engine(), tiny.prompts(*[3] * 30)
+
+    def read(index):
+        stream = llm.stream(prompts[index], max_tokens=12, **GREEDY)
+        return list(stream)[-1].completion if index % 3 == 0 else (next(stream), stream.close())
+
+    with ThreadPoolExecutor(len(prompts)) as threads:
+        tiny.assert_right(list(threads.map(read, range(len(prompts)), timeout=120))[::3])

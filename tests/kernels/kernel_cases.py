@@ -87,6 +87,8 @@ PRODUCTS = {
     "float head": Product(1, 576, (49152 // 4 + 8,), bits=16, out_dtype="float32"),
     "float, three weights": Product(20, 2048, (256, 72, 72), bits=16),
     "float, gated": Product(64, 1024, (1536, 1536), bits=16, gate="silu"),
+    "small floats, many tokens": Product(200, 1024, (1536, 1536), bits=16, gate="silu"),
+    "a small float, many tokens": Product(256, 2048, (1024,), bits=16, residual=True),
     "float that fills no tile": Product(2, 100, (50,), bits=16),
 }
 
@@ -160,6 +162,7 @@ CHAINS = {
     "int8 among int4": Chain(8, 1024, 1024, 2048, (1024, 64), bits=(4, 4, 8, 8), group=64),
     "between two all-reduces": Chain(8, None, 2048, 3696),
     "floats": Chain(8, 2048, 1024, 3072, (2048, 1024, 1024), bits=(16,) * 4),
+    "wide floats": Chain(32, 256, 4352, 4352, (4352, 64), bits=(16,) * 4),
     "floats among int4, adapters": Chain(
         16, 576, 576, 1536, (576, 72, 72), biased=True, bits=(16, 16, 4, 16), ranks=(8, 4, 0, 20, 64, 0, 16)
     ),

@@ -36,7 +36,7 @@ def test_every_tiling_fits_shared_memory(bits, group, backend):
     codes = Codes(Shape((64, 128), "uint8"), Shape(groups, "float16"), Shape(groups, "uint8"), bits, group)
     packed = None if bits == 16 else jax.eval_shape(lambda codes: pack(codes, backend), codes)
     one_record = Problem.of(1, (packed or Shape((64, 128), "bfloat16"),), False)
-    ways = [(tokens, False) for tokens in TOKENS] + [(8, True), (16, True)]
+    ways = [(tokens, False) for tokens in TOKENS] + [(tokens, True) for tokens in range(8, 65, 8)]
     for (tokens, chained), (tiles, depth), gated in itertools.product(ways, TILES_AND_DEPTHS, (False, True)):
         problem = one_record._replace(tokens=tokens, tiles=tiles, depth=depth, gated=gated, chained=chained)
         gate = jax.nn.silu if gated and backend == "hopper" else None

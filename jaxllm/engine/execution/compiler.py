@@ -4,6 +4,7 @@ import contextlib
 import gc
 import os
 import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -28,6 +29,7 @@ from pallas_kernels.backend import GPU_BACKENDS
 _IN_GRAPHS = "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,CONDITIONAL,WHILE"
 # What the kernels leave to XLA, cuBLAS does as fast without being timed.
 _NO_AUTOTUNING = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+_BACKGROUND = ThreadPoolExecutor(1, "jaxllm-lower")  # For all engines, since lowering holds the GIL.
 
 
 def describe_arrays(tree: Any) -> tuple[jax.ShapeDtypeStruct, ...]:
@@ -50,12 +52,24 @@ def _without_garbage_collection() -> Iterator[None]:
             gc.enable()
 
 
+@contextlib.contextmanager
+def _short_turns() -> Iterator[None]:
+    """A step needs the GIL back several times, and by default would wait 5 ms for it each time."""
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(min(interval, 2e-4))
+    try:
+        yield
+    finally:
+        sys.setswitchinterval(interval)
+
+
 class Compiler:
     """Holds executables and the shapes of their arguments, but no arrays."""
 
     def __init__(self, model: Model, pages: Pages, limits: Limits, vocab: int) -> None:
         self.compiled: dict[Program, Callable[..., Any]] = {}
-        self.foreseen: Iterator[Program] = iter(())  # Started while another is awaited, or by `start_next`.
+        self._foreseen: Iterator[Program] = iter(())
+        self._lowering = threading.Lock()
         self._under_way: dict[Program, Future] = {}
         # No more threads than cores, so that the programs are ready in the order of need.
         self._threads = ThreadPoolExecutor(
@@ -87,24 +101,47 @@ class Compiler:
     def __getitem__(self, program: Program) -> Callable[..., Any]:
         if program not in self.compiled:
             self.start([program])
-            while not self._under_way[program].done() and self.start_next():
-                pass
-            self.compiled[program] = self._under_way.pop(program).result()
+            try:
+                self.compiled[program] = self._under_way[program].result()
+            finally:
+                del self._under_way[program]
         return self.compiled[program]
 
-    @no_context_mesh()
     def start(self, wanted: Iterable[Program]) -> None:
         """Lowers in this thread, whose JAX settings count. Other threads run XLA, without the GIL."""
         for program in wanted:
             if program not in self:
-                self._under_way[program] = self._threads.submit(self._finish, program, self._lower(program))
+                with self._lowering:
+                    self._start(program)
 
-    def start_next(self) -> bool:
-        """Starts the first `foreseen` program that is missing, if there is one."""
-        missing = next((program for program in self.foreseen if program not in self), None)
-        if missing is not None:
-            self.start([missing])
-        return missing is not None
+    def start_in_background(self, foreseen: Iterator[Program]) -> None:
+        """In the place of those foreseen earlier. A program that fails there is lowered again when needed."""
+        self._foreseen = foreseen
+        _BACKGROUND.submit(self._start_foreseen, jax.config.values)
+
+    def forget_foreseen(self) -> None:
+        """Once this returns, only XLA may still be at work."""
+        self._foreseen = iter(())
+        with self._lowering:
+            pass
+
+    def _start_foreseen(self, settings: dict[str, Any]) -> None:
+        if (
+            settings != jax.config.values
+        ):  # The caller is in a `with` block of JAX's, which no other thread sees.
+            return
+        with _short_turns():
+            while True:
+                with self._lowering:
+                    if (program := next(self._foreseen, None)) is None:
+                        return
+                    self._start(program)
+
+    @no_context_mesh()
+    def _start(self, program: Program) -> None:
+        if program not in self:
+            with _without_garbage_collection():
+                self._under_way[program] = self._threads.submit(self._finish, program, self._lower(program))
 
     def compile(self, wanted: Iterable[Program]) -> None:
         wanted = list(dict.fromkeys(wanted))
@@ -113,7 +150,9 @@ class Compiler:
             for program in wanted:
                 self[program]
         finally:  # After Ctrl-C, the interpreter would wait for them all.
-            self._under_way = {program: job for program, job in self._under_way.items() if not job.cancel()}
+            for program in wanted:
+                if (job := self._under_way.get(program)) and job.cancel():
+                    del self._under_way[program]
 
     def _in_layer_groups(self, program: Program) -> bool:
         """Not for decoding, whose launch the step before hides: layer groups take the host longer in all."""
@@ -129,7 +168,6 @@ class Compiler:
             return GroupedLayers(compiled, self._model, self._pages, self._layer_groups)
         return compiled
 
-    @_without_garbage_collection()
     def _lower(self, program: Program) -> jax.stages.Lowered:
         def array(shape: tuple[int, ...], dtype: Any = np.int32) -> jax.ShapeDtypeStruct:
             whole = (self._placement.replicas * shape[0], *shape[1:])

@@ -30,6 +30,7 @@ from jaxllm.engine.limits import Limits
 from jaxllm.engine.options import Features
 from jaxllm.engine.request import GenerationRequest, ScoreRequest
 from jaxllm.engine.scheduling.plan import Chunk, Step
+from jaxllm.engine.scheduling.rehearsal import can_rehearse
 from jaxllm.engine.scheduling.replicas import Replicas
 from jaxllm.model.assembly import with_rounded_adapters
 from jaxllm.model.sharding import no_context_mesh
@@ -43,7 +44,7 @@ class Runner:
     _hidden: Hidden | None
 
     def __init__(self, model: Model, limits: Limits, vocab: int, replicas: Replicas | None = None) -> None:
-        """`replicas` plan its steps, if no drafts are added to them. What they will need is then foreseen."""
+        """With the `replicas` that plan its steps, it compiles their programs ahead of need."""
         self._replicas, multi_step = replicas, bool(replicas and replicas.costs)
         self._limits, self._vocab, self._mesh = limits, vocab, model.mesh
         self.shapes = Shapes(limits, vocab, model.kernels in GPU_BACKENDS, on_one_gpu(model), multi_step)
@@ -86,9 +87,7 @@ class Runner:
         multi_step = self.shapes.multi_step(step)
         forward, sample = multi_step or (self.shapes.forward(step), self.shapes.sample(step))
         if (multi_step or forward) not in self.compiler:
-            self.compiler.start(self.shapes.needed(step))
-            self.compiler.foreseen = foresee(step, self._replicas, self.shapes)
-        self.compiler.start_next()
+            self._start_compiling(step)
         packed = forward.pack(step, self._draws)
         self._padding.keep(packed[0].nbytes)
         for pairs in _in_rounds([plan.copies for plan in step], COPIES_AT_ONCE, (0, self._pool_size)):
@@ -101,6 +100,14 @@ class Runner:
         state = self._pages, self._hidden, self._previous
         self._pages, self._hidden = self.compiler[forward](self._weights, *state, packed)
         return Launched(step, self._draw(step, sample) if sample else None, *self._score(step))
+
+    def _start_compiling(self, step: Step) -> None:
+        """What it needs now, and what later steps will."""
+        self.compiler.start(self.shapes.needed(step))
+        if self._replicas and can_rehearse(self._replicas):
+            self.compiler.start_in_background(foresee(step, self._replicas, self.shapes))
+        else:
+            self.compiler.start(self.shapes.needed_next(step))
 
     @no_context_mesh()
     def _zeros(self, shape: tuple[int, ...], dtype: Any) -> Array:

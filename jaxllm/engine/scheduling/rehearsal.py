@@ -21,8 +21,12 @@ def rehearse_call(
     return _steps(replicas, inbox.read)
 
 
+def can_rehearse(replicas: Replicas) -> bool:
+    return all(type(request) is GenerationRequest for request in replicas.requests)
+
+
 def rehearse_rest(replicas: Replicas) -> Iterator[Step]:
-    """On a copy of busy `replicas`, which hold only plain generations."""
+    """On a copy of busy `replicas`."""
     return _steps(copy.deepcopy(replicas), lambda _: None)
 
 
