@@ -19,7 +19,7 @@ SHAPE = {
     "vocab_size": 1024,
     "max_position_embeddings": 2048,
 }
-KEY, NEW_TOKENS = jax.random.key(0), 70
+KEY, NEW_TOKENS, RNG = jax.random.key(0), 70, np.random.default_rng
 PROMPTS = np.random.default_rng(0).integers(0, 1024, (2, 300))
 
 
@@ -35,25 +35,60 @@ def through_the_pure_function(model, n):
     return np.asarray(out.sequences), np.asarray(out.logprobs)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("kernels", ["hopper", "mma", "xla"])
-@pytest.mark.parametrize("n", [1, 16], ids=["split keys", "shared pages"])
-@pytest.mark.parametrize("generate", [through_the_engine, through_the_pure_function])
-def test_generation_is_as_exact_as_bfloat16_allows_and_repeats_its_bits(generate, n, kernels):
+def assert_exact_and_repeated(make, generate, n, kernels):
     def forward_logprobs(dtype):
-        logits = jaxllm.forward(
-            jaxllm.init(SHAPE, KEY, quantize="int4", dtype=dtype, kernels="xla"), sequences
-        )
+        logits = jaxllm.forward(make(dtype=dtype, kernels="xla"), sequences)
         logprobs = np.asarray(jax.nn.log_softmax(logits))[:, -NEW_TOKENS - 1 : -1]
         return np.take_along_axis(logprobs, sequences[:, -NEW_TOKENS:, None], -1)[..., 0]
 
-    model = jaxllm.init(SHAPE, KEY, quantize="int4", dtype="bfloat16", kernels=kernels)
+    model = make(dtype="bfloat16", kernels=kernels)
     sequences, logprobs = generate(model, n)
     exact = forward_logprobs("float32")
     errors, xla_errors = np.abs(logprobs - exact), np.abs(forward_logprobs("bfloat16") - exact)
     # The two round in different places, so their errors are two samples of the same noise.
     assert errors.mean() < 1.5 * xla_errors.mean() and errors.max() < 3 * xla_errors.max()
     np.testing.assert_array_equal(generate(model, n)[1], logprobs)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kernels", ["hopper", "mma", "xla"])
+@pytest.mark.parametrize("n", [1, 16], ids=["split keys", "shared pages"])
+@pytest.mark.parametrize("generate", [through_the_engine, through_the_pure_function])
+def test_generation_is_as_exact_as_bfloat16_allows_and_repeats_its_bits(generate, n, kernels):
+    assert_exact_and_repeated(
+        functools.partial(jaxllm.init, SHAPE, KEY, quantize="int4"), generate, n, kernels
+    )
+
+
+def with_floats(**options):
+    return jaxllm.init(SHAPE, KEY, **options)
+
+
+def with_branch_norms(**options):
+    model, rng = jaxllm.init(SHAPE | {"model_type": "gemma3_text"}, KEY, quantize="int4", **options), RNG(0)
+    return jax.tree.map(lambda a: a + rng.normal(0, 0.2, a.shape) if a.ndim == 1 else a, model)
+
+
+def with_adapters(**options):
+    model, rng = jaxllm.init(SHAPE, KEY, quantize="int4", **options), RNG(0)
+    trainable, frozen = jaxllm.split(
+        jaxllm.add_lora(model, KEY, 12, alpha=30, targets=["q", "v", "up", "down"])
+    )
+    return jaxllm.combine(jax.tree.map(lambda a: a + rng.normal(0, 0.03, a.shape), trainable), frozen)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("make", "generate", "n"),
+    [
+        (with_floats, through_the_engine, 1),
+        (with_branch_norms, through_the_engine, 1),
+        (with_adapters, through_the_engine, 1),
+        (with_adapters, through_the_pure_function, 20),
+    ],
+)
+def test_so_is_each_kind_of_chain(make, generate, n):
+    assert_exact_and_repeated(make, generate, n, "hopper")
 
 
 @pytest.mark.gpu

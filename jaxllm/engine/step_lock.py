@@ -1,4 +1,4 @@
-"""The step lock. There is no background thread: whichever caller holds the lock steps for all."""
+"""The step lock. No background thread steps: whichever caller holds the lock steps for all."""
 
 import contextlib
 import signal

@@ -32,6 +32,17 @@ def launched_together(llm):
     return any(isinstance(shape, MultiStepShape) for shape in llm._engine._started().runner.compiler.compiled)
 
 
+def written_positions(llm):
+    keys = np.asarray(llm._engine._started().runner._pages[0])
+    return keys.astype(bool).any((1, 2, 4)).sum()
+
+
+def on_the_kernels(family, quantize=None):
+    sizes = {"hidden_size": 512, "intermediate_size": 1024, "vocab_size": 1024, "num_hidden_layers": 6}
+    heads = {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 64, "sliding_window": 100}
+    return jaxllm.init({"model_type": family} | sizes | heads, jax.random.key(0), quantize=quantize)
+
+
 def complete(llm, options, lengths=(70, 21, 45)):
     sampling = [
         jaxllm.Sampling(max_tokens=count, seed=count, stop_token_ids=[7, 8], **options) for count in lengths
@@ -64,8 +75,7 @@ def test_the_device_ends_a_launch_at_a_stop_token_and_that_ones_page_is_not_reus
     launch_together()
     llm = tiny.engine()
     assert llm.generate([prompt], stop_token_ids=tokens[-1:], **options)[0].tokens == tokens
-    keys = np.asarray(llm._engine._started().runner._pages[0])
-    assert np.abs(keys).sum((1, 2, 4)).astype(bool).sum() == len(prompt + tokens) - 1
+    assert written_positions(llm) == len(prompt + tokens) - 1
     (later,) = llm.generate([prompt + tokens + [5]], max_tokens=4, temperature=0)
     assert later.cached_tokens == tiny.PAGE
     tiny.assert_right([later])
@@ -106,20 +116,7 @@ def test_a_stream_gives_every_token_before_logits_that_are_not_finite(launch_tog
 @pytest.mark.parametrize("options", OPTIONS, ids=["plain", "top_p", "all"])
 @pytest.mark.parametrize("quantize", [None, "int4"])
 def test_on_the_kernels_the_bits_are_those_of_single_steps(quantize, options, monkeypatch):
-    settings = {
-        "model_type": "gemma3_text" if options else "qwen3",
-        "vocab_size": 1024,
-        "num_hidden_layers": 6,
-    }
-    sizes = {
-        "hidden_size": 512,
-        "intermediate_size": 1024,
-        "num_attention_heads": 8,
-        "num_key_value_heads": 4,
-    }
-    model = jaxllm.init(
-        settings | sizes | {"head_dim": 64, "sliding_window": 100}, jax.random.key(0), quantize=quantize
-    )
+    model = on_the_kernels("gemma3_text" if options else "qwen3", quantize)
     prompts, options = tiny.prompts(40, 130), options | {"max_tokens": 150, "seed": 0, "ignore_eos": True}
     together = jaxllm.LLM(model, cache_tokens=4096)
     ours = together.generate(prompts, **options)
@@ -127,3 +124,15 @@ def test_on_the_kernels_the_bits_are_those_of_single_steps(quantize, options, mo
     theirs = jaxllm.LLM(model, cache_tokens=4096).generate(prompts, **options)
     np.testing.assert_array_equal(*([each.logprobs for each in run] for run in (ours, theirs)))
     assert ours == theirs and launched_together(together)
+
+
+@pytest.mark.gpu
+def test_on_the_kernels_a_stop_token_ends_the_launch():
+    llm = jaxllm.LLM(on_the_kernels("qwen3"), cache_tokens=64, prefix_cache=False)
+    prompts, options = tiny.prompts(9), {"max_tokens": 50, "seed": 0, "ignore_eos": True}
+    (whole,) = llm.generate(prompts, **options)
+    llm.release()
+    llm.update(on_the_kernels("qwen3"))  # With an empty cache.
+    (cut,) = llm.generate(prompts, stop_token_ids=[whole.tokens[11]], **options)
+    assert (cut.tokens, cut.logprobs) == (whole.tokens[:12], whole.logprobs[:12])
+    assert written_positions(llm) == 9 + 11
