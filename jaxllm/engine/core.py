@@ -110,6 +110,8 @@ class Engine:
         if call.remaining:
             call.closed = True
             self.cancel(call.unfinished)
+            if self._loop:  # No further step may come to do this.
+                self._loop.runner.compiler.forget_foreseen(waiting=False)
 
     def step(self) -> bool:
         """Takes one step for whoever has submitted, and says whether there is more to do."""

@@ -46,7 +46,7 @@ class Loop:
         self.replicas = Replicas(limits, costs if shares_launches else None)
         # Drafts depend on the tokens, and several hosts must all compile the same programs.
         foreseeable = speculate is None and not model.mesh.is_multi_process
-        self.runner = Runner(model, limits, vocab, self.replicas if foreseeable else None)
+        self.runner = Runner(model, limits, vocab, shares_launches, self.replicas if foreseeable else None)
         self.speculator: Speculator | None = None
         self._draft_runners: Sequence[Runner] = ()
         self._unread: Launched | None = None

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 
 # Waking a thread costs as much as ten tokens of its stream, and takes the GIL from the one that steps.
-_WAKES_A_SECOND, _ALWAYS_WOKEN, _LONGEST_WAIT = 2500, 8, 0.03
+_WAKES_A_SECOND, _ALWAYS_WOKEN, _SHORTEST_TIMEOUT = 2500, 8, 0.03
 
 
 class StepLock:
@@ -54,7 +54,8 @@ class StepLock:
         """One that `_wake` may pass over wakes by itself, for those before it may never step again."""
         self._waiting += 1
         try:
-            self._changed.wait(_LONGEST_WAIT if self._waiting > _ALWAYS_WOKEN else None)
+            timeout = max(_SHORTEST_TIMEOUT, 1.2 * self._waiting / _WAKES_A_SECOND)
+            self._changed.wait(timeout if self._waiting > _ALWAYS_WOKEN else None)
         finally:
             self._waiting -= 1
 

@@ -3,13 +3,15 @@
 import gc
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import pytest
 
 import jaxllm
 from engine import tiny
-from jaxllm.engine.execution.compiler import _BACKGROUND, Compiler
+from jaxllm.engine.execution.compile_queue import _BACKGROUND
+from jaxllm.engine.execution.compiler import Compiler
 from jaxllm.engine.execution.packing import ForwardShape
 
 pytestmark = pytest.mark.slow
@@ -82,6 +84,16 @@ def test_the_first_smaller_size_after_stop_tokens_starts_the_others(lowered):
 
 
 def test_the_end_of_a_long_run_compiles_no_smaller_size(lowered):
-    completions = complete(tiny.engine(**SIZES), [200, 208])
+    llm = tiny.engine(**SIZES)
+    assert [len(each.tokens) for each in complete(llm, [200, 208])] == [200, 208]
     assert list(decode_sizes(lowered)) == [4]
-    assert [len(each.tokens) for each in completions] == [200, 208]
+    llm.generate([[5]], max_tokens=4)  # The next call owes nothing to that one.
+    assert list(decode_sizes(lowered)) == [4, 1]
+
+
+def test_warmup_and_a_call_may_want_the_same_programs_at_once():
+    llm, prompts = tiny.engine(**SIZES), tiny.prompts(9, 3)
+    with ThreadPoolExecutor(1) as thread:
+        warming = thread.submit(llm.warmup, prompts, max_tokens=4, temperature=0)
+        tiny.assert_right(llm.generate(prompts, max_tokens=4, temperature=0))
+        warming.result()

@@ -356,3 +356,17 @@ def test_more_streams_than_a_step_wakes_all_end_though_the_others_leave():
 
     with ThreadPoolExecutor(len(prompts)) as threads:
         tiny.assert_right(list(threads.map(read, range(len(prompts)), timeout=120))[::3])
+
+
+def test_donated_adapters_are_noticed_though_the_engine_has_a_copy(monkeypatch):
+    def copied(model):
+        trainable, frozen = jaxllm.split(model)
+        return jaxllm.combine(jax.tree.map(lambda array: array + 0, trainable), frozen)
+
+    monkeypatch.setattr("jaxllm.engine.execution.runner.with_rounded_adapters", copied)
+    model = jaxllm.add_lora(tiny.model(), jax.random.key(0), 2)
+    llm = tiny.engine(model)
+    llm.generate([[5]], max_tokens=1)
+    model.layers[0].ffn.down.lora.b.delete()
+    with pytest.raises(ValueError, match=r"down\.lora\.b was donated or deleted"):
+        llm.generate([[5]], max_tokens=1)

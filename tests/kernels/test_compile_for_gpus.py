@@ -78,6 +78,14 @@ def test_a_norm_is_applied_once_whatever_its_dtype_and_its_reader(backend):
     assert norm_in_xla == (backend == "mma")
 
 
+def test_large_float_weights_of_one_input_are_not_copied_together(backend):
+    x, weight = (jax.ShapeDtypeStruct((rows, 2048), jnp.bfloat16) for rows in (512, 4096))
+    compiled = compile_for(
+        CAPABILITY, lambda x, *weights: matmul(x, weights, backend=backend), x, weight, weight
+    )
+    assert "[8192,2048]" not in compiled.as_text() and " concatenate(" not in compiled.as_text()
+
+
 @pytest.mark.parametrize("name", CHAINS)
 def test_hopper_needs_one_launch_for_a_chain(name, backend):
     x, residual, links = CHAINS[name].arguments()

@@ -84,7 +84,8 @@ class CacheManager:
         writes all new keys before any are read.
         """
         # The device may not have computed the token that a request ended with.
-        size, end = self.limits.page_size, min(request.cached, len(request.tokens) - request.finished)
+        known = len(request.tokens) - 1 if request.finished else len(request.tokens)
+        size, end = self.limits.page_size, min(request.cached, known)
         while (request.published + 1) * size <= end and self.limits.prefix_cache:
             for group, table in self._tables(request):
                 group.commit(table, request.published, request.digest(request.published, size))

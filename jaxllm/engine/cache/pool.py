@@ -1,5 +1,6 @@
 """Which pages of the KV cache are in use, and which hold a prefix worth keeping."""
 
+import copy
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable, Sequence
 
@@ -16,6 +17,12 @@ class PagePool:
         self._idle: OrderedDict[int, None] = OrderedDict()  # Published and unused, least recently used first.
         self._page_of: dict[Name, int] = {}
         self._name_of: dict[int, Name] = {}
+
+    def __deepcopy__(self, memo: object) -> "PagePool":
+        """Ids and names never change, so copying the containers is enough, and many times quicker."""
+        other = copy.copy(self)
+        vars(other).update({name: copy.copy(value) for name, value in vars(self).items()})
+        return other
 
     @property
     def available(self) -> int:

@@ -1,12 +1,6 @@
-"""Compiling the engine's programs, several at a time and while others run."""
+"""Lowering and compiling the engine's programs, from the shapes of their arguments."""
 
-import contextlib
-import gc
-import os
-import sys
-import threading
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -15,6 +9,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxllm.cache.pages import Pages
 from jaxllm.engine.execution import programs
+from jaxllm.engine.execution.compile_queue import CompileQueue
 from jaxllm.engine.execution.layer_groups import GroupedLayers, count_layer_groups, layer_group
 from jaxllm.engine.execution.packing import DRAW, ForwardShape
 from jaxllm.engine.execution.penalties import clear, empty_history, write
@@ -25,11 +20,10 @@ from jaxllm.model.sharding import no_context_mesh
 from jaxllm.model.transformer import Model
 from pallas_kernels.backend import GPU_BACKENDS
 
-# XLA's attention loops over the context, and by default a GPU asks the host before each iteration.
+# Steps of one launch are a loop, and so is XLA's attention. By default a GPU asks the host at each turn.
 _IN_GRAPHS = "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,CONDITIONAL,WHILE"
 # What the kernels leave to XLA, cuBLAS does as fast without being timed.
 _NO_AUTOTUNING = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
-_BACKGROUND = ThreadPoolExecutor(1, "jaxllm-lower")  # For all engines, since lowering holds the GIL.
 
 
 def describe_arrays(tree: Any) -> tuple[jax.ShapeDtypeStruct, ...]:
@@ -40,41 +34,11 @@ def _describe(array: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=array.sharding)
 
 
-@contextlib.contextmanager
-def _without_garbage_collection() -> Iterator[None]:
-    """Lowering makes so many objects that Python's collector would take a fifth of its time."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
-
-
-@contextlib.contextmanager
-def _short_turns() -> Iterator[None]:
-    """A step needs the GIL back several times, and by default would wait 5 ms for it each time."""
-    interval = sys.getswitchinterval()
-    sys.setswitchinterval(min(interval, 2e-4))
-    try:
-        yield
-    finally:
-        sys.setswitchinterval(interval)
-
-
-class Compiler:
+class Compiler(CompileQueue):
     """Holds executables and the shapes of their arguments, but no arrays."""
 
     def __init__(self, model: Model, pages: Pages, limits: Limits, vocab: int) -> None:
-        self.compiled: dict[Program, Callable[..., Any]] = {}
-        self._foreseen: Iterator[Program] = iter(())
-        self._lowering = threading.Lock()
-        self._under_way: dict[Program, Future] = {}
-        # No more threads than cores, so that the programs are ready in the order of need.
-        self._threads = ThreadPoolExecutor(
-            len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count(), "jaxllm-compile"
-        )
+        super().__init__()
         self._placement = model.placement
         on_gpu = model.mesh.devices.flat[0].platform == "gpu"
         self._options: dict[str, Any] = {"xla_gpu_enable_command_buffer": _IN_GRAPHS} if on_gpu else {}
@@ -92,68 +56,6 @@ class Compiler:
         """Of arrays that `make` gives for one replica's shape and a dtype."""
         return programs.Hidden(make(*self._states), make(self._states[0][:1], np.int32))
 
-    def __len__(self) -> int:
-        return len(self.compiled) + len(self._under_way)
-
-    def __contains__(self, program: Program) -> bool:
-        return program in self.compiled or program in self._under_way
-
-    def __getitem__(self, program: Program) -> Callable[..., Any]:
-        if program not in self.compiled:
-            self.start([program])
-            try:
-                self.compiled[program] = self._under_way[program].result()
-            finally:
-                del self._under_way[program]
-        return self.compiled[program]
-
-    def start(self, wanted: Iterable[Program]) -> None:
-        """Lowers in this thread, whose JAX settings count. Other threads run XLA, without the GIL."""
-        for program in wanted:
-            if program not in self:
-                with self._lowering:
-                    self._start(program)
-
-    def start_in_background(self, foreseen: Iterator[Program]) -> None:
-        """In the place of those foreseen earlier. A program that fails there is lowered again when needed."""
-        self._foreseen = foreseen
-        _BACKGROUND.submit(self._start_foreseen, jax.config.values)
-
-    def forget_foreseen(self) -> None:
-        """Once this returns, only XLA may still be at work."""
-        self._foreseen = iter(())
-        with self._lowering:
-            pass
-
-    def _start_foreseen(self, settings: dict[str, Any]) -> None:
-        if (
-            settings != jax.config.values
-        ):  # The caller is in a `with` block of JAX's, which no other thread sees.
-            return
-        with _short_turns():
-            while True:
-                with self._lowering:
-                    if (program := next(self._foreseen, None)) is None:
-                        return
-                    self._start(program)
-
-    @no_context_mesh()
-    def _start(self, program: Program) -> None:
-        if program not in self:
-            with _without_garbage_collection():
-                self._under_way[program] = self._threads.submit(self._finish, program, self._lower(program))
-
-    def compile(self, wanted: Iterable[Program]) -> None:
-        wanted = list(dict.fromkeys(wanted))
-        try:
-            self.start(wanted)
-            for program in wanted:
-                self[program]
-        finally:  # After Ctrl-C, the interpreter would wait for them all.
-            for program in wanted:
-                if (job := self._under_way.get(program)) and job.cancel():
-                    del self._under_way[program]
-
     def _in_layer_groups(self, program: Program) -> bool:
         """Not for decoding, whose launch the step before hides: layer groups take the host longer in all."""
         return (
@@ -168,6 +70,7 @@ class Compiler:
             return GroupedLayers(compiled, self._model, self._pages, self._layer_groups)
         return compiled
 
+    @no_context_mesh()
     def _lower(self, program: Program) -> jax.stages.Lowered:
         def array(shape: tuple[int, ...], dtype: Any = np.int32) -> jax.ShapeDtypeStruct:
             whole = (self._placement.replicas * shape[0], *shape[1:])

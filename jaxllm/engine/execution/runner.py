@@ -11,6 +11,7 @@ from jaxtyping import Array, Float32, Int32
 from jaxllm.cache.groups import one_layer_a_pool
 from jaxllm.cache.pages import Pages, allocate_pages
 from jaxllm.engine.execution.allocator_padding import AllocatorPadding
+from jaxllm.engine.execution.compile_queue import background_has_these_settings
 from jaxllm.engine.execution.compiler import Compiler
 from jaxllm.engine.execution.foresight import foresee
 from jaxllm.engine.execution.launched import Launched
@@ -43,35 +44,38 @@ class Runner:
 
     _hidden: Hidden | None
 
-    def __init__(self, model: Model, limits: Limits, vocab: int, replicas: Replicas | None = None) -> None:
+    def __init__(
+        self,
+        model: Model,
+        limits: Limits,
+        vocab: int,
+        multi_step: bool = False,
+        replicas: Replicas | None = None,
+    ) -> None:
         """With the `replicas` that plan its steps, it compiles their programs ahead of need."""
-        self._replicas, multi_step = replicas, bool(replicas and replicas.costs)
-        self._limits, self._vocab, self._mesh = limits, vocab, model.mesh
+        self._limits, self._vocab, self._mesh, self._replicas = limits, vocab, model.mesh, replicas
         self.shapes = Shapes(limits, vocab, model.kernels in GPU_BACKENDS, on_one_gpu(model), multi_step)
         self._pool_size = limits.pages * limits.tables
         self.release()
         pages = self._allocate_pages(model)
-        self.compiler = Compiler(_as_launched(model), pages, limits, vocab)
-        self.borrow(model)
+        self.compiler = Compiler(self._take_weights(model), pages, limits, vocab)
+        self._allocate_state()
 
     @property
     def ready(self) -> bool:
         return self._hidden is not None
 
     def borrow(self, model: Model) -> None:
-        model = _as_launched(model)
-        self._weights: Leaves = tuple(jax.tree.leaves(model))
-        self._without_layers: Leaves = tuple(jax.tree.leaves(without_layers(model)))
+        self._take_weights(model)
         if not self._pages:
             self._allocate_pages(model)
         if self._hidden is None:
-            self._hidden = self.compiler.hidden(self._zeros)
-            # Anew, since the result of a failed step would fail every step that takes it.
-            nothing_drawn = np.zeros((self._limits.replicas * self._limits.max_batch, 2), np.int32)
-            self._previous = jax.device_put(nothing_drawn, self.compiler.by_replica)
+            self._allocate_state()
 
     def release(self) -> None:
-        self._weights = self._without_layers = ()
+        self._weights: Leaves = ()
+        self._without_layers: Leaves = ()
+        self._copied: Leaves = ()
         self._pages: Leaves = ()
         self._hidden, self._padding = None, AllocatorPadding(self._mesh)
         self._history: History | None = None
@@ -84,6 +88,8 @@ class Runner:
         return self._history
 
     def launch(self, step: Step) -> Launched:
+        if any(array.is_deleted() for array in self._copied):  # Or a trainer would sample from stale copies.
+            raise ValueError("an adapter was donated or deleted")
         multi_step = self.shapes.multi_step(step)
         forward, sample = multi_step or (self.shapes.forward(step), self.shapes.sample(step))
         if (multi_step or forward) not in self.compiler:
@@ -101,10 +107,26 @@ class Runner:
         self._pages, self._hidden = self.compiler[forward](self._weights, *state, packed)
         return Launched(step, self._draw(step, sample) if sample else None, *self._score(step))
 
+    @no_context_mesh()
+    def _take_weights(self, model: Model) -> Model:
+        """Gives the model as its programs see it."""
+        launched = with_rounded_adapters(model)
+        self._weights = tuple(jax.tree.leaves(launched))
+        self._without_layers = tuple(jax.tree.leaves(without_layers(launched)))
+        pairs = zip(jax.tree.leaves(model), self._weights, strict=True)
+        self._copied = tuple(given for given, own in pairs if given is not own)
+        return launched
+
+    def _allocate_state(self) -> None:
+        self._hidden = self.compiler.hidden(self._zeros)
+        # Anew, since the result of a failed step would fail every step that takes it.
+        nothing_drawn = np.zeros((self._limits.replicas * self._limits.max_batch, 2), np.int32)
+        self._previous = jax.device_put(nothing_drawn, self.compiler.by_replica)
+
     def _start_compiling(self, step: Step) -> None:
         """What it needs now, and what later steps will."""
         self.compiler.start(self.shapes.needed(step))
-        if self._replicas and can_rehearse(self._replicas):
+        if self._replicas and can_rehearse(self._replicas) and background_has_these_settings():
             self.compiler.start_in_background(foresee(step, self._replicas, self.shapes))
         else:
             self.compiler.start(self.shapes.needed_next(step))
@@ -187,9 +209,6 @@ class Runner:
         scores = self.compiler[shape](self._without_layers, self._hidden, packed)
         scores.copy_to_host_async()
         return scored, scores
-
-
-_as_launched = no_context_mesh()(with_rounded_adapters)
 
 
 def _in_rounds(parts: list[Any], size: int, filler: Any, dtype: Any = np.int32) -> Iterator[np.ndarray]:

@@ -20,7 +20,7 @@ def gains_from_multi_step(model: Model) -> bool:
 
 def extend(step: Step, schedulers: list[Scheduler], costs: Costs) -> None:
     """Makes plans that only decode into a loop, of as many steps as fit before anything else is due."""
-    sequences = max(max(plan.tokens, plan.fewest_rows) for plan in step)
+    sequences = max(step[0].fewest_rows, *(plan.tokens for plan in step))
     if sequences > MOST_SEQUENCES or not all(map(_can_loop, step)):
         return
     steps = max(1, min(int(_SECONDS / costs.step(sequences, costs.attention(step))), MOST_STEPS))

@@ -35,7 +35,7 @@ class Plan:
     draws: dict[GenerationRequest, int] = dataclasses.field(default_factory=dict)
     drafts: Drafts = dataclasses.field(default_factory=dict)
     tokens: int = 0
-    fewest_rows: int = 0  # If it only decodes, it takes a shape that holds this many sequences.
+    fewest_rows: int = 0  # In a decoding step's first plan: its shapes must hold this many sequences.
     steps: int = 1  # With more, each chunk's one token is followed by those that it draws.
     counts: list[int] = dataclasses.field(default_factory=list)  # In a loop: each chunk's number of steps.
     joins_prefix: bool = False  # A request starts on cached pages, which this very step may be writing.

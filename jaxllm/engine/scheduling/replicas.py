@@ -38,6 +38,7 @@ class Replicas:
         return self.schedulers[request.replica]
 
     def add(self, requests: Sequence[Request]) -> None:
+        self._decoded = 0  # A prompt of one token would pass for one more step of the last call.
         if len(self.schedulers) > 1:
             self._assign(requests)
         for request in requests:
@@ -65,8 +66,7 @@ class Replicas:
             self._decoded = 0
         left = max((r.max_length - r.length for plan in step for r in plan.draws), default=0)
         if self._decoded > max(_LONG_RUN, _END_SHARE * left):
-            for plan in step:
-                plan.fewest_rows = self._rows
+            step[0].fewest_rows = self._rows
         else:
             self._rows = max(plan.tokens for plan in step)
 

@@ -248,9 +248,8 @@ class Kernel:
         if self.backend == "mma":
             return [CpAsyncRing(fetch_both, steps, t.stages)], steps
         x_slot = lax.div(wg, t.tiles) * t.stages
-        unrolled = (
-            self.packed is not None or t.tokens <= 16
-        )  # For floats it is slow to lower, and gains little.
+        # For floats, unrolling is slow to lower and gains only in the shortest steps.
+        unrolled = self.packed is not None or t.tokens <= 16
         tma_ring = functools.partial(TmaRing, steps=steps, stages=t.stages, unrolled=unrolled)
         x_ring = tma_ring(
             fetch_x, ready=shared["x_ready"], free=shared["x_free"], first_slot=x_slot, readers=t.tiles

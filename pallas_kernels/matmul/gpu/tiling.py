@@ -201,7 +201,7 @@ def _sums_bytes(t: Tiling) -> int:
 
 
 def _block_bytes(p: Problem, t: Tiling) -> int:
-    """Of shared memory. Pallas waves each buffer up to a kilobyte, even one that holds a single barrier."""
+    """Of shared memory. Pallas rounds each buffer up to a kilobyte, even one that holds a single barrier."""
     small_buffers = 1 + (p.group is not None) + (t.split > 1) + (t.tokens > MOST_TOKENS)
     weights = t.stages * t.records * t.warpgroups * p.record
     slots = max(t.stages * t.records * _slot_bytes(p, t), weights + t.aliases_slots * _mailbox_bytes(t))

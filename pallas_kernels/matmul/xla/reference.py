@@ -24,31 +24,27 @@ def matmul(
     gate: Activation | None,
     out_dtype: DTypeLike,
 ) -> tuple[Float[Array, "tokens _"], ...]:
-    floats = [weight.size for weight in weights if not isinstance(weight, PackedWeight)]
-    apart = len(floats) > 1 and sum(floats) > _MOST_MERGED
-
-    def product(weight: Weight) -> Array:
+    def product(x: Array, weight: Weight) -> Array:
         if isinstance(weight, PackedWeight):
             if weight.layout == "xla":
                 return packed_ints.product(x, weight, out_dtype)
             weight = unpack(weight.after(x)).dequantize(x.dtype)
-        dots = {"cpu": _dot_on_cpu, "cuda": _dot_apart if apart else _dot, "default": _dot}
-        dots = {platform: functools.partial(dot, out_dtype=out_dtype) for platform, dot in dots.items()}
-        return lax.platform_dependent(x, weight.astype(x.dtype), **dots)
+        on_cpu, elsewhere = (functools.partial(dot, out_dtype=out_dtype) for dot in (_dot_on_cpu, _dot))
+        return lax.platform_dependent(x, weight.astype(x.dtype), cpu=on_cpu, default=elsewhere)
 
-    return finish(tuple(map(product, weights)), residual, gate)
+    products: list[Array] = []
+    apart = sum(weight.size for weight in weights if not isinstance(weight, PackedWeight)) > _MOST_MERGED
+    for weight in weights:
+        if apart and products:  # XLA merges a GPU's independent products of one x, by copying their weights.
+            x, products = lax.platform_dependent(
+                (x, products), cuda=lax.optimization_barrier, default=lambda x: x
+            )
+        products.append(product(x, weight))
+    return finish(tuple(products), residual, gate)
 
 
 def _dot(a: Float[Array, "m k"], b: Float[Array, "n k"], out_dtype: DTypeLike) -> Float[Array, "m n"]:
     return jnp.einsum("mk,nk->mn", a, b, precision=precision_for(a.dtype), preferred_element_type=out_dtype)
-
-
-def _dot_apart(
-    x: Float[Array, "m k"], weight: Float[Array, "n k"], out_dtype: DTypeLike
-) -> Float[Array, "m n"]:
-    """On a GPU, XLA merges the products of one `x`, and copies their weights into one array at each call."""
-    x, weight = lax.optimization_barrier((x, weight))
-    return _dot(x, weight, out_dtype)
 
 
 def _dot_on_cpu(
