@@ -33,6 +33,10 @@ CASES = {
     "batch 24": ("batch-16", {"prompts": 24}),
     "batch-64": ("batch-64", {}),
     "batch 100": ("batch-64", {"prompts": 100}),
+    "single-0.6b": ("single-0.6b", {}),
+    "1.5B, batch 24": ("single-0.6b", {"model": "qwen2.5-1.5b", "prompts": 24}),
+    "single-gemma": ("single-gemma", {}),
+    "LoRA 32, batch 3": ("single-gemma", {"lora_rank": 32, "prompts": 3}),
 }
 
 
@@ -46,7 +50,8 @@ def limit_seconds(workload):
     weights = sum(
         math.prod(s.shape) for path, s in specs.items() if isinstance(s, LinearSpec) and path != "head"
     )
-    weight_bytes = weights * (0.5 + 2.5 / (workload.group_size or 128))  # A 16-bit scale and a zero point.
+    packed_bytes = 0.5 + 2.5 / (workload.group_size or 128)  # With a 16-bit scale and a zero point.
+    weight_bytes = weights * (packed_bytes if workload.quantize else 2)
     head = config.vocab_size * config.hidden_size
     head_bytes = (lambda dim: dim + 4) if workload.kv_dtype == "int8" else (lambda dim: 2 * dim)
     key_bytes = sum(2 * mixer.kv_heads * head_bytes(mixer.head_dim) for mixer in mixers)
