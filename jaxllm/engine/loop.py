@@ -90,7 +90,8 @@ class Loop:
         if batches is None:
             compiler.compile(shapes.all())
         elif self.speculator:  # Its steps depend on the tokens, so they cannot be rehearsed.
-            compiler.compile(shapes.generating({each.features for each in requests}, *sizes))
+            masked = any(each.constraint for each in requests)
+            compiler.compile(shapes.generating({each.features for each in requests}, *sizes, masked=masked))
         else:
             steps = rehearse_call(Replicas(self.limits, self.replicas.costs), stretch, batches)
             compiler.compile(program for step in steps for program in shapes.needed(step))
@@ -130,7 +131,10 @@ def advance(
             delivered, unread = _read(replicas, unread), None
             speculator.extend(step)
     launched = launch(step) if step else None
-    _settle(replicas, _read(replicas, unread) if unread else delivered)
+    delivered = _read(replicas, unread) if unread else delivered
+    if launched and launched.draw_later:  # Its masks need those tokens, and are made while its layers run.
+        launched = launched._replace(results=launched.draw_later(), draw_later=None)
+    _settle(replicas, delivered)
     return launched
 
 

@@ -2,8 +2,11 @@
 
 import dataclasses
 import enum
+import functools
 import itertools
+import json
 import math
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -17,6 +20,9 @@ MAX_SAMPLES = 2**16
 MAX_STOPS = 256  # Strings, and ids. Each is looked for after every token.
 MAX_STOP_CHARACTERS = 1024
 MAX_BIASES = 2**19  # More than any model's vocabulary.
+MAX_CHOICES, MAX_CONSTRAINT_CHARACTERS = 10_000, 2**18
+CONSTRAINTS = ("choices", "regex", "json_schema", "grammar", "allowed_token_ids")
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class Features(enum.IntEnum):
@@ -49,6 +55,11 @@ class Sampling:
     min_tokens: int = 0
     ignore_eos: bool = False
     top_logprobs: int | None = None
+    choices: Sequence[str] | None = None
+    regex: str | None = None
+    json_schema: Mapping[str, Any] | type | None = None
+    grammar: str | None = None
+    allowed_token_ids: Sequence[int] | None = None
 
     def __post_init__(self) -> None:
         check_integer("max_tokens", self.max_tokens, 1, MAX_TOKENS)
@@ -84,10 +95,24 @@ class Sampling:
             # What would overflow float32, in the middle of a step, is a ban.
             biases = {token: bias if bias > -1e38 else -math.inf for token, bias in self.logit_bias.items()}
             object.__setattr__(self, "logit_bias", biases)
+        self._check_constraint()
         self.check_token_ids(math.inf)
 
+    def _check_constraint(self) -> None:
+        """Its type and size. Whether it can be enforced depends on the tokenizer."""
+        given = [name for name in CONSTRAINTS if getattr(self, name) is not None]
+        if len(given) > 1:
+            raise InputError.of_option(given[1], f"cannot be given together with {given[0]}")
+        for name in given:
+            object.__setattr__(self, name, _checked_constraint(name, getattr(self, name)))
+
+    @functools.cached_property
+    def constraint(self) -> str | None:
+        """The name of the one that is given."""
+        return next((name for name in CONSTRAINTS if getattr(self, name) is not None), None)
+
     def check_token_ids(self, vocab_size: float) -> None:
-        for name in ("stop_token_ids", "logit_bias"):
+        for name in ("stop_token_ids", "logit_bias", "allowed_token_ids"):
             for token in getattr(self, name) or ():
                 check_integer(f"a token id in {name}", token, 0, vocab_size - 1, field=name)
 
@@ -108,14 +133,41 @@ class Sampling:
 SAMPLING_NAMES = [field.name for field in dataclasses.fields(Sampling)]
 
 
-def _listed(name: str, values: Any) -> tuple[Any, ...] | None:
+def _listed(name: str, values: Any, most: int = MAX_STOPS) -> tuple[Any, ...] | None:
     if values is None:
         return None
     if not isinstance(values, Iterable):
         raise must_be(name, "a list", values)
-    listed = tuple(itertools.islice(values, MAX_STOPS + 1))
-    check_size(name, len(listed), MAX_STOPS)
+    listed = tuple(itertools.islice(values, most + 1))
+    check_size(name, len(listed), most)
     return listed
+
+
+def _checked_constraint(name: str, value: Any) -> Any:
+    """A copy, so that a caller cannot change a running request."""
+    if name in ("choices", "allowed_token_ids"):
+        most = MAX_CHOICES if name == "choices" else MAX_BIASES
+        if isinstance(value, str | bytes) or not (value := _listed(name, value, most)):
+            raise must_be(name, "a list that is not empty", value)
+        if name == "allowed_token_ids":
+            return value
+    texts = value if name == "choices" else [_schema_text(value) if name == "json_schema" else value]
+    for text in texts:
+        if not (isinstance(text, str) and text) or _SURROGATE.search(text):
+            raise must_be(name, "text that is not empty, with no lone surrogate", text)
+    check_size(name, sum(map(len, texts)), MAX_CONSTRAINT_CHARACTERS, "characters")
+    return json.loads(texts[0]) if name == "json_schema" else value
+
+
+def _schema_text(schema: Any) -> str:
+    if isinstance(schema, type) and hasattr(schema, "model_json_schema"):
+        schema = schema.model_json_schema()
+    if not isinstance(schema, Mapping):
+        raise must_be("json_schema", "a dictionary or a pydantic class", schema)
+    try:
+        return json.dumps(dict(schema), ensure_ascii=False, allow_nan=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InputError.of_option("json_schema", f"is not JSON: {error}") from None
 
 
 def sampling_per_prompt(

@@ -8,7 +8,9 @@ from collections import deque
 from collections.abc import Collection
 from typing import Any, Literal, NamedTuple
 
+from jaxllm.engine.constraints import Constraint
 from jaxllm.engine.options import Features, Sampling
+from jaxllm.errors import InputError
 from jaxllm.model.rope import Stretch
 from jaxllm.tokenizer.detokenizer import Detokenizer
 
@@ -149,6 +151,7 @@ class GenerationRequest(Request):
         eos: Collection[int] = (),
         detokenizer: Detokenizer | None = None,
         streamed: bool = False,
+        constraint: Constraint | None = None,
     ) -> None:
         super().__init__(index, prompt, min(len(prompt) + sampling.max_tokens, max_len))
         self.sampling = sampling
@@ -156,7 +159,9 @@ class GenerationRequest(Request):
         self.key = key  # 64 bits; with the position, all that a draw depends on.
         self.detokenizer = detokenizer  # Only where the text is needed before the end.
         self.streamed = streamed
-        self.stop_ids = (*(sampling.stop_token_ids or ()), *(() if sampling.ignore_eos else eos))
+        heeds_eos = not sampling.ignore_eos or bool(constraint and constraint.matcher)  # It ends a grammar.
+        self.stop_ids = (*(sampling.stop_token_ids or ()), *(eos if heeds_eos else ()))
+        self.constraint = constraint and constraint.after(prompt, self.stop_ids)
         self.features = sampling.features
         self.top_count = sampling.top_logprobs or 0
         self.logprobs: list[float] = []
@@ -168,9 +173,16 @@ class GenerationRequest(Request):
     @property
     def may_stop(self) -> bool:
         """Before its greatest length."""
-        return bool(self.stop_ids or self.sampling.stop)
+        return bool(self.stop_ids or self.sampling.stop or self.constraint)
 
     def accept(self, token: int, logprob: float, sampling_logprob: float) -> None:
+        if constraint := self.constraint:
+            constraint.advance(token)
+            if constraint.error:
+                reason = f"{constraint.field} cannot be enforced any further: {constraint.error:.600}"
+                return self.finish(InputError.in_prompt(self.index, reason, constraint.field))
+            if constraint.complete:
+                self.finish_reason = "stop"
         self.tokens.append(token)
         self.logprobs.append(logprob)
         self.sampling_logprobs.append(sampling_logprob)

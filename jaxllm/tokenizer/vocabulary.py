@@ -24,7 +24,7 @@ class Vocabulary:
 
     def __init__(self, backend: Any) -> None:
         """`backend` is a `tokenizers.Tokenizer`."""
-        self._name_of = backend.id_to_token
+        self.backend, self._name_of = backend, backend.id_to_token
         self._decode = " ".join if backend.decoder is None else backend.decoder.decode
         self._special = {
             token for token, added in backend.get_added_tokens_decoder().items() if added.special

@@ -19,6 +19,7 @@ from jaxllm.engine.options import Features
 from jaxllm.model.sharding import no_context_mesh
 from jaxllm.model.transformer import Model
 from pallas_kernels.backend import GPU_BACKENDS
+from pallas_kernels.padding import cdiv
 
 # Steps of one launch are a loop, and so is XLA's attention. By default a GPU asks the host at each turn.
 _IN_GRAPHS = "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,CONDITIONAL,WHILE"
@@ -95,7 +96,8 @@ class Compiler(CompileQueue):
                 return run.lower(program, trees, *map(describe_arrays, own), *inputs)
             case SampleShape():
                 tables, draws = drawing(program)
-                return programs.sample.lower(program, *self._without_layers, tables, hidden, draws)
+                masks = array((program.rows, cdiv(program.vocab, 32))) if program.masked else None
+                return programs.sample.lower(program, *self._without_layers, tables, hidden, draws, masks)
             case MultiStepShape(forward, sample):
                 (tables, draws), own = drawing(sample), (self._model, self._pages)
                 given = *map(describe_arrays, own), tables, previous, array((1, forward.size)), draws

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -24,6 +24,9 @@ class Launched(NamedTuple):
     results: Int32[Array, "*steps replicas*rows columns"] | None
     scored: list[Chunk]  # With their rows in `scores`.
     scores: Float32[Array, "replicas*rows 3"] | None
+    draw_later: Callable[[], Int32[Array, "replicas*rows columns"]] | None = (
+        None  # In the place of `results`.
+    )
 
     def tokens(self) -> Iterator[tuple[GenerationRequest, int]]:
         """Waits for a step that has no drafts."""

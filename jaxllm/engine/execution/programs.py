@@ -20,6 +20,7 @@ from jaxtyping import Array, Bool, Float, Float32, Int32
 from jaxllm.cache.groups import place_layers
 from jaxllm.cache.pages import PagedCaches, Pages, copy_pages, pages_spec
 from jaxllm.engine.execution.acceptance import accepted_rows, outcomes
+from jaxllm.engine.execution.masks import apply_masks
 from jaxllm.engine.execution.packing import DRAW, STOP_COLUMNS, ForwardShape
 from jaxllm.engine.execution.penalties import History, adjust, record
 from jaxllm.engine.execution.shapes import MultiStepShape, SampleShape
@@ -167,6 +168,7 @@ def sample(
     history: History | None,
     hidden: Hidden,
     packed: Int32[Array, "rows fields"],
+    masks: Int32[Array, "rows words"] | None,
 ) -> tuple[History | None, Previous, Int32[Array, "replicas*rows columns"]]:
     """Draws a token a row, for the next `forward` and for the host.
 
@@ -175,8 +177,8 @@ def sample(
     """
     model = tree.unflatten(weights)
     _, own = _specs(model.placement)
-    run = on_shards(functools.partial(_draw, shape), model, (own, own, own), (own, own, PartitionSpec()))
-    history, previous, results = run(history, hidden, packed)
+    run = on_shards(functools.partial(_draw, shape), model, (own, own, own, own), (own, own, PartitionSpec()))
+    history, previous, results = run(history, hidden, packed, masks)
     return history, previous, _delivered(shape, results)
 
 
@@ -240,7 +242,12 @@ def _delivered(shape: SampleShape, results: Array) -> Array:
 
 
 def _draw(
-    shape: SampleShape, model: Model, history: History | None, hidden: Hidden, packed: Array
+    shape: SampleShape,
+    model: Model,
+    history: History | None,
+    hidden: Hidden,
+    packed: Array,
+    masks: Array | None = None,
 ) -> tuple[History | None, Array, Array]:
     draws = {
         name: lax.bitcast_convert_type(packed[:, column], DRAW[name])
@@ -250,8 +257,9 @@ def _draw(
     draws["position"] = hidden.positions[draws["row"]] + 1
     logits = unembed(model, hidden.states[draws["row"]])
     allowed = logits[:, : shape.vocab]
+    adjusted = logits if history is None else adjust(allowed, history, draws, shape.verifies)
     tokens, logprobs, sampling_logprobs = draw(
-        logits if history is None else adjust(allowed, history, draws, shape.verifies),
+        adjusted if masks is None else apply_masks(adjusted[:, : shape.vocab], masks),
         jax.vmap(jax.random.fold_in)(keys, draws["position"]),
         draws["temperature"],
         draws["top_k"] if shape.features >= Features.ALL else None,
@@ -262,8 +270,10 @@ def _draw(
     accepted, previous = jnp.ones(len(tokens), bool), jnp.pad(tokens[:, None], ((0, 0), (0, 1)))
     if shape.verifies:
         previous = outcomes(draws["draft"], tokens, accepted := accepted_rows(draws["draft"], tokens))
+    if history is not None or masks is not None:
+        logprobs = token_logprobs(logits, tokens)
     if history is not None:
-        logprobs, history = token_logprobs(logits, tokens), record(history, draws["slot"], tokens, accepted)
+        history = record(history, draws["slot"], tokens, accepted)
     ids, floats = [tokens], [logprobs, sampling_logprobs]
     if shape.top:
         top_tokens, top_logits = best_tokens(allowed, shape.top)

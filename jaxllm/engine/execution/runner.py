@@ -1,5 +1,6 @@
 """Launches the scheduler's plans on the device."""
 
+import functools
 from collections.abc import Collection, Iterator
 from typing import Any, cast
 
@@ -16,6 +17,7 @@ from jaxllm.engine.execution.compiler import Compiler
 from jaxllm.engine.execution.foresight import foresee
 from jaxllm.engine.execution.launched import Launched
 from jaxllm.engine.execution.layer_groups import on_one_gpu
+from jaxllm.engine.execution.masks import make_masks
 from jaxllm.engine.execution.packing import Draw, pack_draws
 from jaxllm.engine.execution.penalties import History, empty_history, entries_of
 from jaxllm.engine.execution.programs import (
@@ -105,6 +107,8 @@ class Runner:
             return Launched(step, self._after_drawing(multi_step.sample, *drawn), [], None)
         state = self._pages, self._hidden, self._previous
         self._pages, self._hidden = self.compiler[forward](self._weights, *state, packed)
+        if sample and sample.masked:
+            return Launched(step, None, *self._score(step), functools.partial(self._draw, step, sample))
         return Launched(step, self._draw(step, sample) if sample else None, *self._score(step))
 
     @no_context_mesh()
@@ -170,10 +174,12 @@ class Runner:
             self._history = self.compiler["write_history"](self._history, some)
 
     def _draw(self, step: Step, sample: SampleShape) -> Int32[Array, "rows columns"]:
-        history, packed = self._before_drawing(step, sample)
-        return self._after_drawing(
-            sample, *self.compiler[sample](self._without_layers, history, self._hidden, packed)
-        )
+        (history, packed), masks = self._before_drawing(step, sample), None
+        if sample.masked:
+            masks = make_masks(step, sample.rows, sample.vocab)
+            self._padding.keep(masks.nbytes // len(step))
+        drawn = self.compiler[sample](self._without_layers, history, self._hidden, packed, masks)
+        return self._after_drawing(sample, *drawn)
 
     def _before_drawing(
         self, step: Step, sample: SampleShape

@@ -29,6 +29,7 @@ class SampleShape(NamedTuple):
     max_batch: int
     verifies: bool = False  # Some of its rows follow drafts.
     to_host: bool = False  # The program itself copies its results there.
+    masked: bool = False  # The host says which tokens each row may take.
 
 
 class MultiStepShape(NamedTuple):
@@ -99,9 +100,9 @@ class Shapes:
             return None
         features = max([request.features for request in drawn])
         top = max([request.top_count for request in drawn]) if features == Features.ALL else 0
-        if any(plan.drafts for plan in step):
-            return self._sample(self.forward(step).tokens, features, top, verifies=True)
-        return self._sample(_smallest(self._decode, rows).tokens, features, top)
+        verifies = any(plan.drafts for plan in step)
+        shape = self.forward(step) if verifies else _smallest(self._decode, rows)
+        return self._sample(shape.tokens, features, top, verifies, any([each.constraint for each in drawn]))
 
     def score(self, rows: int) -> ScoreShape:
         return ScoreShape(_smallest(self._mixed, rows).tokens)
@@ -133,15 +134,15 @@ class Shapes:
         size, sample = self.forward(step).tokens, self.sample(step)
         for shape in reversed(self._decode):
             if sample and shape.tokens < size:
-                own = self._sample(shape.tokens, sample.features)
-                if self._loops and shape.tokens <= MOST_SEQUENCES:
+                own = self._sample(shape.tokens, sample.features, masked=sample.masked)
+                if self._loops and not own.masked and shape.tokens <= MOST_SEQUENCES:
                     yield self._multi_step(shape, own)
                 else:
                     yield from (shape, own)
 
     def all(self) -> list[Program]:
         return [
-            *self.generating(Features),
+            *self.generating(Features, masked=True),
             *self._multi_steps(),
             *(ScoreShape(shape.tokens) for shape in self._mixed),
         ]
@@ -155,7 +156,12 @@ class Shapes:
         ]
 
     def generating(
-        self, kinds: Iterable[Features], sequences: int = sys.maxsize, tokens: int = sys.maxsize
+        self,
+        kinds: Iterable[Features],
+        sequences: int = sys.maxsize,
+        tokens: int = sys.maxsize,
+        *,
+        masked: bool = False,
     ) -> list[Program]:
         """Whatever these kinds of draws can need, with no more sequences and tokens than these."""
 
@@ -168,8 +174,9 @@ class Shapes:
         )
         sharing = [self._sharing[shape] for shape in decode if shape in self._sharing]
         samples = [
-            self._sample(shape.tokens, kind, verifies=shape.short)
+            self._sample(shape.tokens, kind, verifies=shape.short, masked=masks)
             for kind in kinds
+            for masks in {False, masked}
             for shape in decode + verifying
         ]
         return [*decode, *leading(self._mixed, tokens), *verifying, *sharing, *samples, *get_args(Chore)]
@@ -178,10 +185,15 @@ class Shapes:
         """Results in a new array on the device would move the loop's scratch space at every launch."""
         return MultiStepShape(forward, sample._replace(to_host=self._one_gpu))
 
-    def _sample(self, rows: int, features: Features, top: int = 0, verifies: bool = False) -> SampleShape:
+    def _sample(
+        self, rows: int, features: Features, top: int = 0, verifies: bool = False, masked: bool = False
+    ) -> SampleShape:
+        features = Features.ALL if masked and features else features  # For fewer programs.
         top = min(max(top, MAX_TOP_LOGPROBS), self._vocab) if features == Features.ALL else 0
         to_host = self._one_gpu and rows <= _MOST_ROWS_TO_HOST
-        return SampleShape(rows, features, top, self._vocab, self._decode[-1].max_batch, verifies, to_host)
+        return SampleShape(
+            rows, features, top, self._vocab, self._decode[-1].max_batch, verifies, to_host, masked
+        )
 
 
 def _smallest(shapes: list[ForwardShape], tokens: int) -> ForwardShape:

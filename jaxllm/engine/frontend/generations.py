@@ -6,7 +6,9 @@ from collections.abc import Collection, Generator, Iterable, Iterator, Mapping, 
 from contextlib import closing
 from typing import Any, cast
 
+from jaxllm.engine.constraints import Constraint
 from jaxllm.engine.core import Engine
+from jaxllm.engine.frontend.grammars import grammars_for
 from jaxllm.engine.limits import Limits
 from jaxllm.engine.options import Sampling, sampling_per_prompt
 from jaxllm.engine.outputs import Completion, Piece
@@ -31,13 +33,14 @@ class Generations:
         self._engine, self._vocabulary = engine, vocabulary
         per_prompt = sampling_per_prompt(len(prompts), sampling, keywords)
         self._check(prompts, per_prompt)
+        constraints = self._constraints(per_prompt)
         own_seeds = isinstance(sampling, Sequence) and "seed" not in keywords
         seeds = [
             engine.random_seed() if options.seed is None else int(options.seed) for options in per_prompt
         ]
         folded = [f"{seed} {0 if own_seeds else index}" for index, seed in enumerate(seeds)]
         self.count = sum(options.n for options in per_prompt)
-        work = zip(prompts, per_prompt, folded, strict=True)
+        work = zip(prompts, per_prompt, constraints, folded, strict=True)
         self.batches = _batches(work, engine.limits, engine.eos, vocabulary, streamed)
         self._sent: dict[int, tuple[int, int]] = {}  # The tokens and characters in each place's pieces.
 
@@ -52,6 +55,18 @@ class Generations:
                 raise InputError.in_prompt(index, str(error), error.field) from None
             if options.stop and self._vocabulary is None:
                 raise InputError.of_prompt(index, "has stop strings, but there is no tokenizer", field="stop")
+
+    def _constraints(self, per_prompt: Sequence[Sampling]) -> list[Constraint | None]:
+        """Compiled in the caller's thread, so that no step waits for them."""
+        compiled: dict[int, Constraint] = {}
+        for index, options in enumerate(per_prompt):
+            if options.constraint and id(options) not in compiled:
+                grammars = grammars_for(self._vocabulary, self._engine.vocab, self._engine.eos)
+                try:
+                    compiled[id(options)] = grammars.constraint(options)
+                except InputError as error:
+                    raise InputError.in_prompt(index, str(error), error.field) from None
+        return [compiled.get(id(options)) for options in per_prompt]
 
     def completions(self) -> Generator[list[tuple[int, Completion]], None, None]:
         """After each step, the samples that it finished and their places."""
@@ -108,7 +123,7 @@ class Generations:
 
 
 def _batches(
-    work: Iterable[tuple[list[int], Sampling, str]],
+    work: Iterable[tuple[list[int], Sampling, Constraint | None, str]],
     limits: Limits,
     eos: Collection[int],
     vocabulary: Vocabulary | None,
@@ -117,7 +132,7 @@ def _batches(
     """The samples that prefill; the others are their forks. No engine is held here, to make no cycle."""
     batch: list[GenerationRequest] = []
     places = itertools.count()
-    for index, (prompt, options, seed) in enumerate(work):
+    for index, (prompt, options, constraint, seed) in enumerate(work):
         if len(batch) >= limits.prompts_at_once:
             yield batch
             batch = []
@@ -132,6 +147,7 @@ def _batches(
                 eos=eos,
                 detokenizer=_detokenizer(vocabulary, prompt, options) if options.stop or streamed else None,
                 streamed=streamed,
+                constraint=constraint,
             )
             # Samples start together from one prefill, as many as fit in a batch.
             (batch[-1].forks if sample % limits.max_batch else batch).append(request)

@@ -37,11 +37,17 @@ def extend(step: Step, schedulers: list[Scheduler], costs: Costs) -> None:
 
 
 def _can_loop(plan: Plan) -> bool:
-    """A prompt's last page may be shared, and its last token may be a stop token that stops nothing."""
+    """A prompt's last page may be shared, and its last token may be a stop token that stops nothing.
+
+    A constraint needs the host before each draw.
+    """
     return (
         plan.only_decodes
         and [chunk.request for chunk in plan.chunks] == list(plan.draws)
-        and all(not isinstance(each, Beam) and each.cached > len(each.prompt) for each in plan.draws)
+        and all(
+            not (isinstance(each, Beam) or each.constraint) and each.cached > len(each.prompt)
+            for each in plan.draws
+        )
     )
 
 
