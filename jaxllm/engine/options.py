@@ -147,7 +147,7 @@ def _checked_constraint(name: str, value: Any) -> Any:
     """A copy, so that a caller cannot change a running request."""
     if name in ("choices", "allowed_token_ids"):
         most = MAX_CHOICES if name == "choices" else MAX_BIASES
-        if isinstance(value, str | bytes) or not (value := _listed(name, value, most)):
+        if isinstance(value, str | bytes | Mapping) or not (value := _listed(name, value, most)):
             raise must_be(name, "a list that is not empty", value)
         if name == "allowed_token_ids":
             return value

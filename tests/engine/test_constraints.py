@@ -192,6 +192,7 @@ REFUSED = [
     ("grammar", "start: missing", "missing"),
     ("grammar", "start: " + "(" * 5000 + '"a"' + ")" * 5000, "cannot be enforced"),
     ("choices", "yes", "a list"),
+    ("choices", {"text": ["a"], "label": ["b"]}, "a list"),
     ("choices", [], "not empty"),
     ("choices", ["a", ""], "not empty"),
     ("choices", ["a"] * 10_001, "10,?000"),
