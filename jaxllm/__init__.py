@@ -2,7 +2,7 @@
 
 from jaxllm.cache.rows import init_cache
 from jaxllm.checkpoint.configuration import read_config
-from jaxllm.checkpoint.loading import init, load
+from jaxllm.checkpoint.loading import init, load, load_adapter
 from jaxllm.checkpoint.saving import save
 from jaxllm.engine.options import Sampling
 from jaxllm.engine.outputs import Completion
@@ -31,6 +31,7 @@ __all__ = [
     "init",
     "init_cache",
     "load",
+    "load_adapter",
     "make_mesh",
     "merge_lora",
     "prefill",

@@ -1,4 +1,4 @@
-"""`load` and `init`: the two ways to get a model."""
+"""`load` and `init`, the two ways to get a model, and `load_adapter`."""
 
 import os
 from collections.abc import Mapping
@@ -22,16 +22,17 @@ from jaxllm.errors import InputError
 from jaxllm.families.settings import family_blueprint
 from jaxllm.hub.companions import remember_companions
 from jaxllm.hub.download import fetch_adapter, fetch_weights
-from jaxllm.hub.sources import find_adapter, find_sources, with_companions_of
+from jaxllm.hub.sources import Source, find_adapter, find_sources, with_companions_of
 from jaxllm.hub.weight_files import is_native
 from jaxllm.inputs import check_key
 from jaxllm.lora import with_adapters
 from jaxllm.model.assembly import placed
 from jaxllm.model.devices import device_memory
+from jaxllm.model.linear import Lora
 from jaxllm.model.placement import place
 from jaxllm.model.random_weights import random_model
 from jaxllm.model.sharding import no_context_mesh
-from jaxllm.model.transformer import Model
+from jaxllm.model.transformer import Model, check_whole
 from jaxllm.quantization.finite import check_finite
 from jaxllm.quantization.rounding import Rounding, choose_rounding
 
@@ -97,7 +98,7 @@ def load(
         target = place(parts, mesh, dtype, kernels, param_dtype)
         blueprint = _automatic(target)
         # These come before the weights, which can take minutes.
-        loras = read_adapters(fetch_adapter(lora.name, lora.folder), blueprint) if lora else {}
+        loras = _read_adapter(lora, blueprint) if lora else {}
         if isinstance(source, Mapping):
             model = import_model(blueprint, _from_arrays(source), rounding)
         else:
@@ -106,6 +107,24 @@ def load(
     if rounding:
         check_finite(model)
     return placed(with_adapters(model, loras) if loras else model, target.placement)
+
+
+@no_context_mesh()
+def load_adapter(model: Model, source: str | os.PathLike) -> Model:
+    """The model with the LoRA adapter of a PEFT folder or hub id, as `load`'s `adapter=` gives it.
+
+    The base weights are shared, and `model` stays as it is.
+    """
+    check_whole(model)
+    with reading(source):
+        adapter = Source.of_adapter(source)
+        config = with_companions_of(adapter, model.config)
+        loras = _read_adapter(adapter, _automatic(model))
+    return placed(with_adapters(model.replace(config=config), loras))
+
+
+def _read_adapter(adapter: Source, model: Model) -> dict[str, Lora]:
+    return read_adapters(fetch_adapter(adapter.name, adapter.folder), model)
 
 
 def _automatic(blueprint: Model) -> Model:

@@ -2,10 +2,12 @@
 
 import contextlib
 import dataclasses
+import fnmatch
 import json
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import TypeVar
 
 from jaxllm.hub.files import (
     GENERATION_CONFIG,
@@ -17,23 +19,39 @@ from jaxllm.hub.files import (
 )
 from jaxllm.model.config import Config, Origin
 
+Value = TypeVar("Value")
+
+_COMPANIONS = (*TOKENIZER_FILES, GENERATION_CONFIG)
+
 
 def companion_files(origin: Origin) -> dict[str, Path]:
-    """The tokenizer's files and generation_config.json, by the names that they have in a checkpoint.
+    """The tokenizer's files and generation_config.json, by the names that they have in a checkpoint."""
+    own = files_in(origin.adapter, *_COMPANIONS)
+    return _not_replaced(files_in(origin.folder, *_COMPANIONS), own) | own
 
-    An adapter's file replaces the checkpoint's. Its vocabulary replaces the whole tokenizer, and its chat
-    template all the templates.
-    """
-    own = files_in(origin.adapter, *TOKENIZER_FILES, GENERATION_CONFIG)
+
+def with_adapters_companions(origin: Origin, adapter: Path) -> Origin:
+    """Over the companions that the model was loaded with, whose folder may have changed or gone since."""
+    own = files_in(adapter, *_COMPANIONS)
+    contents = {name: (file, file.read_bytes()) for name, file in own.items()}
+    companions = _not_replaced(read_companions(origin), own) | contents
+    return dataclasses.replace(origin, adapter=adapter, companions=companions)
+
+
+def _not_replaced(base: Mapping[str, Value], adapter: Mapping[str, Path]) -> dict[str, Value]:
+    """An adapter's vocabulary replaces the whole tokenizer, and its chat template all the templates."""
     replaced: tuple[str, ...] = ()
-    if own.keys() & VOCABULARY_FILES:
+    if adapter.keys() & VOCABULARY_FILES:
         replaced = TOKENIZER_FILES
-    elif files_in(origin.adapter, *TEMPLATE_FILES) or (
-        TOKENIZER_CONFIG in own and read_json(own[TOKENIZER_CONFIG]).get("chat_template")
+    elif any(_matches(name, TEMPLATE_FILES) for name in adapter) or (
+        TOKENIZER_CONFIG in adapter and read_json(adapter[TOKENIZER_CONFIG]).get("chat_template")
     ):
         replaced = TEMPLATE_FILES
-    kept = (pattern for pattern in TOKENIZER_FILES if pattern not in replaced)
-    return files_in(origin.folder, *kept, GENERATION_CONFIG) | own
+    return {name: value for name, value in base.items() if not _matches(name, replaced)}
+
+
+def _matches(name: str, patterns: tuple[str, ...]) -> bool:
+    return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
 
 
 def read_companions(origin: Origin) -> Mapping[str, tuple[Path, bytes]]:

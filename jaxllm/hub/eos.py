@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from jaxllm.checks import is_integer, must_be
-from jaxllm.hub.companions import companion_files
-from jaxllm.hub.files import GENERATION_CONFIG, TOKENIZER_CONFIG, read_json
+from jaxllm.hub.companions import read_companions
+from jaxllm.hub.files import GENERATION_CONFIG, TOKENIZER_CONFIG, parse_json
 from jaxllm.model.config import Origin, Settings
 
 
@@ -21,12 +21,12 @@ def eos_ids(*sources: Settings) -> tuple[int, ...]:
 
 def with_eos_ids_of(origin: Origin, settings: Settings) -> Settings:
     """The settings, with the ids of the model's generation_config.json and its tokenizer added."""
-    files = companion_files(origin)
+    files = read_companions(origin)
     ids = eos_ids(settings, _read(files, GENERATION_CONFIG), {"eos_token_id": _tokenizer_eos(files)})
     return settings if ids == eos_ids(settings) else settings | {"eos_token_id": list(ids)}
 
 
-def _tokenizer_eos(files: Mapping[str, Path]) -> int | None:
+def _tokenizer_eos(files: Mapping[str, tuple[Path, bytes]]) -> int | None:
     """From the files themselves, since transformers takes seconds to import."""
     config = _read(files, TOKENIZER_CONFIG)
     older = {} if "added_tokens_decoder" in config else _read(files, "special_tokens_map.json")
@@ -44,5 +44,5 @@ def _tokenizer_eos(files: Mapping[str, Path]) -> int | None:
     return vocabulary.get(text) if isinstance(vocabulary, dict) else None
 
 
-def _read(files: Mapping[str, Path], name: str) -> Settings:
-    return read_json(files[name]) if name in files else {}
+def _read(files: Mapping[str, tuple[Path, bytes]], name: str) -> Settings:
+    return parse_json(*files[name]) if name in files else {}

@@ -40,8 +40,12 @@ def local_path(source: str | os.PathLike) -> Path:
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    return parse_json(path, path.read_bytes())
+
+
+def parse_json(path: Path, text: bytes) -> dict[str, Any]:
     try:
-        content = json.loads(path.read_bytes())
+        content = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not valid JSON: {error}") from error
     if not isinstance(content, dict):

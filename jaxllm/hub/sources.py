@@ -5,6 +5,7 @@ import os
 import warnings
 from pathlib import Path
 
+from jaxllm.hub.companions import with_adapters_companions
 from jaxllm.hub.download import HUB_ID, check_reachable, is_hub_id, locate
 from jaxllm.hub.eos import eos_ids, with_eos_ids_of
 from jaxllm.hub.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_json
@@ -27,18 +28,20 @@ class Source:
             check_reachable(str(name), folder)
         return cls(name, folder)
 
+    @classmethod
+    def of_adapter(cls, name: str | os.PathLike) -> "Source":
+        adapter = cls.find(name)
+        if not (adapter.folder / ADAPTER_CONFIG).exists():
+            raise ValueError(f"the adapter {name} has no {ADAPTER_CONFIG}")
+        return adapter
+
     @property
     def has_model_and_adapter(self) -> bool:
         return all((self.folder / name).exists() for name in CONFIGURATIONS)
 
 
 def find_adapter(name: str | os.PathLike | None) -> Source | None:
-    if name is None:
-        return None
-    adapter = Source.find(name)
-    if not (adapter.folder / ADAPTER_CONFIG).exists():
-        raise ValueError(f"the adapter {name} has no {ADAPTER_CONFIG}")
-    return adapter
+    return None if name is None else Source.of_adapter(name)
 
 
 def find_sources(
@@ -80,7 +83,7 @@ def with_companions_of(adapter: Source | None, config: Config) -> Config:
     """The configuration with the adapter's tokenizer and generation defaults, and its EOS ids added."""
     if adapter is None:
         return config
-    origin = dataclasses.replace(config.origin, adapter=adapter.folder.absolute(), companions=None)
+    origin = with_adapters_companions(config.origin, adapter.folder.absolute())
     ids = eos_ids(with_eos_ids_of(origin, {"eos_token_id": config.eos_token_ids}))
     if ids != config.eos_token_ids:
         origin = dataclasses.replace(origin, settings={**origin.settings, "eos_token_id": list(ids)})

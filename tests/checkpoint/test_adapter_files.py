@@ -162,3 +162,13 @@ def test_settings_that_do_not_change_pefts_result_are_ignored(changes, base, tmp
 def test_weights_that_peft_would_leave_out_are_refused(changes, base, tmp_path):
     with pytest.raises(ValueError, match=f"its {next(iter(changes))} leaves out"):
         jaxllm.load(base, adapter=write_adapter(tmp_path / "adapter", **changes))
+
+
+def test_an_adapter_loaded_later_brings_its_files_though_the_models_folder_is_gone(base, adapter):
+    (adapter / "chat_template.jinja").write_text(template("w30"))
+    (adapter / "generation_config.json").write_text('{"eos_token_id": 77}')
+    plain = jaxllm.load(base)
+    shutil.rmtree(base)
+    model = jaxllm.load_adapter(plain, adapter)
+    assert (prompt_of(model), model.config.eos_token_ids) == ([30, 5], (2, 77))
+    assert (prompt_of(plain), plain.config.eos_token_ids) == ([10, 5], (2,))
