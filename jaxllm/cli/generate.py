@@ -1,24 +1,42 @@
 """`jaxllm generate`."""
 
-import json
+import contextlib
+import functools
 import sys
+from pathlib import Path
 from typing import Any, BinaryIO
 
 import click
 
+from jaxllm.checkpoint.fingerprint import fingerprints
+from jaxllm.checkpoint.replacing import reading
+from jaxllm.cli.batch import all_fields, run_lines
 from jaxllm.cli.chatting import Chats, checked_sampling
+from jaxllm.cli.job_record import JobRecord
 from jaxllm.cli.options import given, llm_options, on_command_line, sampling_options, take_sampling
-from jaxllm.cli.prompt_file import FORMATS, Line, Meaning, errors_by_line, read_prompts
-from jaxllm.cli.text import name_of, print_stream, read_text, write
+from jaxllm.cli.prompt_file import FORMATS, Keep, Line, Meaning, read_prompts, with_seeds
+from jaxllm.cli.result_file import ResultFile, open_results
+from jaxllm.cli.text import name_of, print_json, print_stream, read_text, write
 from jaxllm.engine.options import Sampling
-from jaxllm.engine.outputs import Completion, for_json
+from jaxllm.hub.download import locate
 from jaxllm.llm import LLM
+
+# The engine's other options change only the speed, so a job that ran out of memory can go on with others.
+_CHANGE_RESULTS = ("quantize", "group_size", "kv_dtype", "max_len")
 
 
 @click.command()
 @click.argument("prompt", required=False)
 @click.option("--input", "file", type=click.File("rb"), help="A prompt on each line, as text or JSON.")
 @click.option("--input-format", type=click.Choice(FORMATS), help="Default: by its name and first line.")
+@click.option(
+    "--output",
+    type=click.Path(path_type=Path),
+    metavar="FILE",
+    help="For the results of --input. The same command carries on where it was interrupted.",
+)
+@click.option("--keep", multiple=True, metavar="KEY", help="Copy it into a line's results; may be repeated.")
+@click.option("--keep-all", is_flag=True, help="Copy every key that is not the prompt or an option.")
 @click.option("--chat", is_flag=True, help="A prompt is a user's message, for the chat template.")
 @click.option("--system", help="A system message, for each conversation that has none.")
 @click.option("--ids", is_flag=True, help="A prompt is token ids, such as '1 5 9'; ids are printed too.")
@@ -31,6 +49,9 @@ def generate(
     prompt: str | None,
     file: BinaryIO | None,
     input_format: str | None,
+    output: Path | None,
+    keep: tuple[str, ...],
+    keep_all: bool,
     chat: bool,
     system: str | None,
     ids: bool,
@@ -45,26 +66,55 @@ def generate(
         raise click.UsageError("give either PROMPT or --input FILE")
     if chat and ids:
         raise click.UsageError("--chat and --ids cannot be given together")
-    if on_command_line("input_format") and file is None:
-        raise click.UsageError("--input-format needs --input")
+    for name in ("input_format", "output", "keep", "keep_all"):
+        if on_command_line(name) and file is None:
+            raise click.UsageError(f"--{name.replace('_', '-')} needs --input")
     if options["top_logprobs"] and file is None and not as_json:
         raise click.UsageError("--top-logprobs needs --json")
     flags, meaning = take_sampling(options), Meaning(chat, system, ids)
     checked_sampling(flags, chat or file is not None)  # A file's lines are each checked again.
     if file is None:
-        lines = [Line(1, meaning.of(read_text(sys.stdin.buffer) if prompt == "-" else str(prompt)), chat, {})]
+        text = read_text(sys.stdin.buffer) if prompt == "-" else str(prompt)
+        lines = [Line(1, 0, meaning.of(text), chat, {})]
     else:
-        lines = read_prompts(file, input_format, flags, meaning)
+        lines = read_prompts(file, input_format, flags, meaning, Keep(keep, keep_all))
     has_chats = any(line.is_chat for line in lines)
     if on_command_line("system") and not has_chats:
         raise click.UsageError("--system needs --chat, or lines with messages")
-    # On a terminal, a bar would run through the results.
-    llm = LLM(model, progress=file is None or not sys.stdout.isatty(), **given(options))
-    chats = Chats(llm, flags, generation_config and has_chats, allow_special_tokens)
-    if file is None:
-        _continue_one(llm, chats, lines[0], flags, ids, as_json)
-    else:
-        _continue_lines(llm, chats, name_of(file), lines, flags, ids, as_json)
+    with contextlib.ExitStack() as stack:
+        results = None
+        if file and output:
+            switches = {"chat": chat, "ids": ids, "json": as_json, "keep": sorted(keep), "keep_all": keep_all}
+            switches |= {"no_generation_config": not generation_config}
+            switches |= {"allow_special_tokens": allow_special_tokens}
+            settings = flags | {name: value for name, value in switches.items() if value}
+            settings |= given({"system": system, **{name: options[name] for name in _CHANGE_RESULTS}})
+            results = stack.enter_context(open_results(output, JobRecord.of(settings, lines)))
+            llm = _load_for(results, model, given(options))
+        else:  # On a terminal, a bar would run through the results.
+            llm = LLM(model, progress=file is None or not sys.stdout.isatty(), **given(options))
+        chats = Chats(llm, flags, generation_config and has_chats, allow_special_tokens)
+        if file is None:
+            _continue_one(llm, chats, lines[0], flags, ids, as_json)
+            return
+        run = functools.partial(run_lines, llm, chats, name_of(file), flags=flags, ids=ids, as_json=as_json)
+        if results is None:
+            run(with_seeds(lines, flags["seed"]) if "seed" in flags else lines, emit=print_json)
+            return
+        if results.done:
+            total = sum(len(line.places(flags)) for line in lines)
+            click.echo(f"{output} has {len(results.done):,} of {total:,} results already.", err=True)
+        run(with_seeds(lines, results.job.seed), emit=results.append, done=results.done)
+
+
+def _load_for(results: ResultFile, model: str, options: dict[str, Any]) -> LLM:
+    # Or a trainer's `save` could replace a folder between its loading and its fingerprint.
+    with reading(model), reading(options.get("adapter")):
+        llm = LLM(model, **options)
+        tokenizer = locate(options["tokenizer"]) if "tokenizer" in options else None
+        checkpoint = fingerprints(llm.model.config.origin, tokenizer)
+    results.begin(checkpoint | {"--dtype": str(llm.model.dtype)})  # Its default depends on the chip.
+    return llm
 
 
 def _continue_one(
@@ -79,48 +129,10 @@ def _continue_one(
         completions = llm.generate([prompt], sampling=sampling)
     for sample, completion in enumerate(completions):
         if as_json:
-            _print_json(_all_fields(completion))
+            print_json(all_fields(completion))
         elif ids:
             click.echo(" ".join(map(str, completion.tokens)))
         elif not streamed:
             write(f"--- {sample + 1} ---\n{completion.text}\n")
         if line.is_chat and not as_json:
             chats.say_if_cut(completion)
-
-
-def _continue_lines(
-    llm: LLM, chats: Chats, name: str, lines: list[Line], flags: dict[str, Any], ids: bool, as_json: bool
-) -> None:
-    conversations = [line for line in lines if line.is_chat]
-    with errors_by_line(name, conversations):
-        encoded = iter(chats.encode([line.prompt for line in conversations]) if conversations else ())
-    prompts = [next(encoded) if line.is_chat else line.prompt for line in lines]
-    samplings = [
-        chats.sampling(prompt, **line.options) if line.is_chat else Sampling(**flags | line.options)
-        for line, prompt in zip(lines, prompts, strict=True)
-    ]
-    places = [(index, sample) for index, sampling in enumerate(samplings) for sample in range(sampling.n)]
-    shown = ["text", *(["tokens"] if ids or llm.tokenizer is None else []), "finish_reason"]
-
-    def print_result(place: int, completion: Completion) -> None:
-        index, sample = places[place]
-        own_id = {} if lines[index].id is None else {"id": lines[index].id}
-        whole = as_json or completion.top_logprobs is not None
-        fields = _all_fields(completion) if whole else {field: getattr(completion, field) for field in shown}
-        _print_json({"index": index, **own_id, "sample": sample, **fields})
-
-    with errors_by_line(name, lines):
-        llm.generate(prompts, sampling=samplings, on_result=print_result)
-
-
-def _all_fields(completion: Completion) -> dict[str, Any]:
-    tops = completion.top_logprobs
-    return vars(completion) | {
-        "logprobs": list(map(for_json, completion.logprobs)),
-        "sampling_logprobs": list(map(for_json, completion.sampling_logprobs)),
-        "top_logprobs": tops and [{token: for_json(value) for token, value in top.items()} for top in tops],
-    }
-
-
-def _print_json(fields: dict[str, Any]) -> None:
-    write(json.dumps(fields, ensure_ascii=False) + "\n")

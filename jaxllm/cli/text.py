@@ -1,9 +1,10 @@
 """Text in and out. A byte order mark or a carriage return must not become tokens of a prompt."""
 
 import io
+import json
 import re
 from collections.abc import Iterable, Iterator
-from typing import BinaryIO, cast
+from typing import Any, BinaryIO, cast
 
 import click
 
@@ -31,6 +32,14 @@ def read_text(file: BinaryIO) -> str:
 def write(text: str) -> None:
     """As bytes, or a pipe would lose escape sequences, and fail on what the locale's encoding lacks."""
     click.echo(text.encode(errors="backslashreplace"), nl=False)
+
+
+def json_line(fields: dict[str, Any]) -> bytes:
+    return (json.dumps(fields, ensure_ascii=False) + "\n").encode(errors="backslashreplace")
+
+
+def print_json(fields: dict[str, Any]) -> None:
+    click.echo(json_line(fields), nl=False)
 
 
 def print_stream(pieces: Iterable[Piece]) -> Completion:
