@@ -107,6 +107,7 @@ def test_a_killed_process_is_carried_on(folder):
 def test_what_does_not_change_the_results_may_change(folder, tmp_path):
     whole = finished(folder)
     Path("out.jsonl").write_bytes(whole[:-5])
+    write_lines([dict(reversed(line.items())) for line in LINES])
     Path("in.jsonl").write_bytes(b"\xef\xbb\xbf" + Path("in.jsonl").read_bytes().replace(b"\n", b"\r\n\r\n"))
     result = generate(shutil.copytree(folder, tmp_path / "moved"), "--no-prefix-cache")
     assert "has 5 of 6 results" in result.stderr and Path("out.jsonl").read_bytes() == whole

@@ -23,10 +23,10 @@ class JobRecord:
 
     @classmethod
     def of(cls, options: Mapping[str, Any], lines: Sequence[Line]) -> "JobRecord":
-        """Lines count as they were understood, so the input may be saved again with other line endings."""
+        """Lines count as they were understood, so the input may be saved again in another way."""
         return cls(
-            {f"--{name.replace('_', '-')}": _as_json(name, value) for name, value in options.items()},
-            _digest([line.prompt, line.options, line.id, line.columns] for line in lines),
+            {f"--{name.replace('_', '-')}": text for name, text in _as_json(options).items()},
+            _digest([line.prompt, _as_json(line.options), line.id, line.columns] for line in lines),
             options.get("seed", secrets.randbits(31)),
         )
 
@@ -69,13 +69,13 @@ class JobRecord:
                 raise ValueError(f"it was made with another {part}")
 
 
-def _as_json(name: str, value: Any) -> str:
+def _as_json(options: Mapping[str, Any]) -> dict[str, str]:
     """The order of a schema's keys is that of the output, but the order of biases means nothing."""
-    return json.dumps(value, sort_keys=name == "logit_bias")
+    return {name: json.dumps(value, sort_keys=name == "logit_bias") for name, value in options.items()}
 
 
 def _digest(values: Iterable[Any]) -> str:
     digest = hashlib.sha256()
     for value in values:
-        digest.update(json.dumps(value).encode())
+        digest.update(json.dumps(value, sort_keys=True).encode())
     return digest.hexdigest()
