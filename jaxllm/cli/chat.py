@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from jaxllm.cli.chatting import Chats, checked_sampling, opening
-from jaxllm.cli.options import given, llm_options, sampling_options, take_sampling
+from jaxllm.cli.options import constraint_options, given, llm_options, sampling_options, take_sampling
 from jaxllm.cli.text import print_stream, read_lines
 from jaxllm.llm import LLM
 
@@ -15,6 +15,7 @@ from jaxllm.llm import LLM
 @click.option("--system", help="A system message.")
 @llm_options
 @sampling_options
+@constraint_options
 def chat(
     system: str | None, model: str, generation_config: bool, allow_special_tokens: bool, **options: Any
 ) -> None:

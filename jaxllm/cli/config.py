@@ -1,5 +1,6 @@
 """`--config FILE.toml`."""
 
+import json
 import re
 import tomllib
 from typing import BinaryIO, cast
@@ -8,14 +9,15 @@ import click
 
 from jaxllm.checks import suggestion
 from jaxllm.cli.text import name_of, read_text
-from jaxllm.errors import field_of
+from jaxllm.engine.options import CONSTRAINTS
+from jaxllm.errors import LocatedError, field_of
 
 _PLACES = "jaxllm.config"  # In click's `meta`: the command's context, and where the file sets each option.
 # The options that a command lacks although they bear on what it gives, so that it may not pass over them.
 _LACKED = {
     "generate": ["calibration", "head"],
     "chat": ["calibration", "head", "n"],
-    "serve": ["calibration", "head", "n", "system"],
+    "serve": ["calibration", "head", "n", "system", *CONSTRAINTS],
     "quantize": ["adapter"],
     "info": ["head"],
     "bench": ["adapter", "head"],
@@ -48,11 +50,13 @@ def read_config(context: click.Context, _: click.Parameter, file: BinaryIO | Non
         if option.name in places:
             raise click.BadParameter(f"{where}: {key} is set twice; see {places[option.name]}")
         asks_nothing = value is False or (key, value) == ("n", 1)
-        if key in _LACKED[name := str(context.command.name)] and not asks_nothing:
+        if key.replace("-", "_") in _LACKED[name := str(context.command.name)] and not asks_nothing:
             message = f"`{name}` cannot apply {key}, and would give another result without it; leave it out"
             raise click.BadParameter(f"{where}: {message}")
         if isinstance(value, dict) and option.name == "logit_bias":
             value = [f"{token}={bias}" for token, bias in value.items()]
+        if isinstance(value, dict) and option.name == "json_schema":
+            value = json.dumps(value, default=str)  # TOML has dates.
         if isinstance(value, dict) or (isinstance(value, list) and not option.multiple):
             expected = "a list, not a table" if option.multiple else "one value, not a list or a table"
             raise click.BadParameter(f"{where}: {key} must be {expected}")
@@ -73,7 +77,7 @@ def with_its_place(context: click.Context, error: Exception) -> str:
     if _PLACES in context.meta and (field := field_of(error)):
         command, places = context.meta[_PLACES]
         if command.get_parameter_source(field) is click.core.ParameterSource.DEFAULT_MAP:
-            return f"{places[field]}: {error}"
+            return f"{places[field]}: {error.unnumbered if isinstance(error, LocatedError) else error}"
     return str(error)
 
 

@@ -13,7 +13,14 @@ from jaxllm.checkpoint.replacing import reading
 from jaxllm.cli.batch import all_fields, run_lines
 from jaxllm.cli.chatting import Chats, checked_sampling
 from jaxllm.cli.job_record import JobRecord
-from jaxllm.cli.options import given, llm_options, on_command_line, sampling_options, take_sampling
+from jaxllm.cli.options import (
+    constraint_options,
+    given,
+    llm_options,
+    on_command_line,
+    sampling_options,
+    take_sampling,
+)
 from jaxllm.cli.prompt_file import FORMATS, Keep, Line, Meaning, read_prompts, with_seeds
 from jaxllm.cli.result_file import ResultFile, open_results
 from jaxllm.cli.text import name_of, print_json, print_stream, read_text, write
@@ -43,6 +50,7 @@ _CHANGE_RESULTS = ("quantize", "group_size", "kv_dtype", "max_len")
 @click.option("--json", "as_json", is_flag=True, help="Print all of each completion, as a line of JSON.")
 @llm_options
 @sampling_options
+@constraint_options
 @click.option("--n", "-n", type=int, help="How many completions.")
 @click.option("--top-logprobs", type=int, help="How many alternatives --json gives for each token.")
 def generate(

@@ -7,7 +7,8 @@ from typing import Any
 import click
 
 from jaxllm.cli.config import read_config
-from jaxllm.engine.options import SAMPLING_NAMES
+from jaxllm.cli.constraints import parse_schema, replacing_constraints, text_or_file
+from jaxllm.engine.options import CONSTRAINTS, SAMPLING_NAMES
 from jaxllm.model.placement import make_mesh
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -113,6 +114,14 @@ sampling_options = _options(
     ),
 )
 
+constraint_options = _options(
+    click.option("--choices", multiple=True, help="A text that the output may be; repeat it for each."),
+    click.option("--regex", help="A regular expression that the whole output matches."),
+    click.option("--json-schema", type=parse_schema, metavar="JSON|@FILE", help="The output's schema."),
+    click.option("--grammar", type=text_or_file, metavar="LARK|@FILE", help="The output's grammar."),
+    click.option("--allowed-token-ids", type=int, multiple=True, help="An id to draw from; may be repeated."),
+)
+
 
 def given(options: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None and value != ()}
@@ -133,4 +142,5 @@ def take_sampling(options: dict[str, Any]) -> dict[str, Any]:
     if len(biases) < len(options["logit_bias"]):
         raise click.UsageError("--logit-bias names a token more than once")
     options["logit_bias"] = biases or None
+    options |= replacing_constraints({name: options[name] for name in CONSTRAINTS if on_command_line(name)})
     return given(take(options, SAMPLING_NAMES))

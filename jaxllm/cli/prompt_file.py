@@ -9,6 +9,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 from jaxllm.checks import check_names
 from jaxllm.cli.chatting import checked_sampling, opening
+from jaxllm.cli.constraints import replacing_constraints
 from jaxllm.cli.text import name_of, read_lines
 from jaxllm.engine.options import SAMPLING_NAMES
 from jaxllm.errors import InputError, LocatedError
@@ -144,7 +145,9 @@ def _line(number: int, index: int, fields: dict[str, Any], meaning: Meaning, kee
     if isinstance(biases := options.get("logit_bias"), dict):  # JSON's keys are strings.
         options["logit_bias"] = {int(key) if key.isdecimal() else key: bias for key, bias in biases.items()}
     prompt, messages, id = (options.pop(name, None) for name in _OWN_KEYS)
-    return Line(number, index, *_prompt(prompt, messages, meaning), options, id, columns)
+    return Line(
+        number, index, *_prompt(prompt, messages, meaning), replacing_constraints(options), id, columns
+    )
 
 
 def _prompt(prompt: Any, messages: Any, meaning: Meaning) -> tuple[Any, bool]:
