@@ -73,7 +73,9 @@ def replace_the_device(step_seconds):
             return lambda weights, history, *inputs: (history, None, drawn(1, shape.rows))
         return loop if isinstance(shape, MultiStepShape) else engine_host.idle_program(compiler, shape)
 
-    mock.patch.multiple(Compiler, __getitem__=program, __contains__=lambda *_: True).start()
+    mock.patch.multiple(
+        Compiler, __getitem__=program, __contains__=lambda *_: True, compile=lambda *_: None
+    ).start()
     mock.patch("jaxllm.engine.loop.gains_from_multi_step", lambda model: True).start()
     mock.patch.object(Costs, "step", lambda *_: max(step_seconds, 1e-6)).start()
 
@@ -110,7 +112,7 @@ def is_plain(program):
     if isinstance(program, MultiStepShape):
         return all(map(is_plain, program))
     if isinstance(program, SampleShape):
-        return program.features == Features.PLAIN
+        return program.features == Features.PLAIN and not program.masked
     return isinstance(program, ForwardShape) and not program.shares_pages
 
 

@@ -43,6 +43,7 @@ OPTIONS = (
     {"top_k": 5, "top_logprobs": 3},
     {"repetition_penalty": 1.3, "presence_penalty": 0.5, "min_p": 0.05},
     {"stop_token_ids": range(3, 40), "min_tokens": 1, "logit_bias": {7: 3.0}},
+    {"allowed_token_ids": range(100, 140), "n": 2},
 )
 IN_FLIGHT, CANCELLED, CHECKED_EVERY = 40, 0.15, 50
 

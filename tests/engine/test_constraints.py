@@ -4,10 +4,12 @@ import copy
 import json
 import re
 
+import jax
 import jsonschema
 import numpy as np
 import pydantic
 import pytest
+import vocabularies
 from scipy import special, stats
 
 import jaxllm
@@ -69,6 +71,18 @@ def test_a_set_of_ids_needs_no_tokenizer_and_takes_the_best_of_them():
         tiny.prompts(7), allowed_token_ids=ids, temperature=0, max_tokens=9
     )
     assert completion.tokens == [ids[best] for best in tiny.logprobs(completion)[:, ids].argmax(-1)]
+
+
+@pytest.mark.parametrize("kind", vocabularies.KINDS)
+def test_each_kind_of_tokenizer_spells_choices_exactly(kind):
+    tokenizer = copy.deepcopy(vocabularies.tokenizer(kind))
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
+    model = jaxllm.init({"model_type": "llama", "vocab_size": len(tokenizer), **sizes}, jax.random.key(0))
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<image>"]})  # The model lacks this one.
+    choices = [" two words", "tight", "鳥😀 ñ", "<|im_end|>"]
+    llm = tiny.engine(model, tokenizer=tokenizer)
+    sampling = [jaxllm.Sampling(choices=[choice], seed=0) for choice in choices]
+    assert [each.text for each in llm.generate(["A"] * 4, sampling=sampling)] == choices
 
 
 def test_a_pydantic_class_is_a_schema_and_a_stream_obeys_too(llm):

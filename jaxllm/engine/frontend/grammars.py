@@ -66,9 +66,13 @@ class Grammars:
         from llguidance import LLTokenizer
 
         assert self._backend
-        if self._backend.get_vocab_size() > self._vocab or not self._eos:
-            raise ValueError("the model needs an EOS token, and every id of its tokenizer")
+        if not self._eos:
+            raise ValueError("the model has no EOS token")
         description = json.loads(self._backend.to_str()) | {"padding": None, "truncation": None}
+        # A model may lack some added tokens, as Gemma 3's text models do an image's.
+        description["added_tokens"] = [
+            each for each in description["added_tokens"] if each["id"] < self._vocab
+        ]
         return LLTokenizer(json.dumps(description), n_vocab=self._vocab, eos_token=self._eos)
 
     def _compile(self, grammar: str) -> Any:
