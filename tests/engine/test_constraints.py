@@ -83,6 +83,9 @@ def test_each_kind_of_tokenizer_spells_choices_exactly(kind):
     llm = tiny.engine(model, tokenizer=tokenizer)
     sampling = [jaxllm.Sampling(choices=[choice], seed=0) for choice in choices]
     assert [each.text for each in llm.generate(["A"] * 4, sampling=sampling)] == choices
+    assert json.loads(llm.generate("A", json_schema={"const": choices})[0].text) == choices
+    assert llm.generate("A", regex="a/<s>\n[/]")[0].text == "a/<s>\n/"
+    assert llm.generate("A", grammar='start: "a" <|a|> // A comment.')[0].tokens[-1] == 5
 
 
 def test_a_pydantic_class_is_a_schema_and_a_stream_obeys_too(llm):

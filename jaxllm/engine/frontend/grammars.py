@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 import weakref
+from collections.abc import Mapping
 from typing import Any
 
 from jaxllm.engine.constraints import Constraint, Thinking, mask_of
@@ -15,7 +16,7 @@ from pallas_kernels.padding import cdiv
 
 _THINKING = (("<think>", "</think>"), ("[THINK]", "[/THINK]"), ("<|channel>", "<channel|>"))
 # As `json.dumps` writes it. Given a free choice of whitespace, a model may write nothing else.
-_JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _KEPT = 16  # Compiled grammars, since a server's clients send the same few again and again.
 _HARMLESS_CHARACTERS, _MOST_SECONDS = 4000, 5
 # Its stack is smaller than any that the grammar meets later.
@@ -113,14 +114,16 @@ def _try_in_another_process(grammar: str) -> None:
 
 
 def _grammar(sampling: Sampling) -> str:
-    from llguidance import LLMatcher
+    from llguidance import regex_to_lark
 
-    if sampling.json_schema is not None:
-        strict: Any = {"lenient": False, "coerce_one_of": False}
-        return LLMatcher.grammar_from_json_schema(json.dumps(sampling.json_schema), _JSON_STYLE, strict)
-    if sampling.regex is not None:
-        return LLMatcher.grammar_from_regex(sampling.regex)
-    if sampling.choices:
+    if isinstance(schema := sampling.json_schema, Mapping):
+        lark = f"start: %json {json.dumps({**schema, 'x-guidance': _JSON_STYLE}, ensure_ascii=False)}"
+    elif sampling.regex is not None:
+        lark = f"start: /{regex_to_lark(sampling.regex, '')}/"
+    elif sampling.choices:
         literals = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in sampling.choices)
-        return LLMatcher.grammar_from_lark(f"start: CHOICE\nCHOICE: {literals}")
-    return LLMatcher.grammar_from_lark(sampling.grammar or "")
+        lark = f"start: CHOICE\nCHOICE: {literals}"
+    else:
+        lark = sampling.grammar or ""
+    # Otherwise the tokenizer would encode fixed text: normalising it, and finding special tokens in it.
+    return json.dumps({"grammars": [{"lark_grammar": lark + '\n%llguidance {"no_forcing": true}'}]})
