@@ -17,9 +17,10 @@ from jaxllm.engine.frontend.beams import Search, run_searches
 from jaxllm.engine.frontend.continuations import Likelihood, Pair, likelihoods
 from jaxllm.engine.frontend.generations import Generations
 from jaxllm.engine.frontend.job import Job
+from jaxllm.engine.frontend.turns import Turns
 from jaxllm.engine.limits import EngineOptions, Limits, Speculate
 from jaxllm.engine.loop import Stats
-from jaxllm.engine.options import MAX_TOKENS, Sampling
+from jaxllm.engine.options import MAX_TOKENS, Sampling, sampling_per_prompt
 from jaxllm.engine.outputs import Completion, Piece, Scores
 from jaxllm.engine.request import ScoreRequest, Update
 from jaxllm.errors import InputError, attributed_to
@@ -36,6 +37,8 @@ from jaxllm.tokenizer import (
     load_tokenizer,
     own_tokenizer,
 )
+from jaxllm.tokenizer.prompts import encode_pairs
+from jaxllm.tokenizer.replies.tools import Tools
 from jaxllm.tokenizer.vocabulary import Vocabulary
 
 OnResult = Callable[[int, Completion], Any]
@@ -138,7 +141,10 @@ class LLM:
         self,
         conversations: Conversation | Sequence[Conversation],
         *,
+        sampling: Sampling | Sequence[Sampling] | None = None,
+        on_result: OnResult | None = None,
         tools: Sequence[Any] | None = None,
+        tool_choice: str | Mapping[str, Any] = "auto",
         chat_template_kwargs: Mapping[str, Any] | None = None,
         continue_final_message: bool = False,
         allow_special_tokens: bool = False,
@@ -146,16 +152,26 @@ class LLM:
     ) -> list[Completion]:
         """The assistant's next turn in one conversation or in each of a list. `options` are `generate`'s.
 
+        `tool_choice` is "auto", "none", "required" or a tool's name.
         Outside the assistant's turns, a special token's spelling stays text unless `allow_special_tokens`.
         """
-        flags = {
-            "continue_final_message": continue_final_message,
-            "allow_special_tokens": allow_special_tokens,
-        }
-        ids = encode_conversations(
-            self.tokenizer, conversations, tools, chat_template_kwargs, self.limits.max_len, **flags
+        chosen = Tools.choose(tools, tool_choice)
+        ids, turns = self._chats(
+            conversations, chosen, chat_template_kwargs, continue_final_message, allow_special_tokens
         )
-        return self.generate(ids, **options)
+        per_prompt = sampling_per_prompt(len(ids), sampling, options)
+        readers = [turns.of(prompt, each) for prompt, each in zip(ids, per_prompt, strict=True)]
+        samples = [(turn, n) for turn, each in zip(readers, per_prompt, strict=True) for n in range(each.n)]
+        results: dict[int, Completion] = {}
+
+        def keep(index: int, completion: Completion) -> None:
+            turn, sample = samples[index]
+            results[index] = turn.completion(completion, sample) if turn else completion
+            if on_result:
+                on_result(index, results[index])
+
+        self.generate(ids, sampling=sampling, on_result=keep, **options)
+        return [results[index] for index in range(len(results))]
 
     def stream(
         self,
@@ -163,6 +179,7 @@ class LLM:
         *,
         sampling: Sampling | None = None,
         tools: Sequence[Any] | None = None,
+        tool_choice: str | Mapping[str, Any] = "auto",
         chat_template_kwargs: Mapping[str, Any] | None = None,
         continue_final_message: bool = False,
         allow_special_tokens: bool = False,
@@ -170,21 +187,20 @@ class LLM:
     ) -> Generator[Piece, None, None]:
         """A piece for each new token of one prompt or conversation. Dropping it cancels the rest."""
         self._engine.check_not_released()
+        chosen, turn = Tools.choose(tools, tool_choice), None
         prompts: Any = [prompt]
-        flags = {
-            "continue_final_message": continue_final_message,
-            "allow_special_tokens": allow_special_tokens,
-        }
         if is_conversation(prompt):
-            prompts = encode_conversations(
-                self.tokenizer, prompts, tools, chat_template_kwargs, self.limits.max_len, **flags
+            prompts, turns = self._chats(
+                prompts, chosen, chat_template_kwargs, continue_final_message, allow_special_tokens
             )
+            turn = turns.of(prompts[0], *sampling_per_prompt(1, sampling, options))
         elif tools or chat_template_kwargs or continue_final_message:
             raise ValueError(
                 "tools, chat_template_kwargs and continue_final_message need a conversation, not a prompt"
             )
         ids = self._encode(prompts)
-        return Generations(self._engine, self._vocabulary, ids, sampling, options, streamed=True).pieces()
+        pieces = Generations(self._engine, self._vocabulary, ids, sampling, options, streamed=True).pieces()
+        return turn.pieces(pieces) if turn else pieces
 
     def score(self, prompts: str | Sequence[Prompt]) -> list[Float32[np.ndarray, " length-1"]]:
         """For each prompt, the logprob of every token but the first."""
@@ -195,13 +211,15 @@ class LLM:
                 advance(len(finished))
         return [np.array(request.logprobs, np.float32) for request in requests]
 
-    def score_continuations(self, pairs: Sequence[Pair]) -> Generator[tuple[int, Likelihood], None, None]:
-        """Yields the index and likelihood of each pair of ids, a context and its continuation, as it ends."""
-        if any(isinstance(part, str) for pair in pairs for part in pair):
-            raise ValueError("score_continuations takes token ids, since a token can span a pair's two texts")
-        contexts = encode_prompts(None, [context for context, _ in pairs], self._vocab_size)
-        continuations = encode_prompts(None, [continuation for _, continuation in pairs], self._vocab_size)
-        return likelihoods(self._engine, list(zip(contexts, continuations, strict=True)))
+    def score_continuations(
+        self, pairs: Sequence[Pair | tuple[str, str]]
+    ) -> Generator[tuple[int, Likelihood], None, None]:
+        """Yields the index and likelihood of each context's continuation, as it ends.
+
+        A pair is ids or texts. Texts are encoded as one, and a token that spans both is the continuation's.
+        """
+        ids = encode_pairs(self.tokenizer, pairs, self._vocab_size, self.limits.max_len)
+        return likelihoods(self._engine, ids)
 
     def beam_search(
         self,
@@ -290,6 +308,25 @@ class LLM:
     def release(self) -> None:
         """Frees the KV cache and lets go of the weights, until the next `update`."""
         self._engine.update(None)
+
+    def _chats(
+        self,
+        conversations: Conversation | Sequence[Conversation],
+        tools: Tools,
+        variables: Mapping[str, Any] | None,
+        continues: bool,
+        allow_special_tokens: bool,
+    ) -> tuple[list[list[int]], Turns]:
+        options = {**(variables or {}), **({"continue_final_message": True} if continues else {})}
+        ids = encode_conversations(
+            self.tokenizer,
+            conversations,
+            tools.shown,
+            options,
+            self.limits.max_len,
+            allow_special_tokens=allow_special_tokens,
+        )
+        return ids, Turns(self.tokenizer, cast(Vocabulary, self._vocabulary), tools, options)
 
     def _scorings(
         self, prompts: str | Sequence[Prompt]

@@ -1,8 +1,10 @@
 """What callers get back."""
 
 import dataclasses
+from typing import Any
 
 from jaxllm.engine.request import FinishReason
+from jaxllm.tokenizer.replies.reader import Said, ToolCall
 
 _IMPOSSIBLE = -9999.0  # What OpenAI writes for a logprob of minus infinity.
 
@@ -20,6 +22,29 @@ class Completion:
     cached_tokens: int  # How many of the prompt's tokens came from the prefix cache.
     finish_reason: FinishReason
     stop_reason: int | str | None  # The stop id or string; None for the checkpoint's EOS.
+    # A chat's reply, sorted; None if it is all answer.
+    said: Said | None = dataclasses.field(default=None, compare=False)
+
+    @property
+    def content(self) -> str:
+        """`text` without a chat's reasoning and tool calls."""
+        return self.said.content if self.said else self.text
+
+    @property
+    def reasoning(self) -> str | None:
+        return (self.said.reasoning or None) if self.said else None
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        """Each is `{"id", "type": "function", "function": {"name", "arguments"}}`, with a dict of those."""
+        return self.said.tool_calls if self.said else []
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The assistant's turn, to append to the conversation."""
+        others = {"reasoning_content": self.reasoning, "tool_calls": self.tool_calls}
+        present = {field: value for field, value in others.items() if value}
+        return {"role": "assistant", "content": self.content, **present}
 
     def __repr__(self) -> str:
         return f"Completion({self.text!r}, {len(self.tokens)} tokens, finish_reason={self.finish_reason!r})"
@@ -39,6 +64,39 @@ class Piece:
     @property
     def finish_reason(self) -> FinishReason | None:
         return self.completion.finish_reason if self.completion else None
+
+    @property
+    def content(self) -> str:
+        """What a chat's answer has gained."""
+        return self.text
+
+    @property
+    def reasoning(self) -> str:
+        return ""
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        """Those that this piece completes."""
+        return []
+
+
+@dataclasses.dataclass(frozen=True)
+class SortedPiece(Piece):
+    """Of a reply that may hold more than an answer. Other streams do not pay for its field."""
+
+    said: Said
+
+    @property
+    def content(self) -> str:
+        return self.said.content
+
+    @property
+    def reasoning(self) -> str:
+        return self.said.reasoning
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        return self.said.tool_calls
 
 
 @dataclasses.dataclass(frozen=True)

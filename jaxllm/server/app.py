@@ -12,7 +12,7 @@ from starlette.exceptions import HTTPException
 
 from jaxllm.llm import LLM
 from jaxllm.server import access
-from jaxllm.server.bodies import ChatBody, CompletionBody
+from jaxllm.server.bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from jaxllm.server.completions import Completions
 from jaxllm.server.errors import ApiError
 from jaxllm.server.exchange import Exchange, Services
@@ -88,5 +88,13 @@ def create_app(llm: LLM, server_options: ServerOptions) -> FastAPI:
     @app.post("/v1/chat/completions")
     async def chat() -> Response:
         return Exchange(ChatBody, services)
+
+    @app.post("/tokenize")
+    async def tokenize() -> Response:
+        return Exchange(TokenizeBody, services)
+
+    @app.post("/detokenize")
+    async def detokenize() -> Response:
+        return Exchange(DetokenizeBody, services)
 
     return app

@@ -56,7 +56,7 @@ class Completions:
         body, prompts, model = order.body, order.prompts, self._options.served_model_name
         reply: Reply
         if isinstance(body, ChatBody):
-            reply = ChatReply(body, model, self._token_strings, prompts)
+            reply = ChatReply(body, model, self._token_strings, prompts, order.turn)
             return reply, self._generate(order, reply, share)
         reply = CompletionReply(body, model, self._token_strings, prompts)
         rest = None if body.only_echoes else self._generate(order, reply, share)

@@ -1,4 +1,4 @@
-"""One request for completions over HTTP: its body, its errors, and a client that hangs up."""
+"""One request with a body over HTTP: its body, its errors, and a client that hangs up."""
 
 import asyncio
 import logging
@@ -11,10 +11,9 @@ from fastapi.responses import Response
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from jaxllm.server.bodies import ChatBody, CompletionBody
 from jaxllm.server.completions import Completions
 from jaxllm.server.errors import ApiError
-from jaxllm.server.intake import Intake
+from jaxllm.server.intake import Answer, Intake, Kind
 from jaxllm.server.memory import Memory, Share
 from jaxllm.server.metrics import Metrics
 from jaxllm.server.options import ServerOptions
@@ -38,7 +37,7 @@ class Services(NamedTuple):
 class Exchange(Response):
     """Reads a request and answers it, for as long as the client stays."""
 
-    def __init__(self, kind: type[ChatBody | CompletionBody], services: Services) -> None:
+    def __init__(self, kind: Kind, services: Services) -> None:
         super().__init__()
         self._kind, self._services = kind, services
 
@@ -64,7 +63,11 @@ class Exchange(Response):
     async def _answer(self, body: bytearray, share: Share, writer: Writer) -> None:
         arrived = time.monotonic()
         order = await self._services.intake.order(self._kind, body)
-        await self._services.completions.answer(order, share, writer, arrived)
+        if isinstance(order, Answer):
+            share.hold_answer(order)
+            await writer.whole(order.content)
+        else:
+            await self._services.completions.answer(order, share, writer, arrived)
 
 
 async def _read_body(request: Request, server_options: ServerOptions, share: Share) -> bytearray:

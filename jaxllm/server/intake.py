@@ -1,26 +1,47 @@
 """From the bytes of a request to what the engine is asked for."""
 
 import asyncio
+import json
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
+from jaxllm.engine.frontend.turns import Turn, Turns
 from jaxllm.engine.options import Sampling
 from jaxllm.errors import ContextLengthError
 from jaxllm.llm import LLM
-from jaxllm.server.bodies import ChatBody, CompletionBody
+from jaxllm.server.bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from jaxllm.server.conversations import Conversation
 from jaxllm.server.errors import ApiError
 from jaxllm.server.options import ServerOptions
 from jaxllm.tokenizer import encode_conversations, encode_prompts
+from jaxllm.tokenizer.batches import tokenize
+from jaxllm.tokenizer.detokenizer import whole_text
+from jaxllm.tokenizer.replies.tools import Tools
+from jaxllm.tokenizer.vocabulary import Vocabulary
 
 _LONG_BODY = 2**17  # Bytes.
 _THREADS_FOR_SHORT_BODIES = 4
 _PROMPT_MAX_TOKENS = 16  # OpenAI's default.
+_DETOKENIZED = 2**16  # Tokens, or max_len if that is more.
+
+Kind = type[ChatBody | CompletionBody | TokenizeBody | DetokenizeBody]
+
+_PROMPT_FIELDS: dict[Kind, str] = {ChatBody: "messages", CompletionBody: "prompt", DetokenizeBody: "tokens"}
 
 
 class Order(NamedTuple):
     body: ChatBody | CompletionBody
     prompts: list[list[int]]
     sampling: Sampling
+    turn: Turn | None = None  # Reads a chat's reasoning and tool calls.
+    schema_characters: int = 0  # Of the JSON that is kept until the request ends.
+
+
+class Answer(NamedTuple):
+    """To a request that needs only the tokenizer."""
+
+    content: dict[str, Any]
+    tokens: int
 
 
 class Intake:
@@ -30,6 +51,7 @@ class Intake:
 
     def __init__(self, llm: LLM, server_options: ServerOptions) -> None:
         self._llm, self._options = llm, server_options
+        self._vocabulary = None if llm.tokenizer is None else Vocabulary(llm.tokenizer.backend_tokenizer)
         self._short, self._long = ThreadPoolExecutor(_THREADS_FOR_SHORT_BODIES), ThreadPoolExecutor(1)
 
     def close(self) -> None:
@@ -41,7 +63,7 @@ class Intake:
             message = f"there is no model {name!r}; this server has {served!r}"
             raise ApiError(404, message, code="model_not_found", param="model")
 
-    async def order(self, kind: type[ChatBody | CompletionBody], raw: bytearray) -> Order:
+    async def order(self, kind: Kind, raw: bytearray) -> Order | Answer:
         """Empties `raw`, to which the threads' queue would cling even after the client has hung up."""
         threads = self._long if len(raw) > _LONG_BODY else self._short
         try:
@@ -52,35 +74,69 @@ class Intake:
             raise order
         return order
 
-    def _try(self, kind: type[ChatBody | CompletionBody], raw: bytearray) -> Order | ApiError:
+    def _try(self, kind: Kind, raw: bytearray) -> Order | Answer | ApiError:
         """A refusal is returned as a copy: a traceback would keep the parsed body until a full collection."""
         try:
             body = kind.parse(bytes(raw))
             self.check_model(body.model)
+            if isinstance(body, TokenizeBody | DetokenizeBody):
+                if self._llm.tokenizer is None:
+                    raise ApiError(400, "this model has no tokenizer; see --tokenizer")
+                return self._tokenize(body) if isinstance(body, TokenizeBody) else self._detokenize(body)
             body.return_token_ids |= self._llm.tokenizer is None  # There is no text to give.
             return self._chat(body) if isinstance(body, ChatBody) else self._completion(body)
         except (ApiError, ValueError) as error:
-            return ApiError.of(error, prompts="messages" if kind is ChatBody else "prompt")
+            return ApiError.of(error, prompts=_PROMPT_FIELDS.get(kind))
 
     def _chat(self, body: ChatBody) -> Order:
-        tokenizer, limits = self._llm.tokenizer, self._llm.limits
+        limits, tools = self._llm.limits, body.chosen_tools()
         self._check_count(body.n)
-        if (count := len(body.messages)) > limits.max_len:
-            raise ContextLengthError(
-                f"there are {count:,} messages, but max_len is {limits.max_len}", index=0
+        prompt, options = self._encode(body, tools)
+        turns = Turns(self._llm.tokenizer, cast(Vocabulary, self._vocabulary), tools, options)
+        if tools.allowed and not turns.reads_calls:
+            message = (
+                "this model writes tool calls in no known format; give its tokenizer a response_template"
             )
+            raise ApiError(400, message, param="tools")
+        sampling = limits.chat_sampling(len(prompt), {**self._options.chat_defaults, **body.sampling()})
+        limits.check_prompt(0, len(prompt), sampling.max_tokens)
+        # Of no more use, and they can be large.
+        body.messages, body.tools, body.chat_template_kwargs = [], [], {}
+        kept = len(json.dumps(tools.allowed)) if tools.allowed else 0
+        return Order(body, [prompt], sampling, turns.of(prompt, sampling), kept)
+
+    def _encode(self, body: Conversation, tools: Tools) -> tuple[list[int], dict[str, Any]]:
+        """The prompt, and the template's options."""
+        tokenizer, max_len = self._llm.tokenizer, self._llm.limits.max_len
+        if (count := len(body.messages)) > max_len:
+            raise ContextLengthError(f"there are {count:,} messages, but max_len is {max_len}", index=0)
+        options = body.template_options(tokenizer)
         (prompt,) = encode_conversations(
             tokenizer,
             [message.for_template() for message in body.messages],
-            None,
-            body.template_options(tokenizer),
-            limits.max_len,
+            tools.shown,
+            options,
+            max_len,
             allow_special_tokens=self._options.allow_special_tokens,
         )
-        sampling = limits.chat_sampling(len(prompt), {**self._options.chat_defaults, **body.sampling()})
-        limits.check_prompt(0, len(prompt), sampling.max_tokens)
-        body.messages, body.chat_template_kwargs = [], {}  # Of no more use, and they can be large.
-        return Order(body, [prompt], sampling)
+        return prompt, options
+
+    def _tokenize(self, body: TokenizeBody) -> Answer:
+        max_len = self._llm.limits.max_len
+        if body.prompt is None:
+            tokens, _ = self._encode(body, body.chosen_tools())
+        else:
+            (tokens,) = tokenize(self._llm.tokenizer, {0: body.prompt}, max_len, body.add_special_tokens)
+        return Answer({"count": len(tokens), "max_model_len": max_len, "tokens": tokens}, len(tokens))
+
+    def _detokenize(self, body: DetokenizeBody) -> Answer:
+        tokens, llm = body.tokens, self._llm
+        if len(tokens) > (most := max(llm.limits.max_len, _DETOKENIZED)):
+            raise ApiError(400, f"tokens may have at most {most:,} entries", param="tokens")
+        if tokens:
+            encode_prompts(None, [tokens], llm.model.config.vocab_size)
+        text = whole_text(self._vocabulary, (), tokens, skip_special_tokens=False)
+        return Answer({"prompt": text}, len(tokens))
 
     def _completion(self, body: CompletionBody) -> Order:
         self._check_count(body.n * len(body.prompts))

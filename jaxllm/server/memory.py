@@ -11,12 +11,14 @@ from collections.abc import Callable, Iterator
 
 from jaxllm.server.bodies import CompletionBody
 from jaxllm.server.errors import ApiError
-from jaxllm.server.intake import Order
+from jaxllm.server.intake import Answer, Order
 
 # Upper bounds on what Python's objects take, in bytes.
 _CONNECTION = 2**17  # With its buffers.
 _SEQUENCE = 2**12
 _BIAS = 256
+_SCHEMA_CHARACTER = 48  # JSON as objects; nested empty lists take the most.
+_READER, _READ_TOKEN = 2**13, 160  # For sorting a reply into answer, reasoning and calls.
 _PROMPT_TOKEN, _COPIED_TOKEN = 96, 20  # Each sample has its own lists of the prompt's ids.
 _SCORED_TOKEN = 512
 _DRAWN_TOKEN, _ALTERNATIVES, _ALTERNATIVE = 320, 256, 96
@@ -41,18 +43,24 @@ class Share:
     def hold_body(self, size: int) -> None:
         self._memory.admit(self, _CONNECTION + size)
 
+    def hold_answer(self, answer: Answer) -> None:
+        self.hold_body(answer.tokens * _PROMPT_TOKEN)
+
     def hold_prompts(self, order: Order) -> None:
         """In place of the body. A chat's messages are gone by now, and a prompt's text is kept for `echo`."""
-        body, prompts, sampling = order
+        body, prompts, sampling = order.body, order.prompts, order.sampling
         texts, scored = list(sampling.stop or ()), False
         if isinstance(body, CompletionBody):
             texts += [prompt for prompt in body.prompts if isinstance(prompt, str)]
             scored = body.echo and body.logprobs is not None
         each_token = _PROMPT_TOKEN + _COPIED_TOKEN * sampling.n + _SCORED_TOKEN * scored
         sequences = sum(len(prompt) * each_token + _SEQUENCE * sampling.n for prompt in prompts)
-        self.hold_body(sum(map(sys.getsizeof, texts)) + _BIAS * len(sampling.logit_bias or ()) + sequences)
+        options = _BIAS * len(sampling.logit_bias or ()) + _SCHEMA_CHARACTER * order.schema_characters
+        readers = _READER * sampling.n if order.turn else 0
+        self.hold_body(sum(map(sys.getsizeof, texts)) + options + sequences + readers)
         top = sampling.top_logprobs
         self._token_bytes = _DRAWN_TOKEN + (_ALTERNATIVES + _ALTERNATIVE * top if top else 0)
+        self._token_bytes += _READ_TOKEN if order.turn else 0
 
 
 class Memory:

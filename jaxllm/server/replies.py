@@ -4,6 +4,7 @@ import abc
 import dataclasses
 import functools
 import itertools
+import json
 import operator
 import time
 import uuid
@@ -11,6 +12,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from jaxllm.engine.frontend.turns import Turn
 from jaxllm.engine.outputs import Piece, for_json
 from jaxllm.server.bodies import Body, ChatBody, CompletionBody
 from jaxllm.server.token_strings import TokenStrings
@@ -38,6 +40,7 @@ class Part:
     finish_reason: str | None = None
     stop_reason: int | str | None = None
     drawn: int = 0  # The tokens of the completion, up to the end of this part.
+    beside_text: Json | None = None  # A chat's reasoning and tool calls.
 
     def then(self, later: "Part") -> "Part":
         tops = (self.top_logprobs or []) + (later.top_logprobs or [])
@@ -52,6 +55,7 @@ class Part:
             part = Part(self.index, "", self.tokens[own], self.logprobs[own], tops)
             part.drawn = max(self.drawn - max(later, 0), 0)
             if later <= 0:
+                part.beside_text = self.beside_text
                 part.text, part.finish_reason, part.stop_reason = (
                     self.text,
                     self.finish_reason,
@@ -88,6 +92,7 @@ class Reply(abc.ABC):
             "created": int(time.time()),
             "model": model,
         }
+        self._prompts = prompts
         self._prompt_tokens = [len(prompt) for prompt in prompts]
         self._drawn: Counter[int] = Counter()
         self._cached_tokens = 0
@@ -113,7 +118,7 @@ class Reply(abc.ABC):
     def chunks(self, parts: Iterable[Part]) -> Iterator[Json]:
         always = self._body.return_token_ids or self._has_logprobs
         for part in parts:
-            if part.text or part.finish_reason or always:
+            if part.text or part.finish_reason or always or part.beside_text:
                 for some in part.split(_LOGPROBS_IN_AN_EVENT) if self._has_logprobs else [part]:
                     yield self._chunk(self._choice(some), some.drawn)
         self.unsent_tokens = 0
@@ -168,6 +173,7 @@ class CompletionReply(Reply):
         super().__init__(body, model, token_strings, prompts, "cmpl", "text_completion")
         self._has_logprobs = body.logprobs is not None
         self._offsets: Counter[int] = Counter()
+        self._begun: set[int] = set()
         echoed = (prompt for prompt in prompts for _ in range(body.n) if body.echo)
         self._endings = [
             token_strings.open_ending(prompt, body.skip_special_tokens is not False) for prompt in echoed
@@ -181,6 +187,9 @@ class CompletionReply(Reply):
         return part
 
     def _content(self, part: Part) -> Json:
+        if self._body.return_token_ids and part.index not in self._begun:
+            self._begun.add(part.index)
+            return {"text": part.text, "prompt_token_ids": self._prompts[part.index // self._body.n]}
         return {"text": part.text}
 
     def _logprobs(self, part: Part) -> Json:
@@ -200,21 +209,52 @@ class CompletionReply(Reply):
 
 class ChatReply(Reply):
     def __init__(
-        self, body: ChatBody, model: str, token_strings: TokenStrings, prompts: list[list[int]]
+        self,
+        body: ChatBody,
+        model: str,
+        token_strings: TokenStrings,
+        prompts: list[list[int]],
+        turn: Turn | None = None,
     ) -> None:
         kind = "chat.completion.chunk" if body.stream else "chat.completion"
         super().__init__(body, model, token_strings, prompts, "chatcmpl", kind)
-        self._has_logprobs = body.logprobs
+        self._has_logprobs, self._turn = body.logprobs, turn
+        self._calls: Counter[int] = Counter()
+        self._prompt_ids = {"prompt_token_ids": prompts[0]} if body.return_token_ids else {}
+
+    def part(self, piece: Piece) -> Part:
+        if self._turn is None:
+            return super().part(piece)
+        piece = self._turn.piece(piece)
+        part, beside = super().part(piece), {}
+        if piece.reasoning:
+            beside["reasoning_content"] = piece.reasoning
+        part.text, part.beside_text = piece.content, beside
+        if piece.tool_calls:
+            part.beside_text |= {"tool_calls": [self._call(call, piece.sample) for call in piece.tool_calls]}
+        if part.finish_reason == "stop" and self._calls[piece.sample]:
+            part.finish_reason = "tool_calls"
+        return part
+
+    def whole(self, parts: Iterable[Part]) -> Json:
+        return super().whole(parts) | self._prompt_ids
+
+    def _call(self, call: Json, sample: int) -> Json:
+        arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+        place = {"index": self._calls[sample]} if self._body.stream else {}
+        self._calls[sample] += 1
+        return {**place, **call, "function": {**call["function"], "arguments": arguments}}
 
     def first_chunks(self) -> list[Json]:
         """They hold no token: the official client counts the logprobs of a choice's first chunk twice."""
         opening = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
-        return [self._chunk({"index": index, **opening}, 0) for index in range(self._body.n)]
+        first, *others = (self._chunk({"index": index, **opening}, 0) for index in range(self._body.n))
+        return [first | self._prompt_ids, *others]
 
     def _content(self, part: Part) -> Json:
-        if self._body.stream:
-            return {"delta": {"content": part.text}}
-        return {"message": {"role": "assistant", "content": part.text}}
+        beside = part.beside_text
+        said = {"content": part.text or None, **beside} if beside else {"content": part.text}
+        return {"delta": said} if self._body.stream else {"message": {"role": "assistant", **said}}
 
     def _logprobs(self, part: Part) -> Json:
         def entry(token: int, logprob: float | None) -> Json:

@@ -10,6 +10,7 @@ from jaxllm.tokenizer.batches import tokenize
 from jaxllm.tokenizer.escaping import Escaper
 from jaxllm.tokenizer.messages import plain_messages
 from jaxllm.tokenizer.prompts import Conversation, check_text, is_conversation
+from jaxllm.tokenizer.replies.tools import schemas
 from jaxllm.tokenizer.template import Chat, check_nothing_is_lost
 
 # The parameters of `apply_chat_template` that change its text. The others are about encoding it.
@@ -34,7 +35,7 @@ def encode_conversations(
     check_template_variables(tokenizer, given.keys() - _RENDERING - {*tokenizer.SPECIAL_TOKENS_ATTRIBUTES})
     continues = continue_final_message or given.get("continue_final_message", False)
     options = {"add_generation_prompt": not continues, **given, "continue_final_message": continues}
-    options["tools"] = _schemas(tools)
+    options["tools"] = schemas(tools)
     template = tokenizer.get_chat_template(given.get("chat_template"), tools)
 
     single = is_conversation(conversations) or isinstance(conversations, str | Mapping)
@@ -67,18 +68,3 @@ def check_template_variables(tokenizer: Any | None, names: Iterable[str]) -> Non
             raise InputError.of_option(
                 "chat_template_kwargs", f"takes the template's own variables, and not {name!r}"
             )
-
-
-def _schemas(tools: Sequence[Any] | None) -> list[Any] | None:
-    """A function's schema is made here, since its docstring is text too."""
-    from transformers.utils import DocstringParsingException, TypeHintParsingException, get_json_schema
-
-    if tools is None:
-        return None
-    listed = None if isinstance(tools, str | Mapping) or not isinstance(tools, Iterable) else list(tools)
-    if listed is None or not all(isinstance(tool, Mapping) or callable(tool) for tool in listed):
-        raise InputError.of_option("tools", "must be a list of JSON schemas or functions")
-    try:
-        return [dict(tool) if isinstance(tool, Mapping) else get_json_schema(tool) for tool in listed]
-    except (DocstringParsingException, TypeHintParsingException) as error:
-        raise InputError.of_option("a function in tools", f"cannot be described: {error}", "tools") from error

@@ -5,6 +5,7 @@ from typing import Any
 
 from jaxllm.errors import InputError
 from jaxllm.tokenizer.prompts import is_conversation
+from jaxllm.tokenizer.replies.history import adapted
 
 Message = dict[str, Any]
 
@@ -33,6 +34,8 @@ def plain_messages(conversation: int, messages: Any, template: str) -> list[Mess
             message["role"] = "system"
         try:
             message["content"] = _content(message)
+            if message["role"] in ASSISTANT_ROLES:
+                message = adapted(message, template)
         except ValueError as error:
             raise conversation_error(conversation, str(error), before=f"message {index} of") from None
         plain.append(message)

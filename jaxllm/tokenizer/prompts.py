@@ -35,6 +35,35 @@ def encode_prompts(
     return [_checked_ids(index, prompt, vocab_size) for index, prompt in enumerate(listed)]
 
 
+def encode_pairs(
+    tokenizer: Any | None, pairs: Sequence[tuple[Prompt, Prompt]], vocab_size: int, max_len: int
+) -> list[tuple[list[int], list[int]]]:
+    """The ids of each context and its continuation.
+
+    Two texts are encoded as one, and cut where that departs from the context's own ids.
+    """
+    seconds: list[Prompt] = []
+    for index, (context, continuation) in enumerate(pairs):
+        if isinstance(context, str) and isinstance(continuation, str):
+            if not continuation:
+                raise InputError.of_prompt(index, "has an empty continuation", noun="pair")
+            continuation = context + continuation
+        elif isinstance(context, str) or isinstance(continuation, str):
+            raise InputError.of_prompt(index, "must be two texts or two lists of token ids", noun="pair")
+        seconds.append(continuation)
+    contexts = encode_prompts(tokenizer, [context for context, _ in pairs], vocab_size, max_len)
+    encoded = list(zip(contexts, encode_prompts(tokenizer, seconds, vocab_size, max_len), strict=True))
+    for index, (own, whole) in enumerate(encoded):
+        if isinstance(seconds[index], str):
+            differing = (place for place, (a, b) in enumerate(zip(own, whole, strict=False)) if a != b)
+            cut = min(next(differing, len(own)), len(whole) - 1)
+            if cut == 0:
+                complaint = "has a context that is only part of the first token, so nothing precedes that"
+                raise InputError.of_prompt(index, complaint, noun="pair")
+            encoded[index] = whole[:cut], whole[cut:]
+    return encoded
+
+
 def is_conversation(value: Any) -> bool:
     return isinstance(value, Sequence) and len(value) > 0 and isinstance(value[0], Mapping)
 

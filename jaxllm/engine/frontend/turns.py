@@ -1,0 +1,92 @@
+"""Reads the reasoning and tool calls in a chat's completions and pieces."""
+
+import dataclasses
+import hashlib
+from collections.abc import Generator, Mapping, Sequence
+from contextlib import closing
+from typing import Any
+
+from jaxllm.engine.options import Sampling
+from jaxllm.engine.outputs import Completion, Piece, SortedPiece
+from jaxllm.tokenizer.detokenizer import whole_text
+from jaxllm.tokenizer.replies.formats import format_of
+from jaxllm.tokenizer.replies.markup import MarkedText
+from jaxllm.tokenizer.replies.reader import Reader, Regions
+from jaxllm.tokenizer.replies.tools import Tools
+from jaxllm.tokenizer.vocabulary import Vocabulary
+
+_HEADER_TOKENS = 64  # More than a template writes to start the assistant's turn.
+
+
+class Turns:
+    """What is expected of the replies in one call. `template_options` are those that made its prompts."""
+
+    def __init__(
+        self, tokenizer: Any, vocabulary: Vocabulary, tools: Tools, template_options: Mapping[str, Any]
+    ) -> None:
+        self._tokenizer, self._vocabulary, self._tools = tokenizer, vocabulary, tools
+        template = tokenizer.get_chat_template(template_options.get("chat_template"), tools.shown)
+        self._format = form = format_of(tokenizer, template)
+        self._continues = template_options.get("continue_final_message", False)
+        self.reads_calls = bool(form.calls and tools.allowed)
+        has_markup = self.reads_calls or form.reasoning or not form.only_thinks_first
+        self._regions = Regions(tokenizer, form, tools.allowed) if has_markup else None
+
+    def of(self, prompt: Sequence[int], sampling: Sampling) -> "Turn | None":
+        """None if the replies to this prompt are all answer."""
+        if self._regions is None:
+            return None
+        ending = prompt if self._continues else prompt[-_HEADER_TOKENS:]
+        prefix = whole_text(self._vocabulary, (), ending, skip_special_tokens=False)
+        if self._regions.leave_only_answer(prefix):
+            return None
+        return Turn(self._regions, self._vocabulary, prompt, prefix, sampling.skip_special_tokens)
+
+
+class Turn:
+    """The replies to one prompt."""
+
+    def __init__(
+        self, regions: Regions, vocabulary: Vocabulary, prompt: Sequence[int], prefix: str, skips: bool
+    ) -> None:
+        self._regions, self._vocabulary, self._skips = regions, vocabulary, skips
+        self._prompt, self._prefix = prompt, prefix
+        # Calls' ids differ from turn to turn, and yet the same call gives the same result.
+        self._seed = hashlib.sha256(str(prompt).encode()).hexdigest() if regions.calls else ""
+        self._samples: dict[int, tuple[MarkedText, Reader]] = {}
+        self._passed: dict[int, list[str]] = {}  # The answers that have gone on without being read.
+
+    def completion(self, completion: Completion, sample: int) -> Completion:
+        marked, reader = self._start(sample)
+        said = reader.add(marked.add(completion.tokens, completion.text, last=True), last=True)
+        return dataclasses.replace(completion, said=said)
+
+    def pieces(self, pieces: Generator[Piece, None, None]) -> Generator[Piece, None, None]:
+        with closing(pieces):
+            yield from map(self.piece, pieces)
+
+    def piece(self, piece: Piece) -> Piece:
+        sample, completion = piece.sample, piece.completion
+        if (passed := self._passed.get(sample)) is not None:
+            passed.append(piece.text)
+            if completion is None:
+                return piece
+            said = self._samples.pop(sample)[1].whole
+            said = said._replace(content=said.content + "".join(self._passed.pop(sample)))
+            return dataclasses.replace(piece, completion=dataclasses.replace(completion, said=said))
+        if sample not in self._samples:
+            self._samples[sample] = self._start(sample)
+        (marked, reader), last = self._samples[sample], completion is not None
+        said = reader.add(marked.add(piece.tokens, piece.text, last), last)
+        if completion:
+            completion = dataclasses.replace(completion, said=reader.whole)
+            del self._samples[sample]
+        elif reader.rest_is_answer and marked.is_level:
+            self._passed[sample] = []
+        return SortedPiece(
+            piece.text, piece.tokens, piece.logprobs, piece.top_logprobs, sample, completion, said
+        )
+
+    def _start(self, sample: int) -> tuple[MarkedText, Reader]:
+        marked = MarkedText(self._vocabulary, self._regions.markers, self._prompt, self._skips)
+        return marked, Reader(self._regions, self._prefix, f"{self._seed} {sample}")
