@@ -17,7 +17,7 @@ from jaxllm.engine.frontend.beams import Search, run_searches
 from jaxllm.engine.frontend.continuations import Likelihood, Pair, likelihoods
 from jaxllm.engine.frontend.generations import Generations
 from jaxllm.engine.frontend.job import Job
-from jaxllm.engine.frontend.turns import Turns
+from jaxllm.engine.frontend.turns import Turns, constraint_named
 from jaxllm.engine.limits import EngineOptions, Limits, Speculate
 from jaxllm.engine.loop import Stats
 from jaxllm.engine.options import MAX_TOKENS, Sampling, sampling_per_prompt
@@ -170,7 +170,15 @@ class LLM:
             if on_result:
                 on_result(index, results[index])
 
-        self.generate(ids, sampling=sampling, on_result=keep, **options)
+        # One that several prompts share is made once.
+        enforced = {key: turns.constrained(each) for key, each in {id(e): e for e in per_prompt}.items()}
+        source = next((turns.source(each) for each in per_prompt if enforced[id(each)] is not each), None)
+        if source:
+            listed = [enforced[id(each)] for each in per_prompt]
+            sampling = listed if isinstance(sampling, Sequence) else listed[0]
+            options = {name: options[name] for name in options.keys() & {"seed"}}  # It changes the draws.
+        with constraint_named(source):
+            self.generate(ids, sampling=sampling, on_result=keep, **options)
         return [results[index] for index in range(len(results))]
 
     def stream(
@@ -187,20 +195,24 @@ class LLM:
     ) -> Generator[Piece, None, None]:
         """A piece for each new token of one prompt or conversation. Dropping it cancels the rest."""
         self._engine.check_not_released()
-        chosen, turn = Tools.choose(tools, tool_choice), None
+        chosen, turn, source = Tools.choose(tools, tool_choice), None, None
         prompts: Any = [prompt]
         if is_conversation(prompt):
             prompts, turns = self._chats(
                 prompts, chosen, chat_template_kwargs, continue_final_message, allow_special_tokens
             )
-            turn = turns.of(prompts[0], *sampling_per_prompt(1, sampling, options))
+            (given,) = sampling_per_prompt(1, sampling, options)
+            turn = turns.of(prompts[0], given)
+            if (enforced := turns.constrained(given)) is not given:
+                sampling, options, source = enforced, {}, turns.source(given)
         elif tools or chat_template_kwargs or continue_final_message:
             raise ValueError(
                 "tools, chat_template_kwargs and continue_final_message need a conversation, not a prompt"
             )
         ids = self._encode(prompts)
-        pieces = Generations(self._engine, self._vocabulary, ids, sampling, options, streamed=True).pieces()
-        return turn.pieces(pieces) if turn else pieces
+        with constraint_named(source):
+            generations = Generations(self._engine, self._vocabulary, ids, sampling, options, streamed=True)
+        return turn.pieces(generations.pieces()) if turn else generations.pieces()
 
     def score(self, prompts: str | Sequence[Prompt]) -> list[Float32[np.ndarray, " length-1"]]:
         """For each prompt, the logprob of every token but the first."""

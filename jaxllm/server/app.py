@@ -27,9 +27,8 @@ from jaxllm.server.wire import json_response
 def create_app(llm: LLM, server_options: ServerOptions) -> FastAPI:
     stepper, metrics = Stepper(llm), Metrics(llm)
     intake, memory = Intake(llm, server_options), Memory(server_options.max_memory_bytes)
-    services = Services(
-        server_options, intake, Completions(llm, server_options, stepper, metrics), memory, metrics
-    )
+    completions = Completions(llm, server_options, stepper, metrics)
+    services = Services(server_options, intake, completions, memory, metrics)
     metrics.memory.set_function(memory.in_use)
     card = {
         "id": server_options.served_model_name,
@@ -42,7 +41,7 @@ def create_app(llm: LLM, server_options: ServerOptions) -> FastAPI:
     @contextlib.asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         watch = asyncio.create_task(memory.keep_within_limit())
-        with stepper.running(), contextlib.closing(intake):
+        with stepper.running(), contextlib.closing(intake), contextlib.closing(completions):
             yield
         watch.cancel()
 

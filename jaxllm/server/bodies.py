@@ -1,10 +1,10 @@
 """The bodies of requests: which fields exist, their types, and what they ask of the engine."""
 
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from jaxllm.engine.options import MAX_TOP_LOGPROBS, SAMPLING_NAMES
+from jaxllm.engine.options import CONSTRAINTS, MAX_TOP_LOGPROBS, SAMPLING_NAMES
 from jaxllm.server.conversations import Conversation, Message
 from jaxllm.server.errors import ApiError
 from jaxllm.server.fields import ANY_VALUE, Fields, Items, Request
@@ -21,6 +21,25 @@ class StreamOptions(Fields):
 
     include_usage: bool = False
     continuous_usage_stats: bool = False
+
+
+class Schema(Fields):
+    # It is always enforced, and never shown to the model.
+    without_effect: ClassVar = dict.fromkeys(["name", "description", "strict"], ANY_VALUE)
+
+    schema_: dict[str, Any] = Field(alias="schema")
+
+
+class ResponseFormat(Fields):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: Schema | None = None
+
+    @model_validator(mode="after")
+    def _check_schema(self) -> Self:
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            message = "response_format has a json_schema if, and only if, that is its type"
+            raise ApiError(400, message, param="response_format")
+        return self
 
 
 class Body(Request):
@@ -53,6 +72,12 @@ class Body(Request):
     skip_special_tokens: bool | None = None
     min_tokens: int | None = None
     ignore_eos: bool | None = None
+    choices: Items[str] | None = None
+    regex: str | None = None
+    json_schema: dict[str, Any] | None = None
+    grammar: str | None = None
+    allowed_token_ids: Items[int] | None = None
+    response_format: ResponseFormat = ResponseFormat(type="text")
 
     @model_validator(mode="before")
     @classmethod
@@ -76,7 +101,23 @@ class Body(Request):
             options["logit_bias"] = {int(token): bias for token, bias in self.logit_bias.items()} or None
         if self.stop is not None:
             options["stop"] = self.stop or None
-        return options
+        if self.response_format.type != "text":
+            if other := next(filter(options.__contains__, CONSTRAINTS), None):
+                raise ApiError(400, f"{other} cannot be given together with response_format", param=other)
+            schema = self.response_format.json_schema
+            options["json_schema"] = schema.schema_ if schema else {"type": "object"}
+        # Any constraint takes the place of the server's default one.
+        return dict.fromkeys(CONSTRAINTS) | options if options.keys() & CONSTRAINTS else options
+
+    @property
+    def schema_field(self) -> str | None:
+        """Where the sampling's `json_schema` came from, if not from the field of that name."""
+        return None if self.response_format.type == "text" else "response_format"
+
+    def forget_constraint(self) -> None:
+        """`Sampling` has a copy, and it can be large."""
+        self.choices = self.regex = self.json_schema = self.grammar = self.allowed_token_ids = None
+        self.response_format = ResponseFormat(type="text")
 
 
 class CompletionBody(Body):
@@ -113,7 +154,6 @@ class ChatBody(Body, Conversation):
         "function_call": ("none", "auto"),
         **dict.fromkeys(["store", "echo", "add_special_tokens"], (False,)),
         "modalities": (["text"],),
-        "response_format": ({"type": "text"},),
         "service_tier": ("auto", "default"),
     }
 

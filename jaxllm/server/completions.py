@@ -1,12 +1,17 @@
 """From a request to its answer, through the engine."""
 
+import asyncio
 import contextlib
+import functools
 import itertools
 import time
 from collections.abc import AsyncGenerator, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from jaxllm.engine.outputs import Scores
+from jaxllm.engine.frontend.job import Job
+from jaxllm.engine.frontend.turns import constraint_named
+from jaxllm.engine.outputs import Piece, Scores
 from jaxllm.llm import LLM
 from jaxllm.server.bodies import ChatBody, CompletionBody
 from jaxllm.server.errors import ApiError
@@ -21,13 +26,19 @@ from jaxllm.server.wire import Writer
 
 Parts = AsyncGenerator[list[Part], None]
 
+_THREADS_FOR_GRAMMARS = 2
+
 
 class Completions:
     def __init__(self, llm: LLM, server_options: ServerOptions, stepper: Stepper, metrics: Metrics) -> None:
         self._llm, self._options, self._stepper, self._metrics = llm, server_options, stepper, metrics
         self._token_strings = TokenStrings(llm.tokenizer)
+        self._compilers = ThreadPoolExecutor(_THREADS_FOR_GRAMMARS)
         self._queued = 0
         metrics.queued.set_function(lambda: self._queued)
+
+    def close(self) -> None:
+        self._compilers.shutdown(wait=False, cancel_futures=True)
 
     async def answer(self, order: Order, share: Share, writer: Writer, arrived: float) -> None:
         body, prompts = order.body, order.prompts
@@ -63,11 +74,26 @@ class Completions:
         return reply, self._echo(body, prompts, rest) if body.echo or rest is None else rest
 
     async def _generate(self, order: Order, reply: Reply, share: Share) -> Parts:
-        job = self._llm.submit(order.prompts, sampling=order.sampling, streamed=order.body.stream)
-        share.tokens_held = lambda: job.tokens_held + reply.unsent_tokens
-        async with contextlib.aclosing(self._stepper.follow(job)) as news:
-            async for pieces in news:
-                yield [reply.part(piece) for piece in pieces]
+        with constraint_named(order.constraint_source):
+            job = await self._submit(order)
+            share.tokens_held = lambda: job.tokens_held + reply.unsent_tokens
+            async with contextlib.aclosing(self._stepper.follow(job)) as news:
+                async for pieces in news:
+                    yield [reply.part(piece) for piece in pieces]
+
+    async def _submit(self, order: Order) -> Job[Piece]:
+        """A grammar can take seconds to compile, so that has threads for which no other request waits."""
+        submit = functools.partial(
+            self._llm.submit, order.prompts, sampling=order.sampling, streamed=order.body.stream
+        )
+        if not order.sampling.constraint:
+            return submit()
+        submitted = self._compilers.submit(submit)
+        try:
+            return await asyncio.wrap_future(submitted)
+        except asyncio.CancelledError:
+            submitted.add_done_callback(_abandon)
+            raise
 
     async def _echo(self, body: CompletionBody, prompts: list[list[int]], rest: Parts | None) -> Parts:
         """Each choice's prompt, and then the `rest`."""
@@ -104,3 +130,8 @@ class Completions:
         async for some in parts:
             await writer.events(reply.chunks(some))
         await writer.events(reply.last_chunks(), last=True)
+
+
+def _abandon(submitted: Future[Job[Piece]]) -> None:
+    if not submitted.cancelled() and not submitted.exception():
+        submitted.result().close()

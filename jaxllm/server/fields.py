@@ -23,15 +23,16 @@ class Fields(BaseModel):
     def _keep_what_has_an_effect(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
+        known = [field.alias or name for name, field in cls.model_fields.items()]
         for name, value in given.items():
-            if value is None or name in cls.model_fields:
+            if value is None or name in known:
                 continue
             if name not in cls.without_effect:
-                hint = suggestion(name, cls.model_fields)
+                hint = suggestion(name, known)
                 raise ApiError(400, f"the field {name!r} is not supported{hint}", param=name[:100])
             if cls.without_effect[name] is not ANY_VALUE and value not in cls.without_effect[name]:
                 raise ApiError(400, f"the field {name!r} is not implemented; leave it out", param=name)
-        return {name: given[name] for name in cls.model_fields if given.get(name) is not None}
+        return {name: given[name] for name in known if given.get(name) is not None}
 
 
 class Request(Fields):

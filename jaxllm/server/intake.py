@@ -5,7 +5,7 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, cast
 
-from jaxllm.engine.frontend.turns import Turn, Turns
+from jaxllm.engine.frontend.turns import Turn, Turns, constraint_named
 from jaxllm.engine.options import Sampling
 from jaxllm.errors import ContextLengthError
 from jaxllm.llm import LLM
@@ -33,8 +33,10 @@ class Order(NamedTuple):
     body: ChatBody | CompletionBody
     prompts: list[list[int]]
     sampling: Sampling
+    constraint_source: str | None  # The fields that its constraint was made from, if others.
+    constraint_characters: int  # As JSON.
+    tool_characters: int = 0
     turn: Turn | None = None  # Reads a chat's reasoning and tool calls.
-    schema_characters: int = 0  # Of the JSON that is kept until the request ends.
 
 
 class Answer(NamedTuple):
@@ -94,16 +96,18 @@ class Intake:
         prompt, options = self._encode(body, tools)
         turns = Turns(self._llm.tokenizer, cast(Vocabulary, self._vocabulary), tools, options)
         if tools.allowed and not turns.reads_calls:
-            message = (
-                "this model writes tool calls in no known format; give its tokenizer a response_template"
-            )
+            message = "this model writes calls in no known format; give its tokenizer a response_template"
             raise ApiError(400, message, param="tools")
-        sampling = limits.chat_sampling(len(prompt), {**self._options.chat_defaults, **body.sampling()})
-        limits.check_prompt(0, len(prompt), sampling.max_tokens)
+        with constraint_named(source := body.schema_field):
+            given = limits.chat_sampling(len(prompt), {**self._options.chat_defaults, **body.sampling()})
+        limits.check_prompt(0, len(prompt), given.max_tokens)
+        if (sampling := turns.constrained(given)) is not given:
+            source = turns.source(given, source or "json_schema")
         # Of no more use, and they can be large.
         body.messages, body.tools, body.chat_template_kwargs = [], [], {}
-        kept = len(json.dumps(tools.allowed)) if tools.allowed else 0
-        return Order(body, [prompt], sampling, turns.of(prompt, sampling), kept)
+        body.forget_constraint()
+        sizes = _characters(sampling), len(json.dumps(tools.allowed)) if tools.allowed else 0
+        return Order(body, [prompt], sampling, source, *sizes, turns.of(prompt, sampling))
 
     def _encode(self, body: Conversation, tools: Tools) -> tuple[list[int], dict[str, Any]]:
         """The prompt, and the template's options."""
@@ -145,14 +149,21 @@ class Intake:
             message = f"with echo, n times the size of the body may be at most {most:,} bytes"
             raise ApiError(400, f"{message}; see --max-body-bytes", param="n")
         options = {"max_tokens": _PROMPT_MAX_TOKENS, **self._options.completion_defaults, **body.sampling()}
-        sampling = Sampling(**options | {"max_tokens": 1, "min_tokens": 0} if body.only_echoes else options)
+        options |= {"max_tokens": 1, "min_tokens": 0} if body.only_echoes else {}
+        with constraint_named(source := body.schema_field):
+            sampling = Sampling(**options)
+        body.forget_constraint()
         body.skip_special_tokens = sampling.skip_special_tokens  # The echo follows it.
         llm = self._llm
         prompts = encode_prompts(llm.tokenizer, body.prompts, llm.model.config.vocab_size, llm.limits.max_len)
         for index, prompt in enumerate(prompts):
             llm.limits.check_prompt(index, len(prompt), 0 if body.only_echoes else sampling.max_tokens)
-        return Order(body, prompts, sampling)
+        return Order(body, prompts, sampling, source, _characters(sampling))
 
     def _check_count(self, count: int) -> None:
         if count > (most := self._options.max_queue):
             raise ApiError(400, f"the request asks for {count:,} completions, and the queue holds {most:,}")
+
+
+def _characters(sampling: Sampling) -> int:
+    return len(json.dumps(getattr(sampling, sampling.constraint))) if sampling.constraint else 0

@@ -18,6 +18,7 @@ _CONNECTION = 2**17  # With its buffers.
 _SEQUENCE = 2**12
 _BIAS = 256
 _SCHEMA_CHARACTER = 48  # JSON as objects; nested empty lists take the most.
+_MATCHER, _MATCHER_CHARACTER = 2**18, 32  # Each sample has a copy of its compiled grammar.
 _READER, _READ_TOKEN = 2**13, 160  # For sorting a reply into answer, reasoning and calls.
 _PROMPT_TOKEN, _COPIED_TOKEN = 96, 20  # Each sample has its own lists of the prompt's ids.
 _SCORED_TOKEN = 512
@@ -55,7 +56,12 @@ class Share:
             scored = body.echo and body.logprobs is not None
         each_token = _PROMPT_TOKEN + _COPIED_TOKEN * sampling.n + _SCORED_TOKEN * scored
         sequences = sum(len(prompt) * each_token + _SEQUENCE * sampling.n for prompt in prompts)
-        options = _BIAS * len(sampling.logit_bias or ()) + _SCHEMA_CHARACTER * order.schema_characters
+        options = _BIAS * len(sampling.logit_bias or ())
+        options += _SCHEMA_CHARACTER * (order.constraint_characters + order.tool_characters)
+        if sampling.constraint and not sampling.allowed_token_ids:
+            options += (
+                (_MATCHER + _MATCHER_CHARACTER * order.constraint_characters) * sampling.n * len(prompts)
+            )
         readers = _READER * sampling.n if order.turn else 0
         self.hold_body(sum(map(sys.getsizeof, texts)) + options + sequences + readers)
         top = sampling.top_logprobs

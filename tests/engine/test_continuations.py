@@ -4,6 +4,8 @@ from scipy import special
 
 import jaxllm
 from engine import tiny
+from jaxllm.tokenizer import load_tokenizer
+from jaxllm.tokenizer.prompts import encode_pairs
 
 pytestmark = pytest.mark.slow
 
@@ -66,8 +68,26 @@ def test_the_last_token_may_lie_past_max_len_and_no_other():
 
 @pytest.mark.parametrize(
     ("continuation", "cause"),
-    [("yes", "takes token ids"), ([], "1 is empty"), ([tiny.VOCAB], "1 has the token id")],
+    [("yes", "pair 1 must be two texts or two"), ([], "1 is empty"), ([tiny.VOCAB], "1 has the token id")],
 )
 def test_a_bad_continuation_is_refused_at_the_call(continuation, cause):
     with pytest.raises(ValueError, match=cause):
         tiny.engine().score_continuations([([5], [6]), ([5], continuation)])
+
+
+def test_texts_are_scored_as_their_ids():
+    llm = tiny.engine(tokenizer=tiny.tokenizer())
+    as_ids = assert_scores(llm, [([tiny.BOS, *b"Sky:"], list(b" blue"))])
+    assert dict(llm.score_continuations([("Sky:", " blue")])) == as_ids
+    with pytest.raises(ValueError, match="pair 0 has an empty continuation"):
+        llm.score_continuations([("Sky:", "")])
+
+
+@pytest.mark.hub
+def test_a_token_that_spans_two_texts_is_the_continuations():
+    tokenizer = load_tokenizer("HuggingFaceTB/SmolLM2-135M-Instruct")
+    pairs = [("It is", " blue"), ("It is ", "blue"), ("It is bl", "ue")]
+    expected = tokenizer.encode("It is"), tokenizer.encode(" blue")
+    assert encode_pairs(tokenizer, pairs, len(tokenizer), 64) == [expected] * 3
+    with pytest.raises(ValueError, match="only part of the first token"):
+        encode_pairs(tokenizer, [("I", "t")], len(tokenizer), 64)

@@ -149,10 +149,8 @@ def test_a_tokenizers_own_template_prevails():
 def test_reasoning_goes_back_under_the_name_that_the_template_reads():
     messages = [*HELLO, {"role": "assistant", "content": "b", "reasoning_content": "a"}]
     for name in ("thinking", "reasoning", "reasoning_content"):
-        template = (
-            f"{{% for message in messages %}}{{{{ message.content }}}}={{{{ message.{name} }}}}{{% endfor %}}"
-        )
-        chat = Chat(tokenizer_of("qwen3"), None, messages, {"chat_template": template})
+        template = "{% for message in messages %}{{ message.content }}={{ message.X }}{% endfor %}"
+        chat = Chat(tokenizer_of("qwen3"), None, messages, {"chat_template": template.replace("X", name)})
         assert chat.tokenizer.decode(chat.prompt).endswith("b=a")
 
 

@@ -1,15 +1,17 @@
-"""Reads the reasoning and tool calls in a chat's completions and pieces."""
+"""A chat's replies: enforces their tool calls, and reads those and their reasoning."""
 
 import dataclasses
 import hashlib
-from collections.abc import Generator, Mapping, Sequence
-from contextlib import closing
-from typing import Any
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from typing import Any, cast
 
 from jaxllm.engine.options import Sampling
 from jaxllm.engine.outputs import Completion, Piece, SortedPiece
+from jaxllm.errors import InputError
 from jaxllm.tokenizer.detokenizer import whole_text
 from jaxllm.tokenizer.replies.formats import format_of
+from jaxllm.tokenizer.replies.grammar import turn_grammar
 from jaxllm.tokenizer.replies.markup import MarkedText
 from jaxllm.tokenizer.replies.reader import Reader, Regions
 from jaxllm.tokenizer.replies.tools import Tools
@@ -32,6 +34,26 @@ class Turns:
         has_markup = self.reads_calls or form.reasoning or not form.only_thinks_first
         self._regions = Regions(tokenizer, form, tools.allowed) if has_markup else None
 
+    def constrained(self, sampling: Sampling) -> Sampling:
+        """With a grammar where the tools take one, or where a `json_schema` is for only part of the turn."""
+        tools, syntax = self._tools, self._format.syntax
+        schema = cast(Mapping[str, Any] | None, sampling.json_schema)
+        if not (tools.enforced or (schema is not None and syntax and (tools.allowed or syntax.answer))):
+            return sampling
+        if syntax is None:
+            complaint = "cannot be enforced: it is not known how this model writes calls"
+            raise InputError.of_option("tool_choice" if tools.required else "tools", complaint)
+        if sampling.constraint and schema is None:
+            raise InputError.of_option(sampling.constraint, "cannot be given with tools that are enforced")
+        grammar = turn_grammar(syntax, tools, self._tokenizer.get_added_vocab(), schema)
+        with constraint_named(self.source(sampling)):
+            return dataclasses.replace(sampling, json_schema=None, grammar=grammar)
+
+    def source(self, sampling: Sampling, schema_name: str = "json_schema") -> str:
+        """The options that the grammar of `constrained` is made from."""
+        has_schema = sampling.json_schema is not None and not self._tools.required
+        return " or ".join(["tools"] * bool(self._tools.allowed) + [schema_name] * has_schema)
+
     def of(self, prompt: Sequence[int], sampling: Sampling) -> "Turn | None":
         """None if the replies to this prompt are all answer."""
         if self._regions is None:
@@ -41,6 +63,17 @@ class Turns:
         if self._regions.leave_only_answer(prefix):
             return None
         return Turn(self._regions, self._vocabulary, prompt, prefix, sampling.skip_special_tokens)
+
+
+@contextmanager
+def constraint_named(name: str | None) -> Iterator[None]:
+    """Refusals of a constraint name the option that the caller gave, and not the one made from it."""
+    try:
+        yield
+    except InputError as error:
+        if not name or error.field not in ("grammar", "json_schema"):
+            raise
+        raise InputError.of_option(name, error.unnumbered.removeprefix(f"{error.field} ")) from None
 
 
 class Turn:

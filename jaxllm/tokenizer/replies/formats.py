@@ -11,6 +11,14 @@ Field = Mapping[str, Any]
 
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")  # Templates differ in the name.
 
+_TURNS = (
+    r"<\|im_start\|>assistant\n|<\|end_header_id\|>\n\n|\[/INST\]|\[/TOOL_RESULTS\]|<\|end_of_role\|>"
+    r"|<\|turn>model\n|<tool_response\|>|<\|start\|>assistant|<\uff5cAssistant\uff5c>"
+)
+# Where the turn starts in the prompt. With an unknown header, all that counts is a last `<think>`.
+_ANCHOR = {"start_anchor_pattern": rf"\A(?:.*(?:{_TURNS})|.*(?=<think>\s*\Z)|.*)"}
+_THINK = {"open_pattern": r"\A\s*<think>", "close": "</think>"}
+
 
 @dataclasses.dataclass(frozen=True)
 class Syntax:
@@ -21,7 +29,8 @@ class Syntax:
     before: str = ""
     after: str = ""
     openers: tuple[str, ...] = ()  # Text that would be read as the start of a call.
-    thought: str = ""  # What may come first. The engine itself lets `<think>` through.
+    tag: str = ""  # A token that may come before calls, and tells them from an answer in JSON.
+    thought: str = ""  # What may come first, unless it lies between two tokens that the engine lets through.
     answer: str = ""  # What comes before a reply that is no call.
 
 
@@ -39,13 +48,6 @@ class Format:
         return self.reasoning in (None, _THINK) and self.content == ({},)
 
 
-_TURNS = (
-    r"<\|im_start\|>assistant\n|<\|end_header_id\|>\n\n|\[/INST\]|\[/TOOL_RESULTS\]|<\|end_of_role\|>"
-    r"|<\|turn>model\n|<tool_response\|>|<\|start\|>assistant|<\uff5cAssistant\uff5c>"
-)
-# Where the turn starts in the prompt. With an unknown header, all that counts is a last `<think>`.
-_ANCHOR = {"start_anchor_pattern": rf"\A(?:.*(?:{_TURNS})|.*(?=<think>\s*\Z)|.*)"}
-_THINK = {"open_pattern": r"\A\s*<think>", "close": "</think>"}
 _NAME = r"(?P<name>[\w.-]+)"
 _NAMED = {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}
 _OBJECT = '{"name": "$name", "arguments": $arguments}'
@@ -65,7 +67,7 @@ _QWEN = Format(
 )
 _LLAMA = Format(
     calls=({"open_pattern": r"<\|python_tag\|>|\A\s*(?=\{)", "content": "json"},),
-    syntax=Syntax('{"name": "$name", "parameters": $arguments}'),
+    syntax=Syntax('{"name": "$name", "parameters": $arguments}', tag="<|python_tag|>"),
 )
 _MISTRAL_LIST = Format(
     calls=(
@@ -82,13 +84,7 @@ _MISTRAL_LIST = Format(
 _MISTRAL = dataclasses.replace(
     _MISTRAL_LIST, syntax=Syntax("[TOOL_CALLS]$name[ARGS]$arguments", "", openers=("[TOOL_CALLS]",))
 )
-_THINKING_MISTRAL = Format(
-    calls=_MISTRAL.calls,
-    syntax=Syntax(
-        "[TOOL_CALLS]$name[ARGS]$arguments", "", openers=("[TOOL_CALLS]",), thought="[THINK]$text[/THINK]"
-    ),
-    reasoning={"open": "[THINK]", "close": "[/THINK]"},
-)
+_THINKING_MISTRAL = dataclasses.replace(_MISTRAL, reasoning={"open": "[THINK]", "close": "[/THINK]"})
 _GEMMA = Format(
     calls=(
         {
@@ -99,12 +95,7 @@ _GEMMA = Format(
             "transform": _NAMED,
         },
     ),
-    syntax=Syntax(
-        "<|tool_call>call:$name$arguments<tool_call|>",
-        "",
-        openers=("<|tool_call>",),
-        thought="<|channel>thought\n$text<channel|>",
-    ),
+    syntax=Syntax("<|tool_call>call:$name$arguments<tool_call|>", "", openers=("<|tool_call>",)),
     reasoning={"open": "<|channel>thought\n", "close": "<channel|>"},
 )
 _KIND = r" ?(?:<\|constrain\|>)?\w*<\|message\|>"  # Such as "json", at the end of a header.

@@ -99,12 +99,8 @@ class Reader:
     def _take_calls(self, field: Field, region: Mapping[str, str]) -> str:
         """Returns the region as text if it is malformed."""
         text = region.get("opening", "") + region["inside"]
-        self._unplaced = (
-            self._unplaced.partition(text)[2] or self._unplaced.partition(region["inside"] or text)[2]
-        )
-        closing = next(
-            (each for each in _listed(field.get("close", ())) if self._unplaced.startswith(each)), ""
-        )
+        self._unplaced = self._unplaced.partition(text)[2]
+        closing = next(filter(self._unplaced.startswith, _listed(field.get("close", ()))), "")
         closed = bool(self._unplaced) or not field.keys() & {"close", "close_pattern"}
         functions = read_calls(self._regions.tokenizer, field, text, closed, self._regions.tools)
         for function in functions:
