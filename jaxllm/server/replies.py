@@ -226,12 +226,13 @@ class ChatReply(Reply):
         if self._turn is None:
             return super().part(piece)
         piece = self._turn.piece(piece)
-        part, beside = super().part(piece), {}
+        part = super().part(piece)
+        beside: Json = {}
         if piece.reasoning:
             beside["reasoning_content"] = piece.reasoning
-        part.text, part.beside_text = piece.content, beside
         if piece.tool_calls:
-            part.beside_text |= {"tool_calls": [self._call(call, piece.sample) for call in piece.tool_calls]}
+            beside["tool_calls"] = [self._call(call, piece.sample) for call in piece.tool_calls]
+        part.text, part.beside_text = piece.content, beside
         if part.finish_reason == "stop" and self._calls[piece.sample]:
             part.finish_reason = "tool_calls"
         return part
