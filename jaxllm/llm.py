@@ -10,8 +10,9 @@ import numpy as np
 from jaxtyping import Float32
 
 from jaxllm.cache.pages import PAGE_SIZE
-from jaxllm.checkpoint.loading import load
-from jaxllm.checks import check_integer, check_names, check_number
+from jaxllm.checkpoint.loading import load, load_adapter
+from jaxllm.checks import check_integer, check_names, check_number, must_be
+from jaxllm.engine.adapters import greatest_rank
 from jaxllm.engine.core import Engine
 from jaxllm.engine.frontend.beams import Search, run_searches
 from jaxllm.engine.frontend.continuations import Likelihood, Pair, likelihoods
@@ -66,6 +67,9 @@ class LLM:
         kv_dtype: str | None = None,
         prefix_cache: bool = True,
         speculate: str | os.PathLike | Model | None = None,
+        adapters: Mapping[str, str | os.PathLike | Model] | None = None,
+        max_adapters: int | None = None,
+        max_adapter_rank: int | None = None,
         progress: bool = True,
         **load_options: Any,
     ) -> None:
@@ -79,6 +83,8 @@ class LLM:
             prefix_cache=prefix_cache,
         )
         check_names("LLM option", load_options, [*_keywords(LLM), *_keywords(load)])
+        if not isinstance(adapters, Mapping | None):
+            raise must_be("adapters", "a dictionary from names to adapters", adapters)
         # Before the weights, which can take minutes.
         if not isinstance(speculate, Model | None) and speculate != "ngram":
             with attributed_to("speculate"):
@@ -97,11 +103,25 @@ class LLM:
             # A head is often padded beyond the tokenizer's ids.
             drawable = min(drawable, max(self.tokenizer.get_vocab().values()) + 1)
             eos = eos_ids({"eos_token_id": eos}, {"eos_token_id": self.tokenizer.eos_token_id})
-        self._engine = Engine(model, options, drawable, eos, _drafter(speculate, model, self.tokenizer))
+        adapted = {name: _adapted(model, each) for name, each in (adapters or {}).items()}
+        sizes = (
+            max(8, len(adapted)) if max_adapters is None else max_adapters,
+            max(16, greatest_rank(adapted)) if max_adapter_rank is None else max_adapter_rank,
+        )
+        self._engine = Engine(
+            model, options, drawable, eos, _drafter(speculate, model, self.tokenizer), sizes
+        )
+        for name, each in adapted.items():
+            self._engine.add_adapter(name, each)
 
     @property
     def model(self) -> Model:
         return self._engine.model
+
+    @property
+    def adapters(self) -> list[str]:
+        """The names that a request's `adapter` may have."""
+        return list(self._engine.adapters.named)
 
     @property
     def limits(self) -> Limits:
@@ -214,9 +234,11 @@ class LLM:
             generations = Generations(self._engine, self._vocabulary, ids, sampling, options, streamed=True)
         return turn.pieces(generations.pieces()) if turn else generations.pieces()
 
-    def score(self, prompts: str | Sequence[Prompt]) -> list[Float32[np.ndarray, " length-1"]]:
+    def score(
+        self, prompts: str | Sequence[Prompt], *, adapter: str | None = None
+    ) -> list[Float32[np.ndarray, " length-1"]]:
         """For each prompt, the logprob of every token but the first."""
-        requests, batches = self._scorings(prompts)
+        requests, batches = self._scorings(prompts, adapter)
         bar = sequence_bar(len(requests), self.progress)
         with closing(self._engine.run(batches, len(requests))) as steps, bar as advance:
             for finished in steps:
@@ -274,7 +296,7 @@ class LLM:
         generations = Generations(self._engine, self._vocabulary, ids, sampling, options, streamed)
         return Job(self._engine, generations.batches, generations.count, generations.piece)
 
-    def submit_score(self, prompts: str | Sequence[Prompt]) -> Job[Scores]:
+    def submit_score(self, prompts: str | Sequence[Prompt], *, adapter: str | None = None) -> Job[Scores]:
         """Queues a `score` call likewise."""
 
         def read(update: Update) -> Scores:
@@ -283,7 +305,7 @@ class LLM:
             return Scores(request.index, list(request.logprobs), tops)
 
         self._engine.check_not_released()
-        requests, batches = self._scorings(prompts)
+        requests, batches = self._scorings(prompts, adapter)
         return Job(self._engine, batches, len(requests), read)
 
     def step(self) -> bool:
@@ -317,6 +339,14 @@ class LLM:
         check_model(model)
         self._engine.update(model)
 
+    def add_adapter(self, name: str, source: str | os.PathLike | Model) -> None:
+        """A PEFT folder or hub id, or a model with adapters over the same base. Calls may be under way."""
+        self._engine.add_adapter(name, _adapted(self.model, source))
+
+    def remove_adapter(self, name: str) -> None:
+        """Requests that have started finish with it."""
+        self._engine.remove_adapter(name)
+
     def release(self) -> None:
         """Frees the KV cache and lets go of the weights, until the next `update`."""
         self._engine.update(None)
@@ -341,10 +371,12 @@ class LLM:
         return ids, Turns(self.tokenizer, cast(Vocabulary, self._vocabulary), tools, options)
 
     def _scorings(
-        self, prompts: str | Sequence[Prompt]
+        self, prompts: str | Sequence[Prompt], adapter: str | None
     ) -> tuple[list[ScoreRequest], list[list[ScoreRequest]]]:
         requests = [ScoreRequest(index, ids) for index, ids in enumerate(self._checked(prompts, 0))]
-        size = self.limits.prompts_at_once
+        size, loaded = self.limits.prompts_at_once, self._engine.adapters.find(adapter)
+        for request in requests:
+            request.adapter = loaded
         return requests, [requests[first : first + size] for first in range(0, len(requests), size)]
 
     def _encode(self, prompts: str | Sequence[Prompt]) -> list[list[int]]:
@@ -355,6 +387,11 @@ class LLM:
         for index, ids in enumerate(encoded):
             self.limits.check_prompt(index, len(ids), new)
         return encoded
+
+
+def _adapted(model: Model, source: str | os.PathLike | Model) -> Model:
+    with attributed_to("adapters"):
+        return source if isinstance(source, Model) else load_adapter(model, source)
 
 
 def _find_draft(source: str | os.PathLike) -> None:

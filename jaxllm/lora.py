@@ -38,12 +38,7 @@ def add_lora(
     check_count("rank", rank, model.config.hidden_size)
     if alpha is not None:
         check_positive("alpha", alpha)
-    specs = describe(model, model.placement)
-    chosen = {
-        path: spec
-        for path, spec in specs.items()
-        if isinstance(spec, LinearSpec) and not spec.exact and path.startswith("layers.")
-    }
+    chosen = adaptable(model)
     own = list(dict.fromkeys(path.split(".")[-1] for path in chosen))
     names = own if targets is None else [targets] if isinstance(targets, str) else targets
     chosen = {path: spec for path, spec in chosen.items() if set(path.split(".")[2:]) & set(names)}
@@ -56,6 +51,15 @@ def add_lora(
         for path, spec in chosen.items()
     }
     return with_adapters(model, loras)
+
+
+def adaptable(model: Model) -> dict[str, LinearSpec]:
+    """The projections that may have an adapter, by their paths."""
+    return {
+        path: spec
+        for path, spec in describe(model, model.placement).items()
+        if isinstance(spec, LinearSpec) and not spec.exact and path.startswith("layers.")
+    }
 
 
 def with_adapters(model: Model, loras: Mapping[str, Lora]) -> Model:

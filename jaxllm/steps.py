@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
-from jaxtyping import Array, Float, Float32, Int32
+from jaxtyping import Array, Bool, Float, Float32, Int32
 
 from jaxllm.cache.pages import Pages, pages_spec
 from jaxllm.cache.rings import PageTables
@@ -36,6 +36,7 @@ def ragged_step(
     rope_lengths: Int32[Array, " sequences"],
     after_block: AfterBlock | None = None,
     before_blocks: Callable[[Array], Array] = lambda embedded: embedded,
+    adapters: Bool[Array, "sequences slots"] | None = None,
 ) -> Float[Array, "tokens hidden"]:
     """Runs a flat run of tokens and appends them to `caches`, inside `shard_map`.
 
@@ -45,7 +46,8 @@ def ragged_step(
     # Padded once here, and not before each of the kernel's calls.
     padded = pad_to(tokens, round_up(len(tokens), TOKEN_MULTIPLE[model.kernels]))
     rows = locate_rows(batch, len(padded))
-    context = Context(rows.position, rope_lengths[rows.sequence], model.placement)
+    chosen = None if adapters is None else adapters[rows.sequence]
+    context = Context(rows.position, rope_lengths[rows.sequence], model.placement, adapters=chosen)
     hidden = transform(
         model, before_blocks(embed(model, padded, rows.position)), caches, context, after_block
     )

@@ -143,4 +143,4 @@ def take_sampling(options: dict[str, Any]) -> dict[str, Any]:
         raise click.UsageError("--logit-bias names a token more than once")
     options["logit_bias"] = biases or None
     options |= replacing_constraints({name: options[name] for name in CONSTRAINTS if on_command_line(name)})
-    return given(take(options, SAMPLING_NAMES))
+    return given(take(options, set(SAMPLING_NAMES) - {"adapter"}))  # That flag is `load`'s.

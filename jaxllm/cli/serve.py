@@ -15,6 +15,13 @@ from jaxllm.server.options import ServerOptions
 _KEY_VARIABLE = "JAXLLM_API_KEY"
 
 
+def _parse_adapter(text: str) -> tuple[str, str]:
+    name, _, source = text.partition("=")
+    if not (name and source):
+        raise click.BadParameter(f"{text!r} is not NAME=SOURCE")
+    return name, source
+
+
 @click.command()
 @click.option("--host", help=f"Default: {ServerOptions.host}, which only this machine can reach.")
 @click.option("--port", type=int, help=f"0 takes any free one. Default: {ServerOptions.port}.")
@@ -27,6 +34,13 @@ _KEY_VARIABLE = "JAXLLM_API_KEY"
 )
 @click.option(
     "--client-timeout", type=float, help=f"Stalled seconds. Default: {ServerOptions.client_timeout}."
+)
+@click.option(
+    "--adapters",
+    type=_parse_adapter,
+    multiple=True,
+    metavar="NAME=SOURCE",
+    help="Served as a model; may be repeated.",
 )
 @click.option("--warmup/--no-warmup", default=None, help="Compile everything first. Default: unless on CPU.")
 @llm_options
@@ -44,8 +58,11 @@ def serve(model: str, warmup: bool | None, generation_config: bool, **options: A
     checked_sampling(flags := take_sampling(options), chat=True)
     options = {"served_model_name": model, **given(options)}
     settings = ServerOptions(**take(options, [field.name for field in dataclasses.fields(ServerOptions)]))
+    adapters = options.pop("adapters", ())
+    if len({settings.served_model_name, *dict(adapters)}) <= len(adapters):
+        raise click.UsageError("each of --adapters needs a name of its own, which is not the model's")
     with running.listen(settings) as listener:
-        llm = LLM(model, **options)
+        llm = LLM(model, adapters=dict(adapters), **options)
         defaults = with_checkpoint_defaults(llm, flags) if generation_config else flags
         checked_sampling(defaults, chat=True).check_token_ids(llm.model.config.vocab_size)
         # A prompt keeps OpenAI's limit, whatever the checkpoint's is.

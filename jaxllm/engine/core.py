@@ -6,6 +6,7 @@ import secrets
 import threading
 from collections.abc import Collection, Generator, Iterable, Iterator, Sequence
 
+from jaxllm.engine.adapters import AdapterSlots
 from jaxllm.engine.limits import EngineOptions, Limits, Speculate
 from jaxllm.engine.loop import Loop, Stats
 from jaxllm.engine.request import GenerationRequest, Request, Update
@@ -26,7 +27,13 @@ class Engine:
     """
 
     def __init__(
-        self, model: Model, options: EngineOptions, vocab: int, eos: tuple[int, ...], speculate: Speculate
+        self,
+        model: Model,
+        options: EngineOptions,
+        vocab: int,
+        eos: tuple[int, ...],
+        speculate: Speculate,
+        adapter_sizes: tuple[int, int],
     ) -> None:
         options.check_against(model)
         model = for_inference(placed(not_donated(model)))
@@ -37,6 +44,7 @@ class Engine:
         self.eos = eos
         self._model: Model | None = model
         self._signature, self._options = Signature(model), options
+        self.adapters = AdapterSlots(model, *adapter_sizes)
         self._inbox = Inbox(model.stretch)
         self._seeds = random.Random(from_every_device(model.mesh, secrets.randbits(64))[0][0])
         self._step_lock, self._updating = StepLock(), threading.Lock()
@@ -142,6 +150,29 @@ class Engine:
                     if not self._finish_earlier_calls():
                         return self._swap(model)
 
+    def add_adapter(self, name: str, adapted: Model) -> None:
+        """Steps go on while it is copied to the device."""
+        slots, factors = self.adapters, self.adapters.read(adapted)
+        with self._updating:
+            with self._step_lock.take():
+                if self._loop and self._model is not None:
+                    self._inbox.read(self._loop.replicas)
+                in_use = {each.adapter for each in self._loop.replicas.requests} if self._loop else ()
+                adapter = slots.place(name, factors, in_use)
+            with out_of_memory("lower max_adapters, max_adapter_rank or cache_tokens"):
+                stacked = slots.stack()
+            with self._step_lock.take():
+                if self._loop:
+                    self._loop.runner.use_adapters(stacked, slots.count, self._model)
+                slots.stacked, slots.named = stacked, slots.named | {name: adapter}
+
+    def remove_adapter(self, name: str) -> None:
+        with self._updating:
+            removed = self.adapters.find(str(name))
+            self.adapters.named = {
+                key: each for key, each in self.adapters.named.items() if each is not removed
+            }
+
     def _finish_earlier_calls(self) -> bool:
         """Takes a step towards that, if there are any. A call made since a release has no weights to use."""
         if self._loop is None or self._model is None:
@@ -173,7 +204,10 @@ class Engine:
     @out_of_memory(_NO_ROOM_FOR_THE_POOL)
     def _start(self, model: Model) -> Loop:
         limits = Limits.choose(model, self._options, device_memory(model.mesh), self._speculate)
-        return Loop(model, limits, self.vocab, self._speculate)
+        loop = Loop(model, limits, self.vocab, self._speculate)
+        if self.adapters.stacked:
+            loop.runner.use_adapters(self.adapters.stacked, self.adapters.count, model)
+        return loop
 
     def _busy(self, loop: Loop) -> bool:
         return loop.busy or self._inbox.has_more

@@ -60,6 +60,7 @@ class Sampling:
     json_schema: Mapping[str, Any] | type | None = None
     grammar: str | None = None
     allowed_token_ids: Sequence[int] | None = None
+    adapter: str | None = None
 
     def __post_init__(self) -> None:
         check_integer("max_tokens", self.max_tokens, 1, MAX_TOKENS)
@@ -95,6 +96,8 @@ class Sampling:
             # What would overflow float32, in the middle of a step, is a ban.
             biases = {token: bias if bias > -1e38 else -math.inf for token, bias in self.logit_bias.items()}
             object.__setattr__(self, "logit_bias", biases)
+        if not isinstance(self.adapter, str | None):
+            raise must_be("adapter", "None or a name", self.adapter)
         self._check_constraint()
         self.check_token_ids(math.inf)
 

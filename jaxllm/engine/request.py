@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Collection
 from typing import Any, Literal, NamedTuple
 
+from jaxllm.engine.adapters import LoadedAdapter
 from jaxllm.engine.constraints import Constraint
 from jaxllm.engine.options import Features, Sampling
 from jaxllm.errors import InputError
@@ -41,6 +42,7 @@ class Request:
         self.rope_length = len(prompt)  # By which some kinds of RoPE choose their frequencies.
         self.pause_length = max_length  # Here it ends, or must be computed again with other frequencies.
         self.salt = b""  # Names those frequencies, since keys rotated by others cannot be shared.
+        self.adapter: LoadedAdapter | None = None
         self.tokens = list(prompt)  # Those that the host knows.
         self.length = len(prompt)  # Also counts drawn tokens that are still on the device.
         self.cached = 0  # Tokens computed once the steps launched so far have run.
@@ -87,7 +89,9 @@ class Request:
     def digest(self, page: int, page_size: int) -> bytes:
         """A name for everything that decides the keys and values in a full page."""
         while (known := len(self._digests)) <= page:
-            previous = self._digests[-1] if known else self.salt
+            previous = (
+                self._digests[-1] if known else self.salt + (self.adapter.salt if self.adapter else b"")
+            )
             tokens = array("i", self.tokens[known * page_size : (known + 1) * page_size])
             self._digests.append(hashlib.sha256(previous + tokens.tobytes()).digest())
         return self._digests[page]

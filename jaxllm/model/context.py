@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from flax import struct
-from jaxtyping import Array, Int32
+from jaxtyping import Array, Bool, Int32
 
 from jaxllm.model.part import static
 from jaxllm.model.sharding import Placement
@@ -18,3 +18,4 @@ class Context(struct.PyTreeNode):
     placement: Placement = static()
     wide: bool = static(False)  # Projections return float32, as for the logits.
     observe: Callable[[Sequence[Any], Array], None] | None = static(None)  # Sees what projections read.
+    adapters: Bool[Array, "tokens slots"] | None = None  # Each token's, where adapters are stacks of several.

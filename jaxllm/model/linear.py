@@ -127,7 +127,10 @@ def project(
         return matmul(x, weights_of(linears), gate=gate, **hints)
     else:
         products = matmul(x, weights_of(linears), **hints)
-    adapted = (add_adapter(y, x, linear.adapter) for y, linear in zip(products, linears, strict=True))
+    adapted = (
+        add_adapter(y, x, linear.adapter, context.adapters)
+        for y, linear in zip(products, linears, strict=True)
+    )
     return apply_gate(tuple(map(_add_bias, adapted, linears)), gate)
 
 
@@ -151,7 +154,7 @@ def add_projection(
         out_dtype=jnp.float32 if context.wide else placement.stream_dtype,
         upcoming=weights_of(upcoming),
     )
-    y = placement.all_reduce(add_adapter(y, x, linear.adapter), axis)
+    y = placement.all_reduce(add_adapter(y, x, linear.adapter, context.adapters), axis)
     return _add_bias(residual + y if split and residual is not None else y, linear)
 
 

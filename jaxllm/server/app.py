@@ -31,7 +31,6 @@ def create_app(llm: LLM, server_options: ServerOptions) -> FastAPI:
     services = Services(server_options, intake, completions, memory, metrics)
     metrics.memory.set_function(memory.in_use)
     card = {
-        "id": server_options.served_model_name,
         "object": "model",
         "created": int(time.time()),
         "owned_by": "jaxllm",
@@ -73,12 +72,12 @@ def create_app(llm: LLM, server_options: ServerOptions) -> FastAPI:
 
     @app.get("/v1/models")
     async def models() -> Response:
-        return json_response({"object": "list", "data": [card]})
+        return json_response({"object": "list", "data": [{"id": name, **card} for name in intake.models]})
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
         intake.check_model(name)
-        return json_response(card)
+        return json_response({"id": name, **card})
 
     @app.post("/v1/completions")
     async def complete() -> Response:

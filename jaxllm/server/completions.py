@@ -64,14 +64,16 @@ class Completions:
             self._queued -= count
 
     def _start(self, order: Order, share: Share) -> tuple[Reply, Parts]:
-        body, prompts, model = order.body, order.prompts, self._options.served_model_name
+        body, prompts, model = order.body, order.prompts, order.body.model or self._options.served_model_name
         reply: Reply
         if isinstance(body, ChatBody):
             reply = ChatReply(body, model, self._token_strings, prompts, order.turn)
             return reply, self._generate(order, reply, share)
         reply = CompletionReply(body, model, self._token_strings, prompts)
         rest = None if body.only_echoes else self._generate(order, reply, share)
-        return reply, self._echo(body, prompts, rest) if body.echo or rest is None else rest
+        return reply, self._echo(
+            body, prompts, order.sampling.adapter, rest
+        ) if body.echo or rest is None else rest
 
     async def _generate(self, order: Order, reply: Reply, share: Share) -> Parts:
         with constraint_named(order.constraint_source):
@@ -95,11 +97,14 @@ class Completions:
             submitted.add_done_callback(_abandon)
             raise
 
-    async def _echo(self, body: CompletionBody, prompts: list[list[int]], rest: Parts | None) -> Parts:
+    async def _echo(
+        self, body: CompletionBody, prompts: list[list[int]], adapter: str | None, rest: Parts | None
+    ) -> Parts:
         """Each choice's prompt, and then the `rest`."""
         scores: dict[int, Scores] = {}
         if body.logprobs is not None:
-            async with contextlib.aclosing(self._stepper.follow(self._llm.submit_score(prompts))) as news:
+            job = self._llm.submit_score(prompts, adapter=adapter)
+            async with contextlib.aclosing(self._stepper.follow(job)) as news:
                 scores = {each.index: each async for some in news for each in some}
         echoes = []
         for index, (given, ids) in enumerate(zip(body.prompts, prompts, strict=True)):

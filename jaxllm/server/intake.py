@@ -60,10 +60,17 @@ class Intake:
         for threads in (self._short, self._long):
             threads.shutdown(wait=False, cancel_futures=True)
 
+    @property
+    def models(self) -> list[str]:
+        return [self._options.served_model_name, *self._llm.adapters]
+
     def check_model(self, name: str | None) -> None:
-        if name not in (None, served := self._options.served_model_name):
-            message = f"there is no model {name!r}; this server has {served!r}"
+        if name not in (None, *self.models):
+            message = f"there is no model {name!r}; this server has {', '.join(map(repr, self.models))}"
             raise ApiError(404, message, code="model_not_found", param="model")
+
+    def _adapter_of(self, body: ChatBody | CompletionBody) -> dict[str, Any]:
+        return {} if body.model in (None, self._options.served_model_name) else {"adapter": body.model}
 
     async def order(self, kind: Kind, raw: bytearray) -> Order | Answer:
         """Empties `raw`, to which the threads' queue would cling even after the client has hung up."""
@@ -99,7 +106,9 @@ class Intake:
             message = "this model writes calls in no known format; give its tokenizer a response_template"
             raise ApiError(400, message, param="tools")
         with constraint_named(source := body.schema_field):
-            given = limits.chat_sampling(len(prompt), {**self._options.chat_defaults, **body.sampling()})
+            given = limits.chat_sampling(
+                len(prompt), {**self._options.chat_defaults, **body.sampling(), **self._adapter_of(body)}
+            )
         limits.check_prompt(0, len(prompt), given.max_tokens)
         if (sampling := turns.constrained(given)) is not given:
             source = turns.source(given, source or "json_schema")
@@ -151,7 +160,7 @@ class Intake:
         options = {"max_tokens": _PROMPT_MAX_TOKENS, **self._options.completion_defaults, **body.sampling()}
         options |= {"max_tokens": 1, "min_tokens": 0} if body.only_echoes else {}
         with constraint_named(source := body.schema_field):
-            sampling = Sampling(**options)
+            sampling = Sampling(**options | self._adapter_of(body))
         body.forget_constraint()
         body.skip_special_tokens = sampling.skip_special_tokens  # The echo follows it.
         llm = self._llm

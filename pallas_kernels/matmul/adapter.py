@@ -4,7 +4,7 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from pallas_kernels.matmul.norm import Normed, materialize
 from pallas_kernels.matmul.weight import STATIC
@@ -31,10 +31,16 @@ class Adapter:
 
 
 def add_adapter(
-    y: Float[Array, "tokens outputs"], x: Float[Array, "tokens inputs"] | Normed, adapter: Adapter | None
+    y: Float[Array, "tokens outputs"],
+    x: Float[Array, "tokens inputs"] | Normed,
+    adapter: Adapter | None,
+    chosen: Bool[Array, "tokens slots"] | None = None,
 ) -> Float[Array, "tokens outputs"]:
+    """With `chosen`, it is a stack of adapters of one rank, and each token takes only those that it chose."""
     if adapter is None:
         return y
     (shrunk,) = reference.matmul(materialize(x), (adapter.a,), None, None, jnp.float32)
+    if chosen is not None:
+        shrunk = jnp.where(chosen.repeat(shrunk.shape[1] // chosen.shape[1], axis=1), shrunk, 0)
     # With the scale applied first and a result like `y`, cuBLAS adds to `y` in place.
     return reference.matmul((shrunk * adapter.scale).astype(x.dtype), (adapter.b,), y, None, y.dtype)[0]

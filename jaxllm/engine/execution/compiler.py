@@ -47,6 +47,7 @@ class Compiler(CompileQueue):
             self._options |= _NO_AUTOTUNING
         self.by_replica = NamedSharding(model.mesh, PartitionSpec(model.placement.data_axes))
         self._model, self._pages = jax.tree.map(_describe, (model, pages))
+        self._adapted = self._model
         self._layer_groups = count_layer_groups(model, limits.groups)
         rest = programs.without_layers(model)
         self._without_layers = jax.tree.structure(rest), describe_arrays(rest)
@@ -57,18 +58,20 @@ class Compiler(CompileQueue):
         """Of arrays that `make` gives for one replica's shape and a dtype."""
         return programs.Hidden(make(*self._states), make(self._states[0][:1], np.int32))
 
-    def _in_layer_groups(self, program: Program) -> bool:
+    def expect_adapters(self, adapted: Model) -> None:
+        self._adapted = jax.tree.map(_describe, adapted)
+
+    def _model_of(self, shape: ForwardShape) -> Model:
+        return self._adapted if shape.adapters else self._model
+
+    def _in_layer_groups(self, program: ForwardShape) -> bool:
         """Not for decoding, whose launch the step before hides: layer groups take the host longer in all."""
-        return (
-            self._layer_groups > 1
-            and isinstance(program, ForwardShape)
-            and not (program.decode or program.short)
-        )
+        return self._layer_groups > 1 and not (program.decode or program.short)
 
     def _finish(self, program: Program, lowered: jax.stages.Lowered) -> Callable[..., Any]:
         compiled = lowered.compile(self._options)
-        if self._in_layer_groups(program):
-            return GroupedLayers(compiled, self._model, self._pages, self._layer_groups)
+        if isinstance(program, ForwardShape) and self._in_layer_groups(program):
+            return GroupedLayers(compiled, self._model_of(program), self._pages, self._layer_groups)
         return compiled
 
     @no_context_mesh()
@@ -91,7 +94,7 @@ class Compiler(CompileQueue):
                     if self._in_layer_groups(program)
                     else (programs.forward, 1)
                 )
-                own = layer_group(self._model, self._pages, 0, count)
+                own = layer_group(self._model_of(program), self._pages, 0, count)
                 trees = tuple(map(jax.tree.structure, own))
                 return run.lower(program, trees, *map(describe_arrays, own), *inputs)
             case SampleShape():
@@ -99,7 +102,7 @@ class Compiler(CompileQueue):
                 masks = array((program.rows, cdiv(program.vocab, 32))) if program.masked else None
                 return programs.sample.lower(program, *self._without_layers, tables, hidden, draws, masks)
             case MultiStepShape(forward, sample):
-                (tables, draws), own = drawing(sample), (self._model, self._pages)
+                (tables, draws), own = drawing(sample), (self._model_of(forward), self._pages)
                 given = *map(describe_arrays, own), tables, previous, array((1, forward.size)), draws
                 return programs.multi_step.lower(program, tuple(map(jax.tree.structure, own)), *given)
             case ScoreShape(rows):

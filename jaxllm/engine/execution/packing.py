@@ -27,6 +27,7 @@ class ForwardShape(NamedTuple):
     page_size: int
     shares_pages: bool = False  # Attention reads a common prefix once for all its sequences.
     short: bool = False
+    adapters: int = 0  # The slots that its sequences choose among; with none, it runs the base model.
 
     @staticmethod
     def of(limits: Limits, tokens: int, decode: bool = False, short_batch: int = 0) -> "ForwardShape":
@@ -48,9 +49,13 @@ class ForwardShape(NamedTuple):
         return min(self.tokens, self.max_batch)
 
     @property
+    def _spans(self) -> int:
+        return 5 if self.adapters else 4
+
+    @property
     def size(self) -> int:
         """The last word is for `programs.forward_layer_group`."""
-        return self.tokens + self.sequences * (4 + self.columns[-1].stop) + 1
+        return self.tokens + self.sequences * (self._spans + self.columns[-1].stop) + 1
 
     @property
     def columns(self) -> tuple[range, ...]:
@@ -61,13 +66,13 @@ class ForwardShape(NamedTuple):
         return sequences <= self.sequences and tokens <= self.tokens
 
     def unpack(self, packed: Any) -> tuple[Any, ...]:
-        """Tokens, each sequence's (start, cached, new, rope_length), and its row of pages.
+        """Tokens, each sequence's (start, cached, new, rope_length, any adapter's slot), and its pages.
 
         Where several steps share the launch, `new` is the number of them that the sequence takes.
         """
-        end = self.tokens + 4 * self.sequences
+        end = self.tokens + self._spans * self.sequences
         table = packed[end:-1].reshape(self.sequences, -1)
-        return packed[: self.tokens], packed[self.tokens : end].reshape(4, -1), table
+        return packed[: self.tokens], packed[self.tokens : end].reshape(self._spans, -1), table
 
     def pack(
         self, step: Step, previous: Sequence[Iterable[GenerationRequest]]
@@ -91,12 +96,14 @@ class ForwardShape(NamedTuple):
             flat += drafts.get(request, ())
         tokens[: len(flat)] = flat
         requests, cached, new, starts = zip(*plan.chunks, strict=True)
-        spans[:, : len(plan.chunks)] = (
+        spans[:4, : len(plan.chunks)] = (
             starts,
             cached,
             plan.counts or new,
             [request.rope_length for request in requests],
         )
+        if self.adapters:
+            spans[4, : len(requests)] = [each.adapter.slot if each.adapter else -1 for each in requests]
         self._fill_tables(table, requests)
 
     def _fill_tables(

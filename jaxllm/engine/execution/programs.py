@@ -51,6 +51,11 @@ class Hidden(NamedTuple):
     positions: Int32[Array, " max_batch_tokens"]
 
 
+class _Sequences(NamedTuple):
+    rope_lengths: Int32[Array, " sequences"]
+    adapters: Bool[Array, "sequences slots"] | None
+
+
 class _Loop(NamedTuple):
     done: Int32[Array, ""]
     tokens: Int32[Array, " sequences"]
@@ -90,8 +95,8 @@ def forward(
                 return embedded
             return jnp.where(resumes, pad_to(hidden.states[: shape.tokens], *embedded.shape), embedded)
 
-        tokens, batch, rope_lengths = _inputs(shape, packed, previous)
-        pages, rows = _run_layers(shape, model, trees[1], pages, tokens, batch, rope_lengths, first_input)
+        tokens, batch, sequences = _inputs(shape, packed, previous)
+        pages, rows = _run_layers(shape, model, trees[1], pages, tokens, batch, sequences, first_input)
         write = functools.partial(lax.dynamic_update_slice_in_dim, start_index=0, axis=0)
         return pages, jax.tree.map(write, hidden, rows)
 
@@ -103,13 +108,14 @@ def forward(
 
 def _inputs(
     shape: ForwardShape, packed: Int32[Array, "1 size"], previous: Previous
-) -> tuple[Int32[Array, " tokens"], RaggedBatch, Int32[Array, " sequences"]]:
-    """The tokens, the batch and the RoPE lengths, with what the host did not yet know of the last draw."""
-    tokens, (starts, cached, new, rope_lengths), table = shape.unpack(packed[0])
+) -> tuple[Int32[Array, " tokens"], RaggedBatch, _Sequences]:
+    """The tokens, the batch and its sequences, with what the host did not yet know of the last draw."""
+    tokens, (starts, cached, new, rope_lengths, *slots), table = shape.unpack(packed[0])
     newest, accepted = previous[jnp.maximum(-1 - tokens, 0)].T
     cached += jnp.where(tokens < 0, accepted, 0)[starts]
     batch = RaggedBatch(table, starts, cached, new, shape.max_new, shape.shares_pages)
-    return jnp.where(tokens < 0, newest, tokens), batch, rope_lengths
+    adapters = slots[0][:, None] == jnp.arange(shape.adapters) if slots else None
+    return jnp.where(tokens < 0, newest, tokens), batch, _Sequences(rope_lengths, adapters)
 
 
 def _run_layers(
@@ -119,12 +125,14 @@ def _run_layers(
     pages: Leaves,
     tokens: Int32[Array, " tokens"],
     batch: RaggedBatch,
-    rope_lengths: Int32[Array, " sequences"],
+    sequences: _Sequences,
     first_input: Callable[[Array], Array] = lambda embedded: embedded,
 ) -> tuple[Leaves, Hidden]:
     places = place_layers(model.cache_specs, shape.groups)
     caches = PagedCaches(pages_tree.unflatten(pages), _by_table(shape, batch), places, model.kernels)
-    states = ragged_step(model, caches, tokens, batch, rope_lengths, None, first_input)
+    states = ragged_step(
+        model, caches, tokens, batch, sequences.rope_lengths, None, first_input, sequences.adapters
+    )
     return tuple(jax.tree.leaves(caches.pools)), Hidden(states, locate_rows(batch, len(tokens)).position)
 
 
@@ -199,7 +207,7 @@ def multi_step(
     """
 
     def run(model: Model, pages: Leaves, history: Any, previous: Array, packed: Array, draws: Array) -> Any:
-        tokens, first, rope_lengths = _inputs(shape.forward, packed, previous)
+        tokens, first, sequences = _inputs(shape.forward, packed, previous)
         stops = draws[:, STOP_COLUMNS]
 
         def going(loop: _Loop) -> Bool[Array, " sequences"]:
@@ -212,7 +220,7 @@ def multi_step(
                 new=going(loop).astype(jnp.int32),
             )
             pages, rows = _run_layers(
-                shape.forward, model, trees[1], loop.pages, loop.tokens, batch, rope_lengths
+                shape.forward, model, trees[1], loop.pages, loop.tokens, batch, sequences
             )
             # Between barriers, the draw is fused as in its own program, and so rounds and sums alike.
             inputs = lax.optimization_barrier((loop.history, rows, draws))

@@ -1,7 +1,7 @@
 """Launches the scheduler's plans on the device."""
 
 import functools
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, cast
 
 import jax
@@ -35,7 +35,9 @@ from jaxllm.engine.request import GenerationRequest, ScoreRequest
 from jaxllm.engine.scheduling.plan import Chunk, Step
 from jaxllm.engine.scheduling.rehearsal import can_rehearse
 from jaxllm.engine.scheduling.replicas import Replicas
+from jaxllm.lora import with_adapters
 from jaxllm.model.assembly import with_rounded_adapters
+from jaxllm.model.linear import Lora
 from jaxllm.model.sharding import no_context_mesh
 from jaxllm.model.transformer import Model
 from pallas_kernels.backend import GPU_BACKENDS
@@ -58,6 +60,7 @@ class Runner:
         self._limits, self._vocab, self._mesh, self._replicas = limits, vocab, model.mesh, replicas
         self.shapes = Shapes(limits, vocab, model.kernels in GPU_BACKENDS, on_one_gpu(model), multi_step)
         self._pool_size = limits.pages * limits.tables
+        self._stacked: Mapping[str, Lora] = {}
         self.release()
         pages = self._allocate_pages(model)
         self.compiler = Compiler(self._take_weights(model), pages, limits, vocab)
@@ -74,9 +77,16 @@ class Runner:
         if self._hidden is None:
             self._allocate_state()
 
+    def use_adapters(self, stacked: Mapping[str, Lora], slots: int, model: Model | None) -> None:
+        """For the steps whose requests choose any. Without a `model`, from the next `borrow` on."""
+        self._stacked, self.shapes.adapter_slots = stacked, slots
+        if model is not None:
+            self._take_weights(model)
+
     def release(self) -> None:
         self._weights: Leaves = ()
         self._without_layers: Leaves = ()
+        self._adapted: Leaves = ()
         self._copied: Leaves = ()
         self._pages: Leaves = ()
         self._hidden, self._padding = None, AllocatorPadding(self._mesh)
@@ -96,17 +106,20 @@ class Runner:
         forward, sample = multi_step or (self.shapes.forward(step), self.shapes.sample(step))
         if (multi_step or forward) not in self.compiler:
             self._start_compiling(step)
-        packed = forward.pack(step, self._draws)
+        packed, weights = (
+            forward.pack(step, self._draws),
+            self._adapted if forward.adapters else self._weights,
+        )
         self._padding.keep(packed[0].nbytes)
         for pairs in _in_rounds([plan.copies for plan in step], COPIES_AT_ONCE, (0, self._pool_size)):
             self._pages = self.compiler["copy"](self._pages, pairs)
         if multi_step:
             history, draws = self._before_drawing(step, multi_step.sample)
             program = self.compiler[multi_step]
-            self._pages, *drawn = program(self._weights, self._pages, history, self._previous, packed, draws)
+            self._pages, *drawn = program(weights, self._pages, history, self._previous, packed, draws)
             return Launched(step, self._after_drawing(multi_step.sample, *drawn), [], None)
         state = self._pages, self._hidden, self._previous
-        self._pages, self._hidden = self.compiler[forward](self._weights, *state, packed)
+        self._pages, self._hidden = self.compiler[forward](weights, *state, packed)
         if sample and sample.masked:
             return Launched(step, None, *self._score(step), functools.partial(self._draw, step, sample))
         return Launched(step, self._draw(step, sample) if sample else None, *self._score(step))
@@ -119,6 +132,9 @@ class Runner:
         self._without_layers = tuple(jax.tree.leaves(without_layers(launched)))
         pairs = zip(jax.tree.leaves(model), self._weights, strict=True)
         self._copied = tuple(given for given, own in pairs if given is not own)
+        if self._stacked:
+            self.compiler.expect_adapters(adapted := with_adapters(model, self._stacked))
+            self._adapted = tuple(jax.tree.leaves(adapted))
         return launched
 
     def _allocate_state(self) -> None:

@@ -2,8 +2,8 @@
 
 import bisect
 import sys
-from collections.abc import Iterable, Iterator
-from typing import Literal, NamedTuple, get_args
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Literal, NamedTuple, get_args
 
 from jaxllm.engine.execution.packing import ForwardShape
 from jaxllm.engine.limits import BUCKETS, MAX_DRAFTS, Limits, verify_sizes
@@ -73,6 +73,7 @@ class Shapes:
         }
         self._one_gpu, self._loops = one_gpu, multi_step
         self._vocab = vocab
+        self.adapter_slots = 0  # Until there has been an adapter.
         self._shared_column = (_SHORTEST_SHARED - 1) // limits.page_size * limits.groups[0].tables
 
     def forward(self, step: Step) -> ForwardShape:
@@ -87,8 +88,8 @@ class Shapes:
             shapes = [shape for shape in self.verifying if shape.holds(sequences, tokens)] or shapes
         shape = _smallest(shapes, max(tokens, step[0].fewest_rows) if shapes is self._decode else tokens)
         if shape in self._sharing and any(plan.shares_page(self._shared_column) for plan in step):
-            return self._sharing[shape]
-        return shape
+            shape = self._sharing[shape]
+        return self._for_adapters_of(step, shape)
 
     def sample(self, step: Step) -> SampleShape | None:
         drawn: list[GenerationRequest] = []
@@ -127,12 +128,13 @@ class Shapes:
         continuing = [[r for r in plan.draws if r.length < r.max_length] for plan in step]
         if not any(continuing):
             return []
-        return [_smallest(self._decode, max(map(len, continuing)))]
+        return [self._for_adapters_of(step, _smallest(self._decode, max(map(len, continuing))))]
 
     def smaller(self, step: Step) -> Iterator[Program]:
         """What the sequences of a decoding step need as they stop one by one."""
         size, sample = self.forward(step).tokens, self.sample(step)
-        for shape in reversed(self._decode):
+        for plain in reversed(self._decode):
+            shape = self._for_adapters_of(step, plain)
             if sample and shape.tokens < size:
                 own = self._sample(shape.tokens, sample.features, masked=sample.masked)
                 if self._loops and not own.masked and shape.tokens <= MOST_SEQUENCES:
@@ -143,11 +145,11 @@ class Shapes:
     def all(self) -> list[Program]:
         return [
             *self.generating(Features, masked=True),
-            *self._multi_steps(),
+            *self._also_adapted(self._multi_steps()),
             *(ScoreShape(shape.tokens) for shape in self._mixed),
         ]
 
-    def _multi_steps(self) -> list[Program]:
+    def _multi_steps(self) -> list[MultiStepShape]:
         return [
             self._multi_step(shape, self._sample(shape.tokens, kind))
             for shape in (*self._decode, *self._sharing.values())
@@ -179,7 +181,21 @@ class Shapes:
             for masks in {False, masked}
             for shape in decode + verifying
         ]
-        return [*decode, *leading(self._mixed, tokens), *verifying, *sharing, *samples, *get_args(Chore)]
+        forwards = self._also_adapted([*decode, *leading(self._mixed, tokens), *verifying, *sharing])
+        return [*forwards, *samples, *get_args(Chore)]
+
+    def _for_adapters_of(self, step: Step, shape: ForwardShape) -> ForwardShape:
+        if self.adapter_slots and any(chunk.request.adapter for plan in step for chunk in plan.chunks):
+            return shape._replace(adapters=self.adapter_slots)
+        return shape
+
+    def _also_adapted(self, shapes: Sequence[ForwardShape | MultiStepShape]) -> list[Program]:
+        def adapted(shape: Any) -> Any:
+            if isinstance(shape, MultiStepShape):
+                return shape._replace(forward=adapted(shape.forward))
+            return shape._replace(adapters=self.adapter_slots)
+
+        return [*shapes, *map(adapted, shapes if self.adapter_slots else ())]
 
     def _multi_step(self, forward: ForwardShape, sample: SampleShape) -> MultiStepShape:
         """Results in a new array on the device would move the loop's scratch space at every launch."""

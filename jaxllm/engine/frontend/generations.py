@@ -6,6 +6,7 @@ from collections.abc import Collection, Generator, Iterable, Iterator, Mapping, 
 from contextlib import closing
 from typing import Any, cast
 
+from jaxllm.engine.adapters import LoadedAdapter
 from jaxllm.engine.constraints import Constraint
 from jaxllm.engine.core import Engine
 from jaxllm.engine.frontend.grammars import grammars_for
@@ -34,13 +35,14 @@ class Generations:
         per_prompt = sampling_per_prompt(len(prompts), sampling, keywords)
         self._check(prompts, per_prompt)
         constraints = self._constraints(per_prompt)
+        adapters = [engine.adapters.find(options.adapter) for options in per_prompt]
         own_seeds = isinstance(sampling, Sequence) and "seed" not in keywords
         seeds = [
             engine.random_seed() if options.seed is None else int(options.seed) for options in per_prompt
         ]
         folded = [f"{seed} {0 if own_seeds else index}" for index, seed in enumerate(seeds)]
         self.count = sum(options.n for options in per_prompt)
-        work = zip(prompts, per_prompt, constraints, folded, strict=True)
+        work = zip(prompts, per_prompt, constraints, adapters, folded, strict=True)
         self.batches = _batches(work, engine.limits, engine.eos, vocabulary, streamed)
         self._sent: dict[int, tuple[int, int]] = {}  # The tokens and characters in each place's pieces.
 
@@ -51,6 +53,7 @@ class Generations:
             try:
                 if index == 0 or options is not per_prompt[index - 1]:  # A bias can be long.
                     options.check_token_ids(self._engine.vocab)
+                    self._engine.adapters.find(options.adapter)
             except InputError as error:
                 raise InputError.in_prompt(index, str(error), error.field) from None
             if options.stop and self._vocabulary is None:
@@ -123,7 +126,7 @@ class Generations:
 
 
 def _batches(
-    work: Iterable[tuple[list[int], Sampling, Constraint | None, str]],
+    work: Iterable[tuple[list[int], Sampling, Constraint | None, LoadedAdapter | None, str]],
     limits: Limits,
     eos: Collection[int],
     vocabulary: Vocabulary | None,
@@ -132,7 +135,7 @@ def _batches(
     """The samples that prefill; the others are their forks. No engine is held here, to make no cycle."""
     batch: list[GenerationRequest] = []
     places = itertools.count()
-    for index, (prompt, options, constraint, seed) in enumerate(work):
+    for index, (prompt, options, constraint, adapter, seed) in enumerate(work):
         if len(batch) >= limits.prompts_at_once:
             yield batch
             batch = []
@@ -149,6 +152,7 @@ def _batches(
                 streamed=streamed,
                 constraint=constraint,
             )
+            request.adapter = adapter
             # Samples start together from one prefill, as many as fit in a batch.
             (batch[-1].forks if sample % limits.max_batch else batch).append(request)
     yield batch

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 from jaxllm.engine.request import Request, Update
 from jaxllm.engine.scheduling.replicas import Replicas
+from jaxllm.errors import InputError
 from jaxllm.model.rope import Stretch
 
 
@@ -104,6 +105,9 @@ class Inbox:
             request.choose_frequencies(self._stretch)
             call.unfinished[request] = None
             call.unmade -= 1
-        replicas.add(batch)
+            if request.adapter and request.adapter.replaced:
+                reason = f"the adapter {request.adapter.name!r} was removed, and another has its place"
+                request.finish(InputError.in_prompt(request.index, reason, "adapter"))
+        replicas.add([leader for leader in batch if not leader.finished])
         if call.unmade:
             self._unmade.append(call)

@@ -78,7 +78,7 @@ def _chain(
     context: Context,
 ) -> Carry | None:
     """The projections from one attention to the next in one launch, if the back end has one for them."""
-    if activation not in IN_KERNELS or not _fits_links(mixer, ffn, following):
+    if activation not in IN_KERNELS or context.adapters is not None or not _fits_links(mixer, ffn, following):
         return None
     placement, x = context.placement, carry.stream.x
     backend, gated = placement.kernels, _link(ffn.projections, gate=activation)
