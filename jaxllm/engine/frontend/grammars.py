@@ -11,12 +11,11 @@ from typing import Any
 from jaxllm.engine.constraints import Constraint, Thinking, mask_of
 from jaxllm.engine.options import Sampling
 from jaxllm.errors import InputError
+from jaxllm.tokenizer.replies.grammar import JSON_STYLE
 from jaxllm.tokenizer.vocabulary import Vocabulary
 from pallas_kernels.padding import cdiv
 
 _THINKING = (("<think>", "</think>"), ("[THINK]", "[/THINK]"), ("<|channel>", "<channel|>"))
-# As `json.dumps` writes it. Given a free choice of whitespace, a model may write nothing else.
-_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _KEPT = 16  # Compiled grammars, since a server's clients send the same few again and again.
 _HARMLESS_CHARACTERS, _MOST_SECONDS = 4000, 5
 # Its stack is smaller than any that the grammar meets later.
@@ -117,7 +116,7 @@ def _grammar(sampling: Sampling) -> str:
     from llguidance import regex_to_lark
 
     if isinstance(schema := sampling.json_schema, Mapping):
-        lark = f"start: %json {json.dumps({**schema, 'x-guidance': _JSON_STYLE}, ensure_ascii=False)}"
+        lark = f"start: %json {json.dumps({**schema, 'x-guidance': JSON_STYLE}, ensure_ascii=False)}"
     elif sampling.regex is not None:
         lark = f"start: /{regex_to_lark(sampling.regex, '')}/"
     elif sampling.choices:

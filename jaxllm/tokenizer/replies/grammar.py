@@ -10,8 +10,9 @@ from jaxllm.tokenizer.replies.calls import function_of
 from jaxllm.tokenizer.replies.formats import Syntax
 from jaxllm.tokenizer.replies.tools import Tools
 
-# Spaced as chat templates write it. A schema may not loosen its own enforcement.
-_JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# As `json.dumps` and chat templates write it: given a free choice of whitespace, a model may write nothing
+# else. It replaces a schema's own `x-guidance`, which could loosen the enforcement.
+JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _PLAIN_OBJECT = {"type", "properties", "required", "title", "description", "$defs"}
 _ANYTHING = "(?s:.*)"
 
@@ -68,7 +69,7 @@ def _signature(function: Mapping[str, Any], required: bool) -> tuple[str, Mappin
 
 def _json(schema: Mapping[str, Any]) -> str:
     try:
-        return "%json " + json.dumps({**schema, "x-guidance": _JSON_OPTIONS}, allow_nan=False)
+        return "%json " + json.dumps({**schema, "x-guidance": JSON_STYLE}, allow_nan=False)
     except (TypeError, ValueError) as error:
         raise InputError.of_option("tools", f"have a schema that is not JSON: {error}") from None
 
