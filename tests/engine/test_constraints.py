@@ -54,6 +54,19 @@ def test_every_sample_obeys_and_keeps_the_models_own_logprobs(llm, name):
     tiny.assert_right(completions, greedy=False)
 
 
+@pytest.mark.parametrize(
+    ("options", "text"),
+    [
+        ({"regex": "(?x) a  # first/\n\tb\r\n c  # last"}, "abc"),
+        ({"regex": "/a\n\t\r\\\n\\/\\\\/"}, "/a\n\t\r\n/\\/"),
+        ({"choices": ["a\x7f\0"]}, "a\x7f\0"),
+    ],
+)
+def test_white_space_and_control_characters_keep_their_meaning(llm, options, text):
+    (completion,) = llm.generate("a", **options)
+    assert (completion.text, completion.finish_reason) == (text, "stop")
+
+
 def test_draws_and_their_sampling_logprobs_follow_the_masked_distribution(llm):
     (prompt,), letters = tiny.prompts(7), np.arange(ord("a"), ord("m"))
     drawn = llm.generate([prompt], regex="[a-l]", n=1500, seed=0, temperature=1.5)

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 import subprocess
 import sys
 import weakref
@@ -112,16 +113,20 @@ def _try_in_another_process(grammar: str) -> None:
         raise ValueError("it is too large, or its rules or references are nested too deeply")
 
 
-def _grammar(sampling: Sampling) -> str:
-    from llguidance import regex_to_lark
+def _between_slashes(regex: str) -> str:
+    """llguidance's `regex_to_lark` escapes line breaks and tabs, which changes their meaning under `(?x)`."""
+    escapes = {"/": r"\/", "\\\n": r"\n"}
+    return re.sub(r"(?s)\\.|/", lambda found: escapes.get(found[0], found[0]), regex)
 
+
+def _grammar(sampling: Sampling) -> str:
     if isinstance(schema := sampling.json_schema, Mapping):
         lark = f"start: %json {json.dumps({**schema, 'x-guidance': JSON_STYLE}, ensure_ascii=False)}"
     elif sampling.regex is not None:
-        lark = f"start: /{regex_to_lark(sampling.regex, '')}/"
+        lark = f"start: /{_between_slashes(sampling.regex)}/"
     elif sampling.choices:
         literals = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in sampling.choices)
-        lark = f"start: CHOICE\nCHOICE: {literals}"
+        lark = "start: CHOICE\nCHOICE: " + literals.replace("\x7f", r"\u007f")  # Lark takes no bare DEL.
     else:
         lark = sampling.grammar or ""
     # Otherwise the tokenizer would encode fixed text: normalising it, and finding special tokens in it.
