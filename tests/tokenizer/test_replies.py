@@ -133,6 +133,18 @@ def test_thinking_that_the_prompt_opens():
     assert Chat(tokenizer_of("qwen3"), None, messages, options).said(" so</think>b") == ("b", " so", ())
 
 
+def test_granites_response_tags_are_markup_only_if_it_is_told_to_think():
+    template = "{# <think></think> <response></response> #}{{ messages[0].content }}<|end_of_role|>"
+    tokenizer, options, answer = (
+        tokenizer_of("granite"),
+        {"chat_template": template},
+        "<response>b</response>",
+    )
+    assert Chat(tokenizer, None, options=options).said(answer) == (answer, "", ())
+    thinker = Chat(tokenizer, None, options=options | {"thinking": True})
+    assert thinker.said(f"<think>a</think>{answer}") == ("b", "a", ())
+
+
 def test_a_stop_string_cuts_the_reply():
     chat = Chat(tokenizer_of("mistral"), stop="STOP")
     assert chat.said("[THINK]a[/THINK]b STOP[TOOL_CALLS]now[ARGS]{}") == ("b ", "a", ())

@@ -28,7 +28,7 @@ class Turns:
     ) -> None:
         self._tokenizer, self._vocabulary, self._tools = tokenizer, vocabulary, tools
         template = tokenizer.get_chat_template(template_options.get("chat_template"), tools.shown)
-        self._format = form = format_of(tokenizer, template)
+        self._format = form = format_of(tokenizer, template, bool(template_options.get("thinking")))
         self._continues = template_options.get("continue_final_message", False)
         self.reads_calls = bool(form.calls and tools.allowed)
         has_markup = self.reads_calls or form.reasoning or not form.only_thinks_first

@@ -140,19 +140,20 @@ _BY_MARKS = (
 )
 
 
-def family_format(template: str) -> Format:
-    """`template` is a chat template."""
+def family_format(template: str, thinking: bool = False) -> Format:
+    """`template` is a chat template, and `thinking` its variable of that name."""
     found = next((each for marks, each in _BY_MARKS if all(mark in template for mark in marks)), Format())
     if found.reasoning is None and "think>" in template:
         found = dataclasses.replace(found, reasoning=_THINK)
-    if "<response></response>" in template:  # Granite 3.3 puts its answer there after thinking.
+    # Granite 3 puts its answer there if told to think. Otherwise those are tags like any other.
+    if thinking and "<response></response>" in template:
         found = dataclasses.replace(found, content=({"close": ["<response>", "</response>"]},))
     return found
 
 
-def format_of(tokenizer: Any, template: str) -> Format:
+def format_of(tokenizer: Any, template: str, thinking: bool) -> Format:
     """A tokenizer's own response template prevails. It says how to read calls, but not how to write them."""
-    family, own = family_format(template), getattr(tokenizer, "response_template", None)
+    family, own = family_format(template, thinking), getattr(tokenizer, "response_template", None)
     if not own:
         return family
     try:
