@@ -1,6 +1,7 @@
 """Reasoning and tool calls, read from replies that are cut in every way."""
 
 import copy
+import time
 
 import pytest
 from replies import FAMILIES, FIRST, SECOND, TOOLS, ids_of, tokenizer_of
@@ -131,6 +132,20 @@ def test_thinking_that_the_prompt_opens():
     messages = [*HELLO, {"role": "assistant", "content": "<think>" + "long " * 30 + "and"}]
     options = {"chat_template": template, "continue_final_message": True}
     assert Chat(tokenizer_of("qwen3"), None, messages, options).said(" so</think>b") == ("b", " so", ())
+
+
+def test_a_long_turn_to_continue_is_read_quickly_and_once_for_all_samples():
+    template = "{{ tools }}<tool_call>{{ messages[0].content }}[/INST]{{ messages[1].content }}"
+    messages = [*HELLO, {"role": "assistant", "content": "<tool_call>{}</tool_call>" * 8000}]
+    options = {"chat_template": template, "continue_final_message": True}
+    chat = Chat(tokenizer_of("qwen3"), TOOLS, messages, options)
+    tokens, began = ids_of(chat.tokenizer, text := f"<tool_call>{NOW}</tool_call>"), time.process_time()
+    turn, whole = (
+        chat.turns.of(chat.prompt, chat.sampling),
+        Completion(text, tokens, [], [], None, [], 0, "stop", None),
+    )
+    assert all(summary(turn.completion(whole, sample)) == ("", "", (SECOND,)) for sample in range(200))
+    assert time.process_time() - began < 10
 
 
 def test_granites_response_tags_are_markup_only_if_it_is_told_to_think():

@@ -13,7 +13,7 @@ from jaxllm.tokenizer.detokenizer import whole_text
 from jaxllm.tokenizer.replies.formats import format_of
 from jaxllm.tokenizer.replies.grammar import turn_grammar
 from jaxllm.tokenizer.replies.markup import MarkedText
-from jaxllm.tokenizer.replies.reader import Reader, Regions
+from jaxllm.tokenizer.replies.reader import Reader, Regions, Start
 from jaxllm.tokenizer.replies.tools import Tools
 from jaxllm.tokenizer.vocabulary import Vocabulary
 
@@ -60,9 +60,9 @@ class Turns:
             return None
         ending = prompt if self._continues else prompt[-_HEADER_TOKENS:]
         prefix = whole_text(self._vocabulary, (), ending, skip_special_tokens=False)
-        if self._regions.leave_only_answer(prefix):
+        if (start := self._regions.start(prefix)) is None:
             return None
-        return Turn(self._regions, self._vocabulary, prompt, prefix, sampling.skip_special_tokens)
+        return Turn(self._regions, self._vocabulary, prompt, start, sampling.skip_special_tokens)
 
 
 @contextmanager
@@ -80,10 +80,10 @@ class Turn:
     """The replies to one prompt."""
 
     def __init__(
-        self, regions: Regions, vocabulary: Vocabulary, prompt: Sequence[int], prefix: str, skips: bool
+        self, regions: Regions, vocabulary: Vocabulary, prompt: Sequence[int], start: Start, skips: bool
     ) -> None:
         self._regions, self._vocabulary, self._skips = regions, vocabulary, skips
-        self._prompt, self._prefix = prompt, prefix
+        self._prompt, self._beginning = prompt, start
         # Calls' ids differ from turn to turn, and yet the same call gives the same result.
         self._seed = hashlib.sha256(str(prompt).encode()).hexdigest() if regions.calls else ""
         self._samples: dict[int, tuple[MarkedText, Reader]] = {}
@@ -122,4 +122,4 @@ class Turn:
 
     def _start(self, sample: int) -> tuple[MarkedText, Reader]:
         marked = MarkedText(self._vocabulary, self._regions.markers, self._prompt, self._skips)
-        return marked, Reader(self._regions, self._prefix, f"{self._seed} {sample}")
+        return marked, Reader(self._regions, self._beginning, f"{self._seed} {sample}")

@@ -1,9 +1,10 @@
 """Sorts a reply into answer, reasoning and tool calls as it arrives. How it is cut makes no difference."""
 
+import copy
 import hashlib
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jaxllm.tokenizer.replies.calls import read_calls
@@ -14,6 +15,7 @@ ToolCall = dict[str, Any]
 
 _ID_LENGTH = 9  # Mistral's templates take no other.
 _REASONING = "reasoning"
+_SHORTEST_SLICE, _LONGEST_SLICE = 2**8, 2**14  # Characters.
 
 
 class Said(NamedTuple):
@@ -35,6 +37,7 @@ class Regions:
         if form.reasoning:
             fields[_REASONING] = form.reasoning
         self.template = {**form.anchor, "fields": {name: _as_text(field) for name, field in fields.items()}}
+        self._only_anchor = {**form.anchor, "fields": {"turn": _as_text({})}}
         mentioned = json.dumps(fields, ensure_ascii=False).replace("\\", "")
         self.markers = {
             token: spelling
@@ -42,29 +45,39 @@ class Regions:
             if spelling[0] in "<[" and len(spelling) > 2 and spelling in mentioned
         }
 
-    def parser(self, prefix: str) -> Any:
-        return self.tokenizer.get_response_parser(self.template, prefix=prefix)
+    def start(self, prefix: str) -> "Start | None":
+        """`prefix` is the end of the prompt. None if a reply needs no reading, as after closed thinking."""
+        whole_turn = self.tokenizer.get_response_parser(self._only_anchor, prefix=prefix).initial_events
+        written = "".join(event.get("text", "") for event in whole_turn)
+        parser = self.tokenizer.get_response_parser(self.template, prefix="")
+        thought, begun = False, set()
+        for event in _feed_in_slices(parser, written):
+            is_reasoning = event["field"] == _REASONING
+            if is_reasoning and event["type"] == "region_close" and self.only_thinks_first:
+                return None
+            thought |= is_reasoning
+            if event.get("text", "").strip():
+                begun.add(is_reasoning)
+        return Start(parser, thought, reasoning_begun=True in begun, content_begun=False in begun)
 
-    def leave_only_answer(self, prefix: str) -> bool:
-        """Whether a reply to this prompt needs no reading, as when the template has closed its thinking."""
-        if not self.only_thinks_first:
-            return False
-        events = self.parser(prefix).initial_events
-        return any(event["type"] == "region_close" and event["field"] == _REASONING for event in events)
+
+class Start(NamedTuple):
+    """Where the prompt leaves the turn. It is read once for all samples, since it can be long."""
+
+    parser: Any
+    thought: bool
+    reasoning_begun: bool
+    content_begun: bool
 
 
 class Reader:
-    def __init__(self, regions: Regions, prefix: str, seed: str) -> None:
-        """`prefix` is the end of the prompt, and the calls' ids follow from `seed`."""
-        self._regions, self._seed, self._parser = regions, seed, regions.parser(prefix)
-        self._content, self._reasoning = _Trimmed(strips_start=False), _Trimmed(strips_start=True)
+    def __init__(self, regions: Regions, start: Start, seed: str) -> None:
+        """The calls' ids follow from `seed`."""
+        self._regions, self._seed, self._parser = regions, seed, copy.deepcopy(start.parser)
+        self._content = _Trimmed(strips_start=start.thought, begun=start.content_begun)
+        self._reasoning = _Trimmed(strips_start=True, begun=start.reasoning_begun)
         self._calls: list[ToolCall] = []
         self._unplaced = ""  # The text since the last region of calls, in which its closing is looked for.
-        for event in self._parser.initial_events:
-            if event["field"] == _REASONING:
-                self._content.strips_start = True
-            if event.get("text", "").strip():  # The prompt has begun it.
-                (self._reasoning if event["field"] == _REASONING else self._content).begun = True
 
     @property
     def whole(self) -> Said:
@@ -113,8 +126,8 @@ class Reader:
 class _Trimmed:
     """Holds white space back until more text follows, since that around markup belongs to the markup."""
 
-    def __init__(self, strips_start: bool) -> None:
-        self.strips_start, self.begun = strips_start, False
+    def __init__(self, strips_start: bool, begun: bool) -> None:
+        self.strips_start, self.begun = strips_start, begun
         self.space = ""
         self.parts: list[str] = []
 
@@ -132,6 +145,14 @@ class _Trimmed:
     def flush(self) -> str:
         self.parts.append(self.space)
         return self.space
+
+
+def _feed_in_slices(parser: Any, text: str) -> Iterator[dict[str, Any]]:
+    """It searches all its unread text for each region, and all that it holds back for each slice."""
+    place, size = 0, _SHORTEST_SLICE
+    while place < len(text):
+        yield from (events := parser.feed(text[place : place + size]))
+        place, size = place + size, _SHORTEST_SLICE if events else min(2 * size, _LONGEST_SLICE)
 
 
 def _as_text(field: Field) -> dict[str, Any]:
