@@ -74,6 +74,7 @@ def test_generate_streams_text_and_flags_override_the_config(folder, tmp_path):
         "generate", "hi", "--config", config, "--max-tokens=9", "--chat", "-n2", "--json", *tiny.FLAGS
     ).stdout
     results = [json.loads(line) for line in lines.splitlines()]
+    assert not any("said" in result for result in results)
     assert [(result["prompt_tokens"], result["stop_reason"]) for result in results] == [
         ([1, *b"u:hi;a:"], "AAAAA")
     ] * 2

@@ -161,7 +161,9 @@ def test_the_openai_client_makes_a_round_trip(llm, client, streamed):
     options = {"tools": TOOLS, "n": 2, "logprobs": True, "extra_body": script(FAMILIES["qwen3"].reply)}
     if streamed:
         with client.chat.completions.stream(model="org/tiny", messages=HELLO, **options) as events:
+            deltas = [each.delta for event in events if event.type == "chunk" for each in event.chunk.choices]
             answer = events.get_final_completion()
+        assert all(isinstance(delta.content, str) for delta in deltas)
     else:
         answer = chat(client, **options)
     for choice in answer.choices:

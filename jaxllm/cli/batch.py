@@ -54,7 +54,7 @@ def run_lines(
 
 def all_fields(completion: Completion) -> dict[str, Any]:
     tops = completion.top_logprobs
-    return vars(completion) | {
+    return {name: value for name, value in vars(completion).items() if name != "said"} | {
         "logprobs": list(map(for_json, completion.logprobs)),
         "sampling_logprobs": list(map(for_json, completion.sampling_logprobs)),
         "top_logprobs": tops and [{token: for_json(value) for token, value in top.items()} for top in tops],

@@ -253,8 +253,10 @@ class ChatReply(Reply):
         return [first | self._prompt_ids, *others]
 
     def _content(self, part: Part) -> Json:
-        beside = part.beside_text
-        said = {"content": part.text or None, **beside} if beside else {"content": part.text}
+        beside = part.beside_text or {}
+        # As OpenAI has it. Anywhere else, clients join or print the content as it comes.
+        only_calls = not (part.text or self._body.stream) and "tool_calls" in beside
+        said = {"content": None if only_calls else part.text, **beside}
         return {"delta": said} if self._body.stream else {"message": {"role": "assistant", **said}}
 
     def _logprobs(self, part: Part) -> Json:
