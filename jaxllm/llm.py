@@ -190,13 +190,7 @@ class LLM:
             if on_result:
                 on_result(index, results[index])
 
-        # One that several prompts share is made once.
-        enforced = {key: turns.constrained(each) for key, each in {id(e): e for e in per_prompt}.items()}
-        source = next((turns.source(each) for each in per_prompt if enforced[id(each)] is not each), None)
-        if source:
-            listed = [enforced[id(each)] for each in per_prompt]
-            sampling = listed if isinstance(sampling, Sequence) else listed[0]
-            options = {name: options[name] for name in options.keys() & {"seed"}}  # It changes the draws.
+        sampling, options, source = turns.enforced(per_prompt, sampling, options)
         with constraint_named(source):
             self.generate(ids, sampling=sampling, on_result=keep, **options)
         return [results[index] for index in range(len(results))]
@@ -223,8 +217,7 @@ class LLM:
             )
             (given,) = sampling_per_prompt(1, sampling, options)
             turn = turns.of(prompts[0], given)
-            if (enforced := turns.constrained(given)) is not given:
-                sampling, options, source = enforced, {}, turns.source(given)
+            sampling, options, source = turns.enforced([given], sampling, options)
         elif tools or chat_template_kwargs or continue_final_message:
             raise ValueError(
                 "tools, chat_template_kwargs and continue_final_message need a conversation, not a prompt"

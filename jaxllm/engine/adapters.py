@@ -25,9 +25,7 @@ Factors = tuple[Float[np.ndarray, "rank inputs"], Float[np.ndarray, "outputs ran
 class LoadedAdapter:
     name: str
     slot: int
-    salt: (
-        bytes  # For its pages' names. No other adapter has it, even under the same name or in the same slot.
-    )
+    salt: bytes  # For its pages' names. No other has it, even under the same name or in the same slot.
     factors: dict[str, Factors]  # On the host, by the projections' paths, with the scale in the second.
     replaced: bool = False  # It was removed, and its slot has gone to another.
 

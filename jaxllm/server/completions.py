@@ -71,9 +71,9 @@ class Completions:
             return reply, self._generate(order, reply, share)
         reply = CompletionReply(body, model, self._token_strings, prompts)
         rest = None if body.only_echoes else self._generate(order, reply, share)
-        return reply, self._echo(
-            body, prompts, order.sampling.adapter, rest
-        ) if body.echo or rest is None else rest
+        if body.echo or rest is None:
+            return reply, self._echo(body, prompts, order.sampling.adapter, rest)
+        return reply, rest
 
     async def _generate(self, order: Order, reply: Reply, share: Share) -> Parts:
         with constraint_named(order.constraint_source):

@@ -18,6 +18,8 @@ from jaxllm.errors import InputError
 from jaxllm.tokenizer.detokenizer import Detokenizer, whole_text
 from jaxllm.tokenizer.vocabulary import Vocabulary
 
+Resolved = tuple[LoadedAdapter | None, Constraint | None]
+
 
 class Generations:
     """The samples of one call, checked and ready to run. Those of a prompt have adjacent places."""
@@ -34,15 +36,14 @@ class Generations:
         self._engine, self._vocabulary = engine, vocabulary
         per_prompt = sampling_per_prompt(len(prompts), sampling, keywords)
         self._check(prompts, per_prompt)
-        constraints = self._constraints(per_prompt)
-        adapters = [engine.adapters.find(options.adapter) for options in per_prompt]
+        resolved = self._resolved(per_prompt)
         own_seeds = isinstance(sampling, Sequence) and "seed" not in keywords
         seeds = [
             engine.random_seed() if options.seed is None else int(options.seed) for options in per_prompt
         ]
         folded = [f"{seed} {0 if own_seeds else index}" for index, seed in enumerate(seeds)]
         self.count = sum(options.n for options in per_prompt)
-        work = zip(prompts, per_prompt, constraints, adapters, folded, strict=True)
+        work = zip(prompts, per_prompt, resolved, folded, strict=True)
         self.batches = _batches(work, engine.limits, engine.eos, vocabulary, streamed)
         self._sent: dict[int, tuple[int, int]] = {}  # The tokens and characters in each place's pieces.
 
@@ -53,23 +54,26 @@ class Generations:
             try:
                 if index == 0 or options is not per_prompt[index - 1]:  # A bias can be long.
                     options.check_token_ids(self._engine.vocab)
-                    self._engine.adapters.find(options.adapter)
             except InputError as error:
                 raise InputError.in_prompt(index, str(error), error.field) from None
             if options.stop and self._vocabulary is None:
                 raise InputError.of_prompt(index, "has stop strings, but there is no tokenizer", field="stop")
 
-    def _constraints(self, per_prompt: Sequence[Sampling]) -> list[Constraint | None]:
-        """Compiled in the caller's thread, so that no step waits for them."""
-        compiled: dict[int, Constraint] = {}
+    def _resolved(self, per_prompt: Sequence[Sampling]) -> list[Resolved]:
+        """Once for each distinct `Sampling`, and in the caller's thread, so no step waits for a grammar."""
+        engine = self._engine
+        found: dict[int, Resolved] = {}
         for index, options in enumerate(per_prompt):
-            if options.constraint and id(options) not in compiled:
-                grammars = grammars_for(self._vocabulary, self._engine.vocab, self._engine.eos)
+            if id(options) not in found:
                 try:
-                    compiled[id(options)] = grammars.constraint(options)
+                    adapter, constraint = engine.adapters.find(options.adapter), None
+                    if options.constraint:
+                        grammars = grammars_for(self._vocabulary, engine.vocab, engine.eos)
+                        constraint = grammars.constraint(options)
                 except InputError as error:
                     raise InputError.in_prompt(index, str(error), error.field) from None
-        return [compiled.get(id(options)) for options in per_prompt]
+                found[id(options)] = adapter, constraint
+        return [found[id(options)] for options in per_prompt]
 
     def completions(self) -> Generator[list[tuple[int, Completion]], None, None]:
         """After each step, the samples that it finished and their places."""
@@ -126,7 +130,7 @@ class Generations:
 
 
 def _batches(
-    work: Iterable[tuple[list[int], Sampling, Constraint | None, LoadedAdapter | None, str]],
+    work: Iterable[tuple[list[int], Sampling, Resolved, str]],
     limits: Limits,
     eos: Collection[int],
     vocabulary: Vocabulary | None,
@@ -135,7 +139,7 @@ def _batches(
     """The samples that prefill; the others are their forks. No engine is held here, to make no cycle."""
     batch: list[GenerationRequest] = []
     places = itertools.count()
-    for index, (prompt, options, constraint, adapter, seed) in enumerate(work):
+    for index, (prompt, options, (adapter, constraint), seed) in enumerate(work):
         if len(batch) >= limits.prompts_at_once:
             yield batch
             batch = []

@@ -49,6 +49,19 @@ class Turns:
         with constraint_named(self.source(sampling)):
             return dataclasses.replace(sampling, json_schema=None, grammar=grammar)
 
+    def enforced(
+        self, per_prompt: Sequence[Sampling], sampling: Any, options: dict[str, Any]
+    ) -> tuple[Any, dict[str, Any], str | None]:
+        """A call's `sampling` and `options`, which gave `per_prompt`, constrained; and the `source`."""
+        # One that several prompts share is made once.
+        made = {key: self.constrained(each) for key, each in {id(each): each for each in per_prompt}.items()}
+        source = next((self.source(each) for each in per_prompt if made[id(each)] is not each), None)
+        if not source:
+            return sampling, options, source
+        listed = [made[id(each)] for each in per_prompt]
+        seed = {name: options[name] for name in options.keys() & {"seed"}}  # It changes the draws.
+        return listed if isinstance(sampling, Sequence) else listed[0], seed, source
+
     def source(self, sampling: Sampling, schema_name: str = "json_schema") -> str:
         """The options that the grammar of `constrained` is made from."""
         has_schema = sampling.json_schema is not None and not self._tools.required
