@@ -47,7 +47,9 @@ def ragged_step(
     padded = pad_to(tokens, round_up(len(tokens), TOKEN_MULTIPLE[model.kernels]))
     rows = locate_rows(batch, len(padded))
     chosen = None if adapters is None else adapters[rows.sequence]
-    context = Context(rows.position, rope_lengths[rows.sequence], model.placement, adapters=chosen)
+    context = Context(
+        rows.position, rope_lengths[rows.sequence], model.placement, real=rows.used, adapters=chosen
+    )
     hidden = transform(
         model, before_blocks(embed(model, padded, rows.position)), caches, context, after_block
     )

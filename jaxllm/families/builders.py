@@ -6,6 +6,7 @@ from jaxllm.families.frequencies import FULL, SLIDING, make_rope, rope_parameter
 from jaxllm.model import activations
 from jaxllm.model.attention import Attention
 from jaxllm.model.config import Settings
+from jaxllm.model.experts import Experts, Router
 from jaxllm.model.linear import Linear, LinearSpec
 from jaxllm.model.mlp import MLP
 from jaxllm.model.norm import LayerNorm, RMSNorm
@@ -39,6 +40,19 @@ def mlp(s: Settings, *, size: int | None = None, gated: bool = True, bias: bool 
     hidden, size = s["hidden_size"], size or s["intermediate_size"]
     up, down = linear(size, hidden, ("mlp", None), bias), linear(hidden, size, (None, "mlp"), bias)
     return MLP(up if gated else None, up, down, ACTIVATIONS[s["hidden_act"]])
+
+
+def experts(
+    s: Settings, *, size: int | None = None, bias: bool = False, normalize: bool = True, **fields: Any
+) -> Experts:
+    """`num_experts` MLPs of this `size`, and their router. `fields` are those of Experts."""
+    count, top_k, one = s["num_experts"], s["num_experts_per_tok"], mlp(s, size=size, bias=bias)
+    router = Router(abstract(count, s["hidden_size"]), abstract(count) if bias else None, top_k, normalize)
+    up, down = (
+        LinearSpec(each.weight.shape, each.axes, bias, experts=count).blueprint()  # type: ignore[arg-type]
+        for each in (one.up, one.down)
+    )
+    return Experts(router, up, up, down, one.activation).replace(**fields)
 
 
 def attention(

@@ -36,8 +36,6 @@ NOT_IMPLEMENTED = {
     "dual_chunk_attention_config": {},
     "is_causal": True,
     "is_encoder_decoder": False,
-    "num_experts": 0,
-    "num_local_experts": 0,
     "per_layer_config": {},
     "rope_interleaved": False,
     "sparse_config": {},

@@ -3,6 +3,7 @@
 from jaxllm.model.attention import Attention, KVSpec
 from jaxllm.model.block import Block, SandwichBlock, ScaledBlock
 from jaxllm.model.context import Context
+from jaxllm.model.experts import Experts, Router
 from jaxllm.model.linear import Linear
 from jaxllm.model.mlp import MLP
 from jaxllm.model.norm import LayerNorm, RMSNorm
@@ -15,6 +16,7 @@ __all__ = [
     "Attention",
     "Block",
     "Context",
+    "Experts",
     "Fold",
     "KVSpec",
     "LayerNorm",
@@ -23,6 +25,7 @@ __all__ = [
     "Part",
     "RMSNorm",
     "Rope",
+    "Router",
     "SandwichBlock",
     "ScaledBlock",
     "abstract",

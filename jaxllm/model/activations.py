@@ -15,5 +15,10 @@ def gelu(x: Array) -> Array:
     return jax.nn.gelu(x, approximate=False)
 
 
+@register("jaxllm.quick_gelu")
+def quick_gelu(x: Array) -> Array:
+    return x * jax.nn.sigmoid(1.702 * x)
+
+
 # The matmul kernels compute these themselves. Any other is applied to their result.
-IN_KERNELS = (silu, gelu_tanh)
+IN_KERNELS = (silu, gelu_tanh, quick_gelu)

@@ -86,9 +86,9 @@ def place_linear(
     return spec.linear(
         _pack_shards(weight, spec, placement)
         if isinstance(weight, Codes)
-        else _place(weight, placement.param_dtype, placement, outputs, inputs),
-        bias=None if bias is None else _place(bias, jnp.float32, placement, outputs),
-        order=None if order is None else _place(order, jnp.int32, placement, inputs),
+        else _place(weight, placement.param_dtype, placement, *spec.stacked_axes(outputs, inputs)),
+        bias=None if bias is None else _place(bias, jnp.float32, placement, *spec.stacked_axes(outputs)),
+        order=None if order is None else _place(order, jnp.int32, placement, *spec.stacked_axes(inputs)),
         group_size=weight.group_size if isinstance(weight, Codes) else None,
     )
 
@@ -129,5 +129,5 @@ def unpack_linear(linear: Linear, placement: Placement) -> Codes:
 
 
 def _on_shards(function: Callable, spec: LinearSpec, placement: Placement) -> Callable:
-    layout = placement.spec(*spec.axes)
+    layout = placement.spec(*spec.stacked_axes(*spec.axes))
     return placement.on_devices(function, (layout,), layout)

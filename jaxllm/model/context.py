@@ -18,4 +18,5 @@ class Context(struct.PyTreeNode):
     placement: Placement = static()
     wide: bool = static(False)  # Projections return float32, as for the logits.
     observe: Callable[[Sequence[Any], Array], None] | None = static(None)  # Sees what projections read.
+    real: Bool[Array, " tokens"] | None = None  # The rows that hold a token, unless all may.
     adapters: Bool[Array, "tokens slots"] | None = None  # Each token's, where adapters are stacks of several.

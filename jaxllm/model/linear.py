@@ -45,17 +45,27 @@ class LinearSpec:
     axes: tuple[Axis | None, Axis | None]
     bias: bool = False
     exact: bool = False
+    experts: int | None = None  # It is a stack of so many, on a first axis of every array.
+
+    def stacked(self, *shape: int) -> tuple[int, ...]:
+        """The shape of an array of which one matrix has this much."""
+        return (self.experts, *shape) if self.experts else shape
+
+    def stacked_axes(self, *axes: Axis | None) -> tuple[Axis | None, ...]:
+        return ("experts", *axes) if self.experts else axes
 
     def lora_specs(self, placement: Placement, scale: float) -> Lora:
         """The rank is never split, so an adapter needs no all-reduce but its projection's own."""
-        specs: Any = placement.spec(None, self.axes[1]), placement.spec(self.axes[0], None)
+        factors = (None, self.axes[1]), (self.axes[0], None)
+        specs: Any = [placement.spec(*self.stacked_axes(*axes)) for axes in factors]
         return Lora(specs[0], specs[1], scale)
 
     def linear(self, weight: Weight, **fields: Any) -> "Linear":
-        return Linear(weight, axes=self.axes, exact=self.exact, **fields)
+        return Linear(weight, axes=self.axes, exact=self.exact, experts=self.experts, **fields)
 
     def blueprint(self) -> "Linear":
-        return self.linear(abstract(*self.shape), bias=abstract(self.shape[0]) if self.bias else None)
+        bias = abstract(*self.stacked(self.shape[0])) if self.bias else None
+        return self.linear(abstract(*self.stacked(*self.shape)), bias=bias)
 
 
 @register("jaxllm.Linear")
@@ -73,6 +83,7 @@ class Linear(Part):
     axes: tuple[Axis | None, Axis | None] = static((None, None))
     exact: bool = static(False)  # `quantize` and `add_lora` pass it over, as they must a router.
     group_size: int | None = static(None)  # Of a quantised weight, before sharding.
+    experts: int | None = static(None)  # It is a stack of so many, for Experts to call.
 
     def __init_subclass__(cls) -> None:
         raise TypeError(
@@ -87,13 +98,13 @@ class Linear(Part):
         return None if self.lora is None else Adapter(self.lora.a, self.lora.b, self.lora.scale)
 
     def spec(self, placement: Placement) -> LinearSpec:
-        outputs, inputs = self.weight.shape
+        outputs, inputs = self.weight.shape[-2:]
         if isinstance(self.weight, PackedWeight):  # Its shape is that of one shard.
             outputs, inputs = (
                 outputs * placement.shards(self.axes[0]),
                 inputs * placement.shards(self.axes[1]),
             )
-        return LinearSpec((outputs, inputs), self.axes, self.bias is not None, self.exact)
+        return LinearSpec((outputs, inputs), self.axes, self.bias is not None, self.exact, self.experts)
 
 
 def project(

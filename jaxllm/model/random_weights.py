@@ -11,7 +11,7 @@ from jaxtyping import Array, Key
 
 from jaxllm.model.assembly import place_array, place_linear
 from jaxllm.model.sharding import Placement
-from jaxllm.model.specs import ArraySpec, Spec, map_weights
+from jaxllm.model.specs import ArraySpec, Spec, dimensions, map_weights
 from jaxllm.model.transformer import Model
 from pallas_kernels.matmul import Codes
 
@@ -38,9 +38,10 @@ def _random_weight(
 ) -> Any:
     if isinstance(spec, ArraySpec) and spec.initial != "normal":
         return place_array(jnp.full(spec.shape, spec.initial == "ones"), spec, placement)
-    weight = jax.random.normal(jax.random.fold_in(key, salt), spec.shape) * (1, *spec.shape)[-1] ** -0.5
-    weight = jax.lax.with_sharding_constraint(weight, placement.sharding(*spec.axes))
+    axes, shape = dimensions(spec)
+    weight = jax.random.normal(jax.random.fold_in(key, salt), shape) * (1, *shape)[-1] ** -0.5
+    weight = jax.lax.with_sharding_constraint(weight, placement.sharding(*axes))
     if isinstance(spec, ArraySpec):
         return place_array(weight, spec, placement)
-    bias = jnp.zeros(spec.shape[0]) if spec.bias else None
+    bias = jnp.zeros(shape[:-1]) if spec.bias else None
     return place_linear(quantizer(weight) if quantizer and not spec.exact else weight, spec, placement, bias)

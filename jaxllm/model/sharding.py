@@ -16,12 +16,12 @@ from jaxtyping import Array
 
 from pallas_kernels.backend import Backend
 
-DATA, MODEL = "data", "model"
+DATA, MODEL, EXPERT = "data", "model", "expert"
 
-Axis = Literal["vocab", "heads", "kv_heads", "mlp"]
+Axis = Literal["vocab", "heads", "kv_heads", "mlp", "experts"]
 
 # The mesh axis over which each logical axis of the weights is split. Sequences go over all the others.
-RULES: dict[Axis, str] = {"vocab": MODEL, "heads": MODEL, "kv_heads": MODEL, "mlp": MODEL}
+RULES: dict[Axis, str] = {"vocab": MODEL, "heads": MODEL, "kv_heads": MODEL, "mlp": MODEL, "experts": EXPERT}
 
 # A user's mesh may call its axes anything. These names say what an axis is for.
 _MODEL_NAMES, _DATA_NAMES = (MODEL, "tensor", "tp", "mp"), (DATA, "batch", "dp", "fsdp", "replica")
@@ -45,8 +45,8 @@ class Placement:
         """What this mesh calls the axes of RULES. Unnamed, the model's is the last not named for data."""
         names = self.mesh.axis_names
         named = [name for name in _MODEL_NAMES if name in names]
-        named += [name for name in reversed(names) if name not in _DATA_NAMES]
-        return {MODEL: named[0]} if named else {}
+        named += [name for name in reversed(names) if name not in (*_DATA_NAMES, EXPERT)]
+        return ({MODEL: named[0]} if named else {}) | ({EXPERT: EXPERT} if EXPERT in names else {})
 
     @functools.cached_property
     def data_axes(self) -> tuple[str, ...] | None:
@@ -99,8 +99,8 @@ class Placement:
 
     # These are for use inside `on_devices`. They do nothing along an axis that is not split.
 
-    def all_reduce(self, x: Array, axis: Axis | None) -> Array:
-        return lax.psum(x, name) if (name := self.mesh_axis(axis)) else x
+    def all_reduce(self, x: Array, *axes: Axis | None) -> Array:
+        return lax.psum(x, names) if (names := tuple(filter(None, map(self.mesh_axis, axes)))) else x
 
     def all_gather(self, x: Array, axis: Axis | None) -> Array:
         """Every device's columns of `x`, side by side."""

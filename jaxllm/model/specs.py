@@ -39,6 +39,13 @@ class ArraySpec:
 Spec = ArraySpec | LinearSpec
 
 
+def dimensions(spec: Spec) -> tuple[tuple[Axis | None, ...], tuple[int, ...]]:
+    """The logical axes and the shape of an array, or of a Linear's float weight."""
+    if isinstance(spec, ArraySpec):
+        return spec.axes, spec.shape
+    return spec.stacked_axes(*spec.axes), spec.stacked(*spec.shape)
+
+
 def is_linear(value: Any) -> bool:
     return isinstance(value, Linear)
 
@@ -81,10 +88,14 @@ def partition_specs(tree: Tree, placement: Placement) -> Tree:
         if isinstance(spec, ArraySpec):
             return placement.spec(*spec.axes)
         outputs, inputs = spec.axes
+
+        def along(arrays: Any, *axes: Axis | None) -> Any:
+            return jax.tree.map(lambda _: placement.spec(*spec.stacked_axes(*axes)), arrays)
+
         return weight.replace(
-            weight=jax.tree.map(lambda _: placement.spec(outputs, inputs), weight.weight),
-            bias=jax.tree.map(lambda _: placement.spec(outputs), weight.bias),
-            order=jax.tree.map(lambda _: placement.spec(inputs), weight.order),
+            weight=along(weight.weight, outputs, inputs),
+            bias=along(weight.bias, outputs),
+            order=along(weight.order, inputs),
             lora=weight.lora and spec.lora_specs(placement, weight.lora.scale),
         )
 
@@ -96,8 +107,9 @@ def whole_axes(tree: Any, placement: Placement) -> dict[Axis, str]:
     whole: dict[Axis, str] = {}
     for path, spec in describe(tree, placement).items():
         # A shard of a projection's inputs must hold whole groups, in case it is quantised.
-        units = (1, SMALLEST_GROUP) if isinstance(spec, LinearSpec) else (1,) * len(spec.shape)
-        for axis, size, unit in zip(spec.axes, spec.shape, units, strict=False):
+        axes, shape = dimensions(spec)
+        units = [1] * (len(shape) - 1) + [SMALLEST_GROUP if isinstance(spec, LinearSpec) else 1]
+        for axis, size, unit in zip(axes, shape, units, strict=False):
             if axis not in (None, *RULES):
                 raise ValueError(f"{path} has the axis {axis!r}; the logical axes are {', '.join(RULES)}")
             if axis and (shards := placement.devices_for(axis)) > 1 and size % (shards * unit):

@@ -24,7 +24,9 @@ class Rounding:
     bits: int
     group_size: int
 
-    def __call__(self, weight: Float[Array, "outputs inputs"]) -> Codes:
+    def __call__(self, weight: Float[Array, "*experts outputs inputs"]) -> Codes:
+        if weight.ndim > 2:
+            return jax.vmap(self)(weight)
         return round_to_nearest(weight, self.bits, self.group_for(weight.shape[1]))
 
     def group_for(self, inputs: int) -> int:

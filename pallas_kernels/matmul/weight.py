@@ -1,16 +1,21 @@
 """The one quantised weight, `(value - zero) * scale` per group of inputs: unpacked and packed."""
 
 import dataclasses
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Integer, UInt8, UInt32
+from jaxtyping import Array, Float, Float32, Integer, UInt8, UInt32
 
 from pallas_kernels.backend import Backend
 
 STATIC = {"static": True}
+
+# What a stored value means. An "int" is itself. With "mxfp4" it is a 4-bit float (E2M1), every scale is a
+# power of two in bfloat16, and every zero point is 0.
+Encoding = Literal["int", "mxfp4"]
 
 
 @jax.tree_util.register_dataclass
@@ -18,7 +23,8 @@ STATIC = {"static": True}
 class Codes:
     """A quantised matrix with a byte for each value: the form in which weights enter and leave.
 
-    The last group is shorter when `group_size` does not divide the inputs.
+    The last group is shorter when `group_size` does not divide the inputs. A stack of experts' matrices has
+    one more axis before the others, here and when it is packed.
     """
 
     values: UInt8[Array, "outputs inputs"]
@@ -26,20 +32,23 @@ class Codes:
     zeros: UInt8[Array, "outputs groups"]
     bits: int = dataclasses.field(metadata=STATIC)
     group_size: int = dataclasses.field(metadata=STATIC)
+    encoding: Encoding = dataclasses.field(default="int", metadata=STATIC)
 
     def regroup(self, size: int) -> "Codes":
         """The same matrix in groups of `size`, which must not span two different scales."""
         if size == self.group_size:
             return self
-        source = np.arange(0, self.values.shape[1], size) // self.group_size
-        return Codes(self.values, self.scales[:, source], self.zeros[:, source], self.bits, size)
+        source = np.arange(0, self.values.shape[-1], size) // self.group_size
+        scales, zeros = self.scales[..., source], self.zeros[..., source]
+        return dataclasses.replace(self, scales=scales, zeros=zeros, group_size=size)
 
     def dequantize(self, dtype: DTypeLike) -> Float[Array, "outputs inputs"]:
         def per_input(per_group: Array) -> Array:
-            repeated = jnp.repeat(per_group.astype(jnp.float32), self.group_size, axis=1)
-            return repeated[:, : self.values.shape[1]]
+            repeated = jnp.repeat(per_group.astype(jnp.float32), self.group_size, axis=-1)
+            return repeated[..., : self.values.shape[-1]]
 
-        return ((self.values - per_input(self.zeros)) * per_input(self.scales)).astype(dtype)
+        values = decode(self.values, self.encoding)
+        return ((values - per_input(self.zeros)) * per_input(self.scales)).astype(dtype)
 
 
 @jax.tree_util.register_dataclass
@@ -57,11 +66,16 @@ class PackedWeight:
     bits: int = dataclasses.field(metadata=STATIC)
     group_size: int = dataclasses.field(metadata=STATIC)
     scale_dtype: np.dtype = dataclasses.field(metadata=STATIC)
+    encoding: Encoding = dataclasses.field(default="int", metadata=STATIC)
 
     @classmethod
     def of(cls, codes: Codes, layout: Backend, arrays: tuple[Array, ...]) -> "PackedWeight":
         outputs, inputs = codes.values.shape
-        return cls(arrays, layout, (outputs, inputs), codes.bits, codes.group_size, codes.scales.dtype)
+        settings = codes.bits, codes.group_size, codes.scales.dtype, codes.encoding
+        return cls(arrays, layout, (outputs, inputs), *settings)
+
+    def codes(self, values: Array, scales: Array, zeros: Array) -> Codes:
+        return Codes(values, scales, zeros, self.bits, self.group_size, self.encoding)
 
     def after(self, x: Float[Array, "..."]) -> "PackedWeight":
         """The same weight, seeming to depend on x, or XLA unpacks all layers before it multiplies one.
@@ -74,6 +88,15 @@ class PackedWeight:
 
 
 Weight = Float[Array, "outputs inputs"] | PackedWeight
+
+
+def decode(values: Integer[Array, "*shape"], encoding: Encoding) -> Float32[Array, "*shape"]:
+    if encoding == "int":
+        return values.astype(jnp.float32)
+    # The magnitudes are 0, 0.5, 1, 1.5, 2, 3, 4 and 6. A CPU would flush a subnormal float to zero.
+    magnitude = (values & 7).astype(jnp.float32)
+    magnitude = jnp.maximum(jnp.maximum(magnitude * 0.5, magnitude - 2), magnitude * 2 - 8)
+    return jnp.where(values & 8 == 0, magnitude, -magnitude)
 
 
 def join_lanes(lanes: UInt8[Array, "*words lanes"], bits: int) -> UInt32[Array, "*words"]:

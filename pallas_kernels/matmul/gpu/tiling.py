@@ -81,7 +81,7 @@ class Tiling:
 def kind_of(weight: Weight) -> Hashable:
     """Weights of one kind can share a launch."""
     if isinstance(weight, PackedWeight):
-        return weight.layout, weight.bits, weight.group_size, weight.scale_dtype
+        return weight.layout, weight.bits, weight.group_size, weight.scale_dtype, weight.encoding
     return weight.dtype, _fills_swizzle_tiles(weight)
 
 

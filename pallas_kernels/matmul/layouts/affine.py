@@ -42,4 +42,4 @@ def codes_from_affine(
     affine = affine[:, np.arange(0, inputs, weight.group_size) // stored_group(weight.group_size, inputs)]
     scales = lax.bitcast_convert_type(affine >> 8 << 8, jnp.float32).astype(weight.scale_dtype)
     zeros = (affine & 0xFF).astype(jnp.uint8)
-    return Codes(values, scales if exact is None else exact, zeros, weight.bits, weight.group_size)
+    return weight.codes(values, scales if exact is None else exact, zeros)

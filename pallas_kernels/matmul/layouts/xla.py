@@ -31,4 +31,4 @@ def unpack(weight: PackedWeight) -> Codes:
         ..., : weight.group_size
     ]
     values = groups.reshape(outputs, -1)[:, :inputs]
-    return Codes(values, scales[..., 0], zeros[..., 0], weight.bits, weight.group_size)
+    return weight.codes(values, scales[..., 0], zeros[..., 0])

@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, Float32
 
 from pallas_kernels.backend import precision_for
 from pallas_kernels.matmul.layouts.xla import in_lanes
-from pallas_kernels.matmul.weight import PackedWeight, split_lanes
+from pallas_kernels.matmul.weight import PackedWeight, decode, split_lanes
 
 
 def product(
@@ -36,7 +36,7 @@ def _by_dot(
     x: Float[Array, "tokens groups words lanes"], weight: PackedWeight, out_dtype: DTypeLike
 ) -> Float[Array, "tokens outputs"]:
     packed_ints, scales, zeros = _parts(weight.after(x))
-    values = split_lanes(packed_ints, weight.bits, axis=-2, dtype=jnp.int32).astype(jnp.float32)
+    values = decode(split_lanes(packed_ints, weight.bits, axis=-2, dtype=jnp.int32), weight.encoding)
     dense = ((values - zeros[:, :, None]) * scales[:, :, None]).astype(x.dtype).reshape(-1, weight.shape[0])
     flat = lax.optimization_barrier(x).reshape(len(x), -1)
     return jnp.matmul(flat, dense, precision=precision_for(x.dtype), preferred_element_type=out_dtype)
@@ -54,7 +54,12 @@ def _word_products(
         mantissa = (packed_ints << move if move >= 0 else packed_ints >> -move) & 2**bits - 1 << 23 - bits
         return lax.bitcast_convert_type(mantissa | 127 + bits << 23, jnp.float32)
 
-    lanes = [lane(shift) - (zeros + 2**bits) for shift in range(0, 32, bits)]
+    lanes = [
+        lane(shift) - (zeros + 2**bits)
+        if weight.encoding == "int"
+        else decode(packed_ints >> shift, weight.encoding)
+        for shift in range(0, 32, bits)
+    ]
     return [
         functools.reduce(jnp.add, [lane * token[..., i, None] for i, lane in enumerate(lanes)])
         for token in lax.optimization_barrier(x.astype(jnp.float32))
