@@ -84,13 +84,15 @@ def changed(sizes=(1, 1)):
     first, second = model.layers
     gains = rng.uniform(0.5, 1, first.ffn.up.weight.shape[0]).astype(np.float32)
     gate = Linear(rng.normal(0, 0.1, (128, 128)).astype(np.float32))
+    sinks = np.float32([2, -1, 4, 0.5])
     layers = (
         first.replace(mixer=ByPosition(), ffn=SquaredMLP(first.ffn.up, first.ffn.down, gains)),
         first.replace(
             mixer=GatedAttention(first.mixer, gate), ffn_norm=DynamicTanh(first.ffn_norm.scale, 0.7)
         ),
         second.replace(
-            mixer=second.mixer.replace(mask=first_and_near), ffn=second.ffn.replace(activation=jnp.tanh)
+            mixer=second.mixer.replace(mask=first_and_near, sinks=sinks),
+            ffn=second.ffn.replace(activation=jnp.tanh),
         ),
     )
     return jaxllm.resize_vocabulary(model.replace(layers=layers), VOCAB)
@@ -109,7 +111,9 @@ def in_numpy(model, tokens):
         q, k = ((y[..., : a.head_dim // 2] + 1j * y[..., a.head_dim // 2 :]) * turn for y in (q, k))
         k, v = (y.repeat(a.heads // a.kv_heads, 1) for y in (k, v))
         scores = np.einsum("qhd,khd->hqk", q, k.conj()).real / np.sqrt(a.head_dim)
-        chances = np.exp(log_softmax(np.where((at[:, None] >= at) & allowed, scores, -np.inf)))
+        weights = np.exp(scores) * ((at[:, None] >= at) & allowed)
+        sinks = 0 if a.sinks is None else np.exp(a.sinks)[:, None, None]
+        chances = weights / (weights.sum(-1, keepdims=True) + sinks)
         return np.einsum("hqk,khd->qhd", chances, v).reshape(len(x), -1) @ a.o.weight.T
 
     def mlp(x, part, activation):

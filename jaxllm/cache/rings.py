@@ -17,7 +17,7 @@ from jaxllm.cache.pages import PAGE_SIZE, Pages
 from jaxllm.model.attention import Heads, PagedKV
 from jaxllm.model.part import static
 from jaxllm.model.transformer import Model
-from pallas_kernels.attention import Preparation, RaggedBatch, Scoring
+from pallas_kernels.attention import Preparation, RaggedBatch, Scoring, Sinks
 from pallas_kernels.backend import Backend
 from pallas_kernels.padding import cdiv
 
@@ -120,7 +120,13 @@ class StagedKV(PagedKV):
     ring: Ring = static()
 
     def attend(
-        self, q: Heads, k: Heads, v: Heads, preparation: Preparation, scoring: Scoring
+        self,
+        q: Heads,
+        k: Heads,
+        v: Heads,
+        preparation: Preparation,
+        scoring: Scoring,
+        sinks: Sinks | None = None,
     ) -> tuple[Heads, "StagedKV"]:
         batch, table = self.batch, self.batch.page_table
         rows, columns = table.shape
@@ -133,7 +139,7 @@ class StagedKV(PagedKV):
         window = table.at[row, first + jnp.arange(size)].get(mode="clip").reshape(-1)
         staged = jax.tree.map(lambda array: array.at[window].get(mode="clip"), pool)
         step = PagedKV(staged, dataclasses.replace(batch, page_table=staged_table), self.kernels)
-        out, step = step.attend(q, k, v, preparation, scoring)
+        out, step = step.attend(q, k, v, preparation, scoring, sinks)
 
         cached, new = batch.cached[:, None], batch.new[:, None]
         last = cdiv(cached + new, PAGE_SIZE) - 1 - jnp.arange(self.ring.pages)

@@ -56,7 +56,13 @@ def experts(
 
 
 def attention(
-    s: Settings, *, bias: bool = False, o_bias: bool | None = None, qk_norm: bool = False, **fields: Any
+    s: Settings,
+    *,
+    bias: bool = False,
+    o_bias: bool | None = None,
+    qk_norm: bool = False,
+    sinks: bool = False,
+    **fields: Any,
 ) -> Attention:
     """`fields` are Attention's. By default `o` has a bias if the others do, and RoPE is a full layer's."""
     hidden, heads, dim = s["hidden_size"], s["num_attention_heads"], head_dim(s)
@@ -70,7 +76,9 @@ def attention(
     o = linear(hidden, heads * dim, (None, "heads"), bias if o_bias is None else o_bias)
     norm = rms_norm(s, dim) if qk_norm else None
     fields["rope"] = fields["rope"] if "rope" in fields else rope(s)
-    return Attention(q, k, v, o, heads, kv_heads, dim, norm, norm, **fields)
+    return Attention(
+        q, k, v, o, heads, kv_heads, dim, norm, norm, sinks=abstract(heads) if sinks else None, **fields
+    )
 
 
 def head_dim(s: Settings) -> int:

@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Float32, Int32
 from jaxllm.model.context import Context
 from jaxllm.model.linear import Linear, disagreeing_axes, project
 from jaxllm.model.norm import RMSNorm
-from jaxllm.model.part import Fold, Part, register, static
+from jaxllm.model.part import Fold, Part, parameter, register, static
 from jaxllm.model.rope import Rope, Stretch
 from jaxllm.model.sharding import Axis, Placement
 from pallas_kernels.attention import (
@@ -19,6 +19,7 @@ from pallas_kernels.attention import (
     Preparation,
     RaggedBatch,
     Scoring,
+    Sinks,
     append_and_attend,
     causal_attention,
 )
@@ -50,10 +51,16 @@ class PagedKV(struct.PyTreeNode):
     kernels: Backend = static()
 
     def attend(
-        self, q: Heads, k: Heads, v: Heads, preparation: Preparation, scoring: Scoring
+        self,
+        q: Heads,
+        k: Heads,
+        v: Heads,
+        preparation: Preparation,
+        scoring: Scoring,
+        sinks: Sinks | None = None,
     ) -> tuple[Heads, "PagedKV"]:
         out, pages = append_and_attend(
-            q, k, v, preparation, self.pages, self.batch, scoring, backend=self.kernels
+            q, k, v, preparation, self.pages, self.batch, scoring, backend=self.kernels, sinks=sinks
         )
         return out, self.replace(pages=pages)
 
@@ -65,10 +72,17 @@ class WholeSequences(struct.PyTreeNode):
     kernels: Backend = static()
 
     def attend(
-        self, q: Heads, k: Heads, v: Heads, preparation: Preparation, scoring: Scoring
+        self,
+        q: Heads,
+        k: Heads,
+        v: Heads,
+        preparation: Preparation,
+        scoring: Scoring,
+        sinks: Sinks | None = None,
     ) -> tuple[Heads, "WholeSequences"]:
         q, k, v = (x.reshape(-1, self.width, *x.shape[1:]) for x in (*preparation.apply(q, k), v))
-        return causal_attention(q, k, v, scoring, backend=self.kernels).reshape(-1, *q.shape[2:]), self
+        out = causal_attention(q, k, v, scoring, backend=self.kernels, sinks=sinks)
+        return out.reshape(-1, *q.shape[2:]), self
 
 
 LayerCache = PagedKV | WholeSequences
@@ -79,7 +93,8 @@ class Attention(Part):
     """Causal attention with grouped queries. To change it, subclass it: fusion/ takes only this exact type.
 
     A query sees the last `window` keys, its own included. Of the earlier ones, it sees those for which
-    `mask(query_positions, key_positions)` is true.
+    `mask(query_positions, key_positions)` is true. `sinks` has a logit for each query head, which joins the
+    softmax's denominator and has no value.
     """
 
     q: Linear
@@ -97,6 +112,7 @@ class Attention(Part):
     window: int | None = static(None)
     mask: Callable[[Int32[Array, "..."], Int32[Array, "..."]], Bool[Array, "..."]] | None = static(None)
     query_scale: Callable[[Int32[Array, " tokens"]], Float32[Array, " tokens"]] | None = static(None)
+    sinks: Float32[Array, " heads"] | None = parameter("heads", default=None)
 
     def __call__(
         self, x: Float[Array, "tokens hidden"], cache: LayerCache, context: Context
@@ -122,7 +138,8 @@ class Attention(Part):
                 norm(y).astype(y.dtype) if norm else y for norm, y in ((self.q_norm, q), (self.k_norm, k))
             )
         scale = self.head_dim**-0.5 if self.scale is None else self.scale
-        out, cache = cache.attend(q, k, v, preparation, Scoring(scale, self.window, self.soft_cap, self.mask))
+        scoring = Scoring(scale, self.window, self.soft_cap, self.mask)
+        out, cache = cache.attend(q, k, v, preparation, scoring, self.sinks)
         return self._own_columns(out, context.placement), cache
 
     @property

@@ -6,7 +6,7 @@ from flax import struct
 
 from jaxllm.model.attention import Heads, KVSpec, PagedKV
 from jaxllm.model.part import static
-from pallas_kernels.attention import Preparation, Scoring
+from pallas_kernels.attention import Preparation, Scoring, Sinks
 
 
 class _Calls:
@@ -22,7 +22,13 @@ class GuardedKV(struct.PyTreeNode):
     written: bool = static(False)
 
     def attend(
-        self, q: Heads, k: Heads, v: Heads, preparation: Preparation, scoring: Scoring
+        self,
+        q: Heads,
+        k: Heads,
+        v: Heads,
+        preparation: Preparation,
+        scoring: Scoring,
+        sinks: Sinks | None = None,
     ) -> tuple[Heads, "GuardedKV"]:
         self.calls.count += 1
         if self.calls.count > 1:
@@ -34,7 +40,7 @@ class GuardedKV(struct.PyTreeNode):
                 f"a layer's cache_spec keeps a sliding window of {kept} keys, but it attends with a mask or "
                 "a wider window; give it a cache_spec with no window"
             )
-        out, cache = self.cache.attend(q, k, v, preparation, scoring)
+        out, cache = self.cache.attend(q, k, v, preparation, scoring, sinks)
         return out, self.replace(cache=cache, written=True)
 
 

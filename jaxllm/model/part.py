@@ -40,13 +40,17 @@ def static(default: Any = dataclasses.MISSING) -> Any:
 
 
 def parameter(
-    *axes: Axis | None, initial: Literal["ones", "zeros", "normal"] = "normal", table: bool = False
+    *axes: Axis | None,
+    initial: Literal["ones", "zeros", "normal"] = "normal",
+    table: bool = False,
+    default: Any = dataclasses.MISSING,
 ) -> Any:
     """A field that holds an array with these logical axes. An array in any other field is not split.
 
     `initial` is for random weights. A `table` is held in the model's `param_dtype`, like a matrix.
     """
-    return struct.field(metadata={"parameter": {"axes": axes, "initial": initial, "table": table}})
+    declared = {"axes": axes, "initial": initial, "table": table}
+    return struct.field(default=default, metadata={"parameter": declared})
 
 
 def abstract(*shape: int) -> Any:

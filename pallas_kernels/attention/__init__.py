@@ -9,7 +9,7 @@ from pallas_kernels.attention.batch import FEW_TOKENS, RaggedBatch, locate_rows
 from pallas_kernels.attention.masks import for_kernels
 from pallas_kernels.attention.pages import GPU_HEAD_SIZES, KVPages, empty_pages, write
 from pallas_kernels.attention.preparation import Preparation
-from pallas_kernels.attention.scoring import Scoring
+from pallas_kernels.attention.scoring import Scoring, Sinks
 from pallas_kernels.attention.xla import causal, paged
 from pallas_kernels.backend import GPU_BACKENDS, Backend
 from pallas_kernels.padding import pad_to
@@ -20,6 +20,7 @@ __all__ = [
     "Preparation",
     "RaggedBatch",
     "Scoring",
+    "Sinks",
     "append_and_attend",
     "causal_attention",
     "empty_pages",
@@ -39,8 +40,10 @@ def append_and_attend(
     scoring: Scoring,
     *,
     backend: Backend,
+    sinks: Sinks | None = None,
 ) -> tuple[Float[Array, "tokens heads dim"], KVPages]:
     """`preparation.apply`, `write` and `paged_attention`; on a GPU, in one launch or two."""
+    sinks = _checked(sinks, q)
     if backend in GPU_BACKENDS and (in_kernel := for_kernels(scoring)):
         from pallas_kernels.attention.gpu import launch, tiling  # Mosaic GPU is not importable everywhere.
 
@@ -52,11 +55,11 @@ def append_and_attend(
             # Joined flat, XLA sees that this is the projection's own result.
             rows = jnp.concatenate([pad_to(x, width).reshape(tokens, -1) for x in (q, k, v)], axis=1)
             rows = rows.reshape(tokens, -1, width)
-            out, pages = launch.paged_attention(rows, preparation, pages, batch, in_kernel, backend)
+            out, pages = launch.paged_attention(rows, preparation, pages, batch, sinks, in_kernel, backend)
             return out[..., :dim], pages
     q, k = preparation.apply(q, k)
     pages = write(pages, k, v, batch)
-    return paged_attention(q, pages, batch, scoring, backend=backend), pages
+    return paged_attention(q, pages, batch, scoring, backend=backend, sinks=sinks), pages
 
 
 def paged_attention(
@@ -66,26 +69,27 @@ def paged_attention(
     scoring: Scoring,
     *,
     backend: Backend,
+    sinks: Sinks | None = None,
 ) -> Float[Array, "tokens heads dim"]:
     """Each new token attends to its sequence, whose new keys and values must be written already.
 
     Rows of `q` that belong to no sequence give undefined values.
     """
+    sinks = _checked(sinks, q)
     if backend == "tpu" and (in_kernel := for_kernels(scoring)):
         from pallas_kernels.attention.tpu import (
             kernel,  # Other chips need not wait for Pallas to be imported.
         )
 
-        return kernel.paged_attention(q, pages, batch, in_kernel)
+        return kernel.paged_attention(q, pages, batch, sinks, in_kernel)
     padded = pad_to(q, pages.head_size)
     if backend in GPU_BACKENDS and (in_kernel := for_kernels(scoring)):
         from pallas_kernels.attention.gpu import launch, tiling  # Mosaic GPU is not importable everywhere.
 
         if tiling.suits_kernel(q.shape[1], pages, backend):
-            return launch.paged_attention(padded, None, pages, batch, in_kernel, backend)[0][
-                ..., : q.shape[-1]
-            ]
-    return paged.paged_attention(padded, pages, batch, scoring)[..., : q.shape[-1]]
+            out, _ = launch.paged_attention(padded, None, pages, batch, sinks, in_kernel, backend)
+            return out[..., : q.shape[-1]]
+    return paged.paged_attention(padded, pages, batch, sinks, scoring)[..., : q.shape[-1]]
 
 
 def causal_attention(
@@ -95,21 +99,32 @@ def causal_attention(
     scoring: Scoring,
     *,
     backend: Backend,
+    sinks: Sinks | None = None,
 ) -> Float[Array, "batch length heads dim"]:
     """Over whole sequences, with no cache."""
+    sinks = _checked(sinks, q)
     plain, (rows, length, kv_heads, dim) = functools.partial(causal.attention, scoring=scoring), keys.shape
     suits_kernel = backend in GPU_BACKENDS and q.dtype == jnp.bfloat16 and dim in GPU_HEAD_SIZES
     if not (suits_kernel and rows and length > causal.BLOCK and (in_kernel := for_kernels(scoring))):
-        return plain(q, keys, values)
+        return plain(q, keys, values, sinks)
     from pallas_kernels.attention.gpu import derivatives  # Mosaic GPU is not importable everywhere.
 
-    def through_pages(q: Array, keys: Array, values: Array) -> Array:
+    def through_pages(q: Array, keys: Array, values: Array, sinks: Sinks | None) -> Array:
         size, each = 64, jnp.ones(rows, jnp.int32)
         entries = jnp.pad(jnp.stack([keys, values], 3), [(0, 0), (0, -length % size), *[(0, 0)] * 3])
         pages = KVPages(jnp.moveaxis(entries.reshape(-1, size, kv_heads, 2, dim), 1, 3))
         table = jnp.arange(len(pages.entries), dtype=jnp.int32).reshape(rows, -1)
         batch = RaggedBatch(table, (each.cumsum() - 1) * length, 0 * each, length * each, length)
-        out = paged_attention(q.reshape(rows * length, -1, dim), pages, batch, in_kernel, backend=backend)
-        return out.reshape(q.shape)
+        flat = q.reshape(rows * length, -1, dim)
+        return paged_attention(flat, pages, batch, in_kernel, backend=backend, sinks=sinks).reshape(q.shape)
 
-    return derivatives.differentiable(through_pages, plain, in_kernel, backend)(q, keys, values)
+    return derivatives.differentiable(through_pages, plain, in_kernel, backend)(q, keys, values, sinks)
+
+
+def _checked(sinks: Sinks | None, q: Float[Array, "... heads dim"]) -> Sinks | None:
+    if sinks is None:
+        return None
+    shape, heads = jnp.shape(sinks), q.shape[-2]
+    if shape != (heads,):
+        raise ValueError(f"sinks must have one logit for each of {heads} query heads, not the shape {shape}")
+    return jnp.asarray(sinks, jnp.float32)

@@ -14,6 +14,8 @@ MASKED = -1e30  # Finite, so that a row with no visible key yet subtracts no inf
 
 Mask = Callable[[Int32[Array, "..."], Int32[Array, "..."]], Bool[Array, "..."]]
 Run = tuple[Int32[Array, ""], Int32[Array, ""]]  # Its first position and its last.
+# A logit for each query head, neither scaled nor capped, that joins the softmax as a key whose value is zero.
+Sinks = Float32[Array, " heads"]
 
 
 @dataclasses.dataclass(frozen=True)

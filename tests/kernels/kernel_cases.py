@@ -188,6 +188,13 @@ class Sequences:
     normed: bool = False
     common_pages: tuple[int, ...] = ()  # How many each sequence has in common with the one before.
     mask: Callable | None = None
+    has_sinks: bool = False
+
+    @property
+    def sinks(self):
+        """From negligible to more than thousands of keys, so that one counted twice shows at any length."""
+        logits = np.random.default_rng(0).permutation(np.linspace(-2, 11, self.heads, dtype=np.float32))
+        return logits if self.has_sinks else None
 
     @property
     def scoring(self):
@@ -233,6 +240,7 @@ def by_table(query, key):
     return documents[query] == documents[key]
 
 
+GPT_OSS = {"heads": 64, "kv_heads": 8, "dim": 64, "has_sinks": True}
 MIXED = [(300, 1), (0, 200), (0, 0), (63, 1), (129, 70), (0, 1)]
 SEQUENCES = {
     "decode": Sequences([(0, 1), (63, 1), (64, 1), (5, 0), (200, 1), (383, 1)]),
@@ -262,6 +270,8 @@ SEQUENCES = {
     "a mask, int8": Sequences(MIXED, dim=64, page_size=32, kv_dtype="int8", mask=late_keys),
     "a mask for XLA": Sequences(MIXED, dim=80, page_size=16, mask=by_table),
     "a mask for XLA, int8": Sequences(MIXED, dim=64, page_size=32, kv_dtype="int8", mask=by_table),
+    "sinks, gpt-oss, mixed, a window": Sequences(MIXED, window=128, **GPT_OSS),
+    "sinks, int8, a chunk, split": Sequences([(2200, 40)], heads=14, kv_dtype="int8", has_sinks=True),
 }
 WHOLE_SEQUENCES = {
     "seven heads a group": Sequences([(0, 600)], heads=14),
@@ -274,6 +284,7 @@ WHOLE_SEQUENCES = {
     "a mask": Sequences([(0, 600)], heads=2, kv_heads=1, dim=64, mask=sinks_and_chunks),
     "a mask that hides first blocks": Sequences([(0, 600)], heads=2, soft_cap=3.0, mask=late_keys),
     "a mask for XLA": Sequences([(0, 520)], heads=2, kv_heads=1, dim=64, mask=by_table),
+    "sinks, gpt-oss, a window": Sequences([(0, 520)], window=128, **GPT_OSS),
 }
 
 _COMMON = (0, 3, 3, 1, 3, 3, 0, 0, 2, 3, *[2] * 20, 0, 1, 1)
@@ -319,4 +330,11 @@ APPENDS = {
     ),
     "int8 drafts, a mask": Sequences([(1020, 8), (0, 3), (60, 5)], kv_dtype="int8", mask=every_operation),
     "a mask for XLA": Sequences([(200, 1), (60, 5)], normed=True, mask=by_table),
+    "sinks, gpt-oss, decode, split": Sequences([(4159, 1)], **GPT_OSS),
+    "sinks, gpt-oss, decode, split window": Sequences([(1100, 1), (0, 1)], window=128, **GPT_OSS),
+    "sinks, gpt-oss, mixed": Sequences(MIXED, **GPT_OSS),
+    "sinks, gpt-oss, shared int8 pages": Sequences(
+        _SAMPLES, kv_dtype="int8", common_pages=_COMMON, **GPT_OSS
+    ),
+    "sinks, drafts, a soft cap": Sequences([(700, 4), (0, 3)], heads=14, soft_cap=3.0, has_sinks=True),
 }

@@ -20,7 +20,7 @@ from pallas_kernels.attention import (
 from pallas_kernels.attention.gpu.cascade import group_by_prefix
 
 
-def attention_in_float64(q, keys, values, scoring):
+def attention_in_float64(q, keys, values, scoring, sinks=None):
     """The last `len(q)` tokens of one sequence."""
     q, keys, values = (a.astype(np.float64).swapaxes(0, 1) for a in (q, keys, values))
     keys, values = (a.repeat(len(q) // len(a), axis=0) for a in (keys, values))
@@ -33,7 +33,8 @@ def attention_in_float64(q, keys, values, scoring):
     weights = np.exp(logits) * (distance >= 0) * (distance < (scoring.window or np.inf))
     if scoring.mask:
         weights *= np.asarray(scoring.mask(query, key)) | (distance == 0)
-    return (weights / weights.sum(-1, keepdims=True) @ values).swapaxes(0, 1)
+    unseen = 0 if sinks is None else np.exp(np.float64(sinks))[:, None, None]
+    return (weights / (weights.sum(-1, keepdims=True) + unseen) @ values).swapaxes(0, 1)
 
 
 def assert_close(actual, expected, case):
@@ -61,13 +62,13 @@ def test_attention_over_a_pool_of_nan_matches_float64(name, backend):
     @jax.jit
     def run(q, keys, values, pages, history, batch):
         pages = write(poisoned(pages), keys, values, history)
-        return paged_attention(q, pages, batch, case.scoring, backend=backend)
+        return paged_attention(q, pages, batch, case.scoring, backend=backend, sinks=case.sinks)
 
     out, again = (np.asarray(run(q, keys, values, pages, history, batch), np.float64) for _ in range(2))
     for row, new, first, total in zip(batch.starts, batch.new, history.starts, totals, strict=True):
         if new:
             rows, own = slice(row, row + new), slice(first, first + total)
-            expected = attention_in_float64(q[rows], keys[own], values[own], case.scoring)
+            expected = attention_in_float64(q[rows], keys[own], values[own], case.scoring, case.sinks)
             assert_close(out[rows], expected, case)
             np.testing.assert_array_equal(out[rows], again[rows])
 
@@ -106,7 +107,9 @@ def test_appending_prepares_stores_and_attends(name, backend):
     @jax.jit
     def run(q, k, v, preparation, pages, old, history, batch):
         before = write(poisoned(pages), *old, history)
-        out, after = append_and_attend(q, k, v, preparation, before, batch, case.scoring, backend=backend)
+        out, after = append_and_attend(
+            q, k, v, preparation, before, batch, case.scoring, backend=backend, sinks=case.sinks
+        )
         # Without the barrier, XLA may skip rounding the keys to bfloat16.
         return out, after, write(before, jax.lax.optimization_barrier(preparation.apply(q, k)[1]), v, batch)
 
@@ -121,7 +124,9 @@ def test_appending_prepares_stores_and_attends(name, backend):
         if new:
             rows = slice(row, row + new)
             keys, values = np.concatenate([keys, k[rows]]), np.concatenate([values, v[rows]])
-            assert_close(out[rows], attention_in_float64(q[rows], keys, values, case.scoring), case)
+            assert_close(
+                out[rows], attention_in_float64(q[rows], keys, values, case.scoring, case.sinks), case
+            )
             np.testing.assert_array_equal(out[rows], again[rows])
 
 
@@ -135,15 +140,17 @@ def test_whole_sequences_match_float64_and_have_float32s_gradient(name, backend)
         rng.normal(size=(2, length, count, case.dim)).astype(jnp.bfloat16) for count in heads
     )
 
-    def run(q, k, v, backend=backend):
-        return causal_attention(q, k, v, case.scoring, backend=backend)
+    def run(q, k, v, sinks, backend=backend):
+        return causal_attention(q, k, v, case.scoring, backend=backend, sinks=sinks)
 
     @functools.partial(jax.jit, static_argnums=0)
     def gradients(backend, arrays, cotangent):
-        return jax.vjp(functools.partial(run, backend=backend), *arrays)[1](cotangent)
+        return jax.tree.leaves(
+            jax.vjp(functools.partial(run, backend=backend), *arrays, case.sinks)[1](cotangent)
+        )
 
-    for out, *own in zip(jax.jit(run)(*arrays), *arrays, strict=True):
-        assert_close(out, attention_in_float64(*own, case.scoring), case)
+    for out, *own in zip(jax.jit(run)(*arrays, case.sinks), *arrays, strict=True):
+        assert_close(out, attention_in_float64(*own, case.scoring, case.sinks), case)
     with jax.default_matmul_precision("highest"):
         expected = gradients("xla", *jax.tree.map(np.float32, (arrays, cotangent)))
     found, repeated = (gradients(backend, arrays, cotangent) for _ in range(2))
@@ -167,6 +174,12 @@ def test_whole_sequences_have_float32s_second_derivative():
     with jax.default_matmul_precision("highest"):
         exact = second("xla", *map(np.float32, (q, k, v)))
     assert np.linalg.norm(np.float32(second("hopper", q, k, v)) - exact) < 0.02 * np.linalg.norm(exact)
+
+
+def test_sinks_of_another_shape_are_refused():
+    q, k = jnp.zeros((1, 3, 4, 8)), jnp.zeros((1, 3, 2, 8))
+    with pytest.raises(ValueError, match=r"each of 4 query heads, not the shape \(2,\)"):
+        causal_attention(q, k, k, Scoring(1.0), backend="xla", sinks=jnp.zeros(2))
 
 
 def test_neighbours_are_grouped_by_their_longest_common_prefixes():

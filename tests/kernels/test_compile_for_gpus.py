@@ -102,7 +102,9 @@ def test_attention_compiles(name, backend):
     pages, batch, tokens = case.layout(backend)
     q = jax.ShapeDtypeStruct((tokens, case.heads, case.dim), jnp.bfloat16)
     left_to_xla = (backend == "mma" and name == "a very large group") or case.mask is by_table
-    kernels = kernels_in(lambda *a: paged_attention(*a, case.scoring, backend=backend), q, pages, batch)
+    kernels = kernels_in(
+        lambda *a: paged_attention(*a, case.scoring, backend=backend, sinks=case.sinks), q, pages, batch
+    )
     assert kernels == (not left_to_xla)
 
 
@@ -111,14 +113,16 @@ def test_whole_sequences_and_their_gradient_compile(name, backend):
     case = WHOLE_SEQUENCES[name]
     ((_, length),) = case.lengths
 
-    def run(q, k):
-        return causal_attention(q, k, k, case.scoring, backend=backend).astype(jnp.float32).sum()
+    def run(q, k, sinks):
+        out = causal_attention(q, k, k, case.scoring, backend=backend, sinks=sinks)
+        return out.astype(jnp.float32).sum()
 
     arrays = [jnp.zeros((2, length, heads, case.dim), jnp.bfloat16) for heads in (case.heads, case.kv_heads)]
+    arrays.append(case.sinks)
     if case.mask is by_table:
-        assert kernels_in(jax.grad(run, (0, 1)), *arrays) == 0
+        assert kernels_in(jax.grad(run, (0, 1, 2)), *arrays) == 0
     elif case.dim <= 128:
-        assert kernels_in(jax.grad(run, (0, 1)), *arrays) == 3
+        assert kernels_in(jax.grad(run, (0, 1, 2)), *arrays) == 3
     else:
         assert kernels_in(run, *arrays) == 1
         assert "mpmd_map" not in str(jax.make_jaxpr(jax.grad(run))(*arrays))
@@ -134,7 +138,7 @@ def test_appending_compiles(name, backend):
     )
 
     def run(*arguments):
-        return append_and_attend(*arguments, case.scoring, backend=backend)
+        return append_and_attend(*arguments, case.scoring, backend=backend, sinks=case.sinks)
 
     cascades = bool(case.common_pages) and case.window is None and case.mask is None
     stores_first = name.endswith(("mixed", "two tiles"))

@@ -33,6 +33,7 @@ class Layer:
     window: int | None = None
     soft_cap: float | None = None
     mask: object = None
+    has_sinks: bool = False
 
     def products(self, tokens, bits):
         """The MLP, whose matrices are the widest and the deepest, and the narrow K projection."""
@@ -54,7 +55,13 @@ class Layer:
         batch = RaggedBatch(Shape(table, "int32"), *[Shape(table[:1], "int32")] * 3, max_new)
         scoring = Scoring(self.dim**-0.5, self.window, self.soft_cap, self.mask)
         q = Shape((tokens, self.heads, self.dim), "bfloat16")
-        return lambda *operands: paged_attention(*operands, scoring, backend="tpu"), q, pages, batch
+        sinks = jnp.arange(self.heads, dtype=jnp.float32) if self.has_sinks else None
+        return (
+            lambda *operands: paged_attention(*operands, scoring, backend="tpu", sinks=sinks),
+            q,
+            pages,
+            batch,
+        )
 
 
 EXPORTED = {
@@ -62,6 +69,7 @@ EXPORTED = {
     "Qwen2.5-7B": Layer(3584, 18944, 28, 4, 128),
     "SmolLM2-135M": Layer(576, 1536, 9, 3, 64, group=64),
     "Gemma-2-9B": Layer(3584, 14336, 16, 8, 256, window=4096, soft_cap=50.0),
+    "gpt-oss, with sinks": Layer(2880, 2880, 64, 8, 64, group=32, window=128, has_sinks=True),
 }
 LAYERS = EXPORTED | {
     "Qwen2.5-72B": Layer(8192, 29568, 64, 8, 128, group=16),

@@ -73,17 +73,40 @@ def test_attention_by_blocks_and_its_gradient_equal_the_formula_in_float64(scori
         weights = jax.nn.softmax(logits, where=(distance >= 0) & (distance < (scoring.window or 200)))
         return jnp.einsum("bhqk,bkhd->bqhd", weights, v.repeat(2, axis=2))
 
-    @functools.partial(jax.jit, static_argnums=0)
-    def both_ways(function, q, k, v, cotangent):
-        out, backward = jax.vjp(function, q, k, v)
-        return out, *backward(cotangent)
-
     monkeypatch.setattr(causal, "BLOCK", 64)
     rng = np.random.default_rng(0)
-    arrays = [rng.normal(size=(2, 200, heads, 8)) for heads in (4, 2, 2, 4)]
+    arrays = [rng.normal(size=(2, 200, heads, 8)) for heads in (4, 4, 2, 2)]
     ours = both_ways(functools.partial(causal_attention, scoring=scoring, backend="xla"), *arrays)
     with jax.enable_x64():
         np.testing.assert_allclose(*map(flat, (ours, both_ways(formula, *arrays))), atol=2e-5)
+
+
+@pytest.mark.parametrize("length", [40, 200], ids=["one block", "four blocks"])
+def test_sinks_and_their_gradient_equal_one_more_column_of_logits_in_float64(length, monkeypatch):
+    def formula(q, k, v, sinks):
+        logits = jnp.einsum("bqhd,bkhd->bhqk", q, k.repeat(2, axis=2)) * 0.3
+        distance = np.subtract.outer(np.arange(length), np.arange(length))
+        logits = jnp.where((distance >= 0) & (distance < 66), logits, -np.inf)
+        column = jnp.broadcast_to(sinks[:, None, None], (2, 4, length, 1))
+        weights = jax.nn.softmax(jnp.concatenate([logits, column], -1))[..., :-1]
+        return jnp.einsum("bhqk,bkhd->bqhd", weights, v.repeat(2, axis=2))
+
+    def ours(q, k, v, sinks):
+        return causal_attention(q, k, v, Scoring(0.3, 66), backend="xla", sinks=sinks)
+
+    monkeypatch.setattr(causal, "BLOCK", 64)
+    rng = np.random.default_rng(0)
+    q, k, v, cotangent = (rng.normal(size=(2, length, heads, 8)) for heads in (4, 2, 2, 4))
+    arrays = cotangent, q, k, v, np.array([3, -np.inf, 200, 0.5])
+    found = both_ways(ours, *arrays)
+    with jax.enable_x64():
+        np.testing.assert_allclose(flat(found), flat(both_ways(formula, *arrays)), atol=2e-5, equal_nan=False)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def both_ways(function, cotangent, *arrays):
+    out, backward = jax.vjp(function, *arrays)
+    return out, *backward(cotangent)
 
 
 def flat(arrays):

@@ -20,8 +20,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, BFloat16, Float32
 
 from pallas_kernels.attention.gpu.registers import gather_rows, per_row, row_numbers, scatter_rows
-from pallas_kernels.attention.gpu.softmax import Softmax
-from pallas_kernels.attention.scoring import Scoring
+from pallas_kernels.attention.gpu.softmax import LOG2_E, Softmax
+from pallas_kernels.attention.scoring import Scoring, Sinks
 from pallas_kernels.backend import Backend
 from pallas_kernels.mosaic import PER_ROW, WGMMA, Index, Ref, launcher, tiled
 from pallas_kernels.mosaic import WGMMA_ROWS as TILE
@@ -45,13 +45,21 @@ class Operands(NamedTuple):
     keys: Ref
     values: Ref
     delta: Ref  # FlashAttention's D, `d_out @ out`: the weighted mean of the gradients of a query's weights.
+    sinks: Ref  # A column, with only one row for each head; or None.
 
 
 @functools.partial(jax.jit, static_argnames=("scoring", "backend"))
 def gradients(
-    q: Heads, keys: Heads, values: Heads, out: Heads, d_out: Heads, scoring: Scoring, backend: Backend
-) -> tuple[Heads, ...]:
-    """Of the queries, the keys and the values."""
+    q: Heads,
+    keys: Heads,
+    values: Heads,
+    sinks: Sinks | None,
+    out: Heads,
+    d_out: Heads,
+    scoring: Scoring,
+    backend: Backend,
+) -> tuple[Array | None, ...]:
+    """Of the queries, the keys, the values and the sinks."""
     batch, length, heads, dim = q.shape
     padded, kv_heads = round_up(length, TILE), keys.shape[2]
     kernels = Kernels(padded // TILE, heads // kv_heads, scoring, backend)
@@ -66,10 +74,16 @@ def gradients(
         return launcher(kernel, "attention_gradient", grid, False, 1, shared, shapes)
 
     delta = flat((d_out.astype(jnp.float32) * out.astype(jnp.float32)).sum(-1, keepdims=True))
-    operands = Operands(flat(q), flat(d_out), flat(keys), flat(values), delta[:, 0])
+    column = None if sinks is None else sinks[:, None]
+    operands = Operands(flat(q), flat(d_out), flat(keys), flat(values), delta[:, 0], column)
     d_q, lses = launch(kernels.of_queries, heads, operands.q, delta)(operands)
     others = launch(kernels.of_keys, kv_heads, operands.keys, operands.values)(operands, lses[:, 0])
-    return tuple(x.reshape(batch, -1, padded, dim)[:, :, :length].swapaxes(1, 2) for x in (d_q, *others))
+    found = [x.reshape(batch, -1, padded, dim)[:, :, :length].swapaxes(1, 2) for x in (d_q, *others)]
+    if column is None:
+        return *found, None
+    # A sink is a key whose value is zero, so its logit's gradient is its weight times (0 - delta).
+    weights = jnp.exp2(column * LOG2_E - lses.reshape(batch, heads, padded))
+    return *found, -(weights * delta.reshape(weights.shape)).sum((0, 2))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,7 +118,12 @@ class Kernels:
             ring.release(step)
             return softmax
 
-        part = lax.fori_loop(0, steps, visit, Softmax.empty(q.shape[1])).result(self.scoring.scale)
+        if operands.sinks is None:
+            start = Softmax.empty(q.shape[1])
+        else:
+            heads = 0 * row_numbers(TILE, WGMMA) + lax.rem(head, operands.sinks.shape[0])
+            start = Softmax.of_sinks(q.shape[1], operands.sinks, heads)
+        part = lax.fori_loop(0, steps, visit, start).result(self.scoring.scale)
         _store(d_q, rows, part.mean)
         _store(lses, rows, part.lse)
 

@@ -38,6 +38,7 @@ class Operands(NamedTuple):
     page_table: Ref
     work: Ref  # A row of Work's fields for each tile.
     prefix: Ref  # Cascade attention's result for the keys before `start`. Only for short tiles.
+    sinks: Ref  # A column, or None.
 
 
 @dataclasses.dataclass(frozen=True)

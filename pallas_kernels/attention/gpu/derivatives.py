@@ -8,24 +8,24 @@ from jax.tree_util import Partial
 
 from pallas_kernels.attention.gpu import backward
 from pallas_kernels.attention.gpu.backward import Heads
-from pallas_kernels.attention.scoring import Scoring
+from pallas_kernels.attention.scoring import Scoring, Sinks
 from pallas_kernels.backend import Backend
 
-Attention = Callable[[Heads, Heads, Heads], Heads]
+Attention = Callable[[Heads, Heads, Heads, Sinks | None], Heads]
 
 
 def differentiable(kernel: Attention, plain: Attention, scoring: Scoring, backend: Backend) -> Attention:
     forward = _with_derivative_of(kernel, lambda *inputs: jax.vjp(plain, *inputs)[0])
     gradients = _with_derivative_of(
         functools.partial(backward.gradients, scoring=scoring, backend=backend),
-        lambda q, keys, values, _, d_out: jax.vjp(plain, q, keys, values)[1](d_out),
+        lambda q, keys, values, sinks, _, d_out: jax.vjp(plain, q, keys, values, sinks)[1](d_out),
     )
 
-    def vjp(q: Heads, keys: Heads, values: Heads) -> tuple[Heads, Callable]:
+    def vjp(q: Heads, keys: Heads, values: Heads, sinks: Sinks | None) -> tuple[Heads, Callable]:
         if q.shape[-1] > backward.LARGEST_HEAD:
-            return jax.vjp(plain, q, keys, values)
-        out = forward(q, keys, values)
-        return out, Partial(gradients, q, keys, values, out)
+            return jax.vjp(plain, q, keys, values, sinks)
+        out = forward(q, keys, values, sinks)
+        return out, Partial(gradients, q, keys, values, sinks, out)
 
     attention = jax.custom_vjp(kernel)
     attention.defvjp(vjp, lambda from_d_out, d_out: from_d_out(d_out))

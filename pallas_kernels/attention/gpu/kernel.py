@@ -62,6 +62,7 @@ def _attend(block: Block, first_planes: list[list[Index]]) -> None:
         own_rows = lax.div(work.queries * k.group + t.splits - 1 - lax.axis_index("split"), t.splits)
         partials.open_inbox(block.shared["received"], own_rows * t.splits, k.dim)
     prefix = results.read_prefix(block)
+    with_sinks = _sinks(block)  # Early, so that their load overlaps the queries'.
     queries, finish_slot = _prepare(block)
     warp_split, row = block.warp_splits_and_rows()
     # Each row's position, counted from the first of its share of a slot's keys.
@@ -97,13 +98,22 @@ def _attend(block: Block, first_planes: list[list[Index]]) -> None:
             ring.release(step)
         return softmax
 
-    part, layout = lax.fori_loop(0, steps, visit, Softmax.empty(k.dim)).result(unit), WGMMA
+    part, layout = lax.fori_loop(0, steps, visit, with_sinks or Softmax.empty(k.dim)).result(unit), WGMMA
     if k.quantized and not k.wgmma:
         part, layout = part._replace(mean=warps.in_order(part.mean)), FOUR_COLUMNS
     if t.short:
         results.merge_and_store(block, part, layout, prefix)
     else:
         results.store(block, part, row, layout)
+
+
+def _sinks(block: Block) -> Softmax | None:
+    """Of all the blocks and warps that divide a row's keys, only the first counts its sink."""
+    if block.operands.sinks is None:
+        return None
+    warp_split, row = block.warp_splits_and_rows()
+    softmax = Softmax.of_sinks(block.kernel.dim, block.operands.sinks, block.token_and_head(row)[1])
+    return softmax.only_in(warp_split + lax.axis_index("split") == 0)
 
 
 def _ring(block: Block, steps: Index, planes: Callable[[Index], list[Index]]) -> TmaRing | CpAsyncRing:

@@ -24,7 +24,7 @@ from pallas_kernels.attention.gpu.tiling import cascade_tiling, choose_tiling, u
 from pallas_kernels.attention.gpu.tokens import Tokens
 from pallas_kernels.attention.pages import KVPages, destinations
 from pallas_kernels.attention.preparation import Preparation
-from pallas_kernels.attention.scoring import Scoring
+from pallas_kernels.attention.scoring import Scoring, Sinks
 from pallas_kernels.backend import Backend
 from pallas_kernels.mosaic import Ref, launcher
 from pallas_kernels.padding import cdiv
@@ -38,6 +38,7 @@ def paged_attention(
     preparation: Preparation | None,
     pages: KVPages,
     batch: RaggedBatch,
+    sinks: Sinks | None,
     scoring: Scoring,
     backend: Backend,
 ) -> tuple[BFloat16[Array, "tokens heads dim"], KVPages]:
@@ -63,7 +64,8 @@ def paged_attention(
     start = jnp.broadcast_to(scoring.first_key(tiles.position), tiles.position.shape)
     work = Work(*tiles, start, tiles.position + tiles.queries)
     # Clipping also makes a new array: XLA passes a slice in place, at an alignment that Mosaic refuses.
-    operands = Operands(new, pool, jnp.clip(batch.page_table, 0, count - 1), work, None)
+    table = jnp.clip(batch.page_table, 0, count - 1)
+    operands = Operands(new, pool, table, work, None, None if sinks is None else sinks[:, None])
 
     def result(parts: int, columns: int, dtype: jax.typing.DTypeLike) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((parts, tokens * heads, columns), dtype)
@@ -77,7 +79,9 @@ def paged_attention(
         )  # A group has two members or more.
         common = Work(*together, 0 * together.row, shared[together.sequence])
         results = [result(1, dim, jnp.float32), result(1, 8, jnp.float32)]
-        prefix = _launch(first, operands._replace(work=common), results)
+        prefix = _launch(
+            first, operands._replace(work=common, sinks=None), results
+        )  # The second counts them.
         operands = operands._replace(work=work._replace(start=shared), prefix=[array[0] for array in prefix])
 
     if t.splits > 1 and not t.clustered:

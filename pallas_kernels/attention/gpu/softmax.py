@@ -1,17 +1,20 @@
 """An online softmax over 64 rows of queries, in a warpgroup's registers."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, Float32
+from jaxtyping import Array, Bool, Float32, Int32
 
-from pallas_kernels.attention.gpu.registers import per_row
+from pallas_kernels.attention.gpu.registers import gather_rows, per_row
 from pallas_kernels.attention.scoring import MASKED
-from pallas_kernels.mosaic import PER_ROW, WGMMA_ROWS
+from pallas_kernels.mosaic import PER_ROW, WGMMA, WGMMA_ROWS, Ref
 from pallas_kernels.mosaic.products import zeros
+
+LOG2_E = math.log2(math.e)
 
 
 class Softmax(NamedTuple):
@@ -27,6 +30,19 @@ class Softmax(NamedTuple):
             plgpu.layout_cast(jnp.full(WGMMA_ROWS, x, jnp.float32), PER_ROW) for x in (MASKED, 0)
         )
         return Softmax(zeros(dim), row_max, total)
+
+    @staticmethod
+    def of_sinks(dim: int, sinks: Ref, heads: Int32[Array, " rows"]) -> "Softmax":
+        """Each row has seen only its head's sink. `sinks` is a column."""
+        logits = jnp.maximum(gather_rows(sinks, heads, WGMMA, 0) * LOG2_E, MASKED)
+        empty = Softmax.empty(dim)
+        return empty._replace(row_max=logits, row_sum=empty.row_sum + 1)
+
+    def only_in(self, rows: Bool[Array, " rows"]) -> "Softmax":
+        """Of one with no values yet: the other rows are empty."""
+        return self._replace(
+            row_max=jnp.where(rows, self.row_max, MASKED), row_sum=jnp.where(rows, self.row_sum, 0)
+        )
 
     def add(
         self,

@@ -19,7 +19,7 @@ from jaxtyping import Array, BFloat16, Int32
 
 from pallas_kernels.attention.batch import RaggedBatch, Tiles, locate_rows, plan_tiles
 from pallas_kernels.attention.pages import KVPages
-from pallas_kernels.attention.scoring import Scoring
+from pallas_kernels.attention.scoring import Scoring, Sinks
 from pallas_kernels.attention.tpu.softmax import Softmax, Span
 from pallas_kernels.attention.tpu.tiling import SHORT_ROWS, Tiling, divide_batch, query_width
 from pallas_kernels.backend import LANES, SUBLANES
@@ -31,7 +31,11 @@ Index = Int32[Array, ""]
 
 @functools.partial(jax.jit, static_argnames="scoring")
 def paged_attention(
-    q: BFloat16[Array, "tokens heads dim"], pages: KVPages, batch: RaggedBatch, scoring: Scoring
+    q: BFloat16[Array, "tokens heads dim"],
+    pages: KVPages,
+    batch: RaggedBatch,
+    sinks: Sinks | None,
+    scoring: Scoring,
 ) -> BFloat16[Array, "tokens heads dim"]:
     tokens, heads, dim = q.shape
     kv_heads, width = pages.entries.shape[1], query_width(pages)
@@ -42,7 +46,8 @@ def paged_attention(
         tiles = plan_tiles(part, count, t.queries)
         tiled = q.at[tiles.row[:, None] + jnp.arange(t.queries)].get(mode="clip")
         tiled = tiled.reshape(count, t.queries, kv_heads, -1).swapaxes(1, 2).reshape(count, kv_heads, -1, dim)
-        out = _attend_tiles(pad_to(tiled, t.rows, width), pages, batch.page_table, tiles, scoring, t, group)
+        tiled = pad_to(tiled, t.rows, width)
+        out = _attend_tiles(tiled, pages, batch.page_table, tiles, sinks, scoring, t, group)
         out = out[:, :, : t.queries * group, value_lane : value_lane + dim]
         out = out.reshape(count, kv_heads, t.queries, -1).swapaxes(1, 2).reshape(-1, heads, dim)
 
@@ -65,6 +70,7 @@ def _attend_tiles(
     pages: KVPages,
     page_table: Int32[Array, "sequences pages"],
     tiles: Tiles,
+    sinks: Sinks | None,
     scoring: Scoring,
     t: Tiling,
     group: int,
@@ -74,7 +80,14 @@ def _attend_tiles(
     block_keys = t.pages * page_size
 
     def kernel(
-        tiles: Tiles, table: Ref, next_table: Ref, q_ref: Ref, pool: KVPages, out_ref: Ref, scratch: _Scratch
+        tiles: Tiles,
+        table: Ref,
+        next_table: Ref,
+        q_ref: Ref,
+        pool: KVPages,
+        sinks_ref: Ref,
+        out_ref: Ref,
+        scratch: _Scratch,
     ) -> None:
         def keys_of(tile: Index) -> Span:
             position = tiles.position[tile]
@@ -107,6 +120,8 @@ def _attend_tiles(
             fetch(table, span, first, jnp.int32(0))
 
         scratch.softmax.reset()
+        if sinks is not None:
+            scratch.softmax.start_with_sinks(sinks_ref, group)
         row = lax.broadcasted_iota(jnp.int32, (t.rows, block_keys), 0)
         positions = tiles.position[tile] + lax.div(row, group)
 
@@ -134,7 +149,7 @@ def _attend_tiles(
     table = jnp.clip(page_table, 0, len(pages.entries) - 1)
     table = pad_to(table, round_up(table.shape[1], SUBLANES * LANES)).reshape(len(table), -1, LANES)
     tiles = jax.tree.map(lambda field: pad_to(field, count + 1), tiles)
-    if 4 * (4 * table[0].size + len(tiles) * (count + 1)) > SMEM_BUDGET:
+    if 4 * (4 * table[0].size + len(tiles) * (count + 1) + kv_heads * group) > SMEM_BUDGET:
         raise ValueError(
             f"{page_table.shape[1]} pages a sequence and {count} tiles of queries are too many for a TPU's "
             "scalar memory: use a larger page_size or fewer tokens a step"
@@ -149,6 +164,7 @@ def _attend_tiles(
 
     tile_spec = pl.BlockSpec((None, *q.shape[1:]), lambda tile, _: (tile, 0, 0, 0))
     pool_specs = jax.tree.map(lambda _: pl.BlockSpec(memory_space=pl.ANY), pages)
+    sinks_spec = None if sinks is None else pl.BlockSpec(memory_space=pltpu.SMEM)
     scratch: Any = _Scratch(
         jax.tree.map(lambda pool: pltpu.VMEM((2, t.pages, *pool.shape[1:]), pool.dtype), pages),
         jax.tree.map(lambda _: pltpu.SemaphoreType.DMA((2,)), pages),
@@ -161,10 +177,10 @@ def _attend_tiles(
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=1,
             grid=(jnp.maximum((tiles.queries > 0).sum(dtype=jnp.int32), 1),),
-            in_specs=[table_row(0), table_row(1), tile_spec, pool_specs],
+            in_specs=[table_row(0), table_row(1), tile_spec, pool_specs, sinks_spec],
             out_specs=tile_spec,
             scratch_shapes=[scratch],
         ),
         compiler_params=compiler_params("arbitrary"),
         name="paged_attention",
-    )(tiles, table, table, q, pages)
+    )(tiles, table, table, q, pages, sinks)

@@ -39,6 +39,19 @@ class Softmax(NamedTuple):
         for ref, value in zip(self, (0, MASKED, 0), strict=True):
             ref[...] = jnp.full(ref.shape, value, jnp.float32)
 
+    def start_with_sinks(self, sinks: Ref, group: int) -> None:
+        """Each row has seen only its head's sink. `sinks` is in SMEM."""
+        kv_heads, *shape = self.row_max.shape
+        member = lax.rem(lax.broadcasted_iota(jnp.int32, shape, 0), group)
+        self.row_sum[...] = jnp.ones(self.row_sum.shape, jnp.float32)
+
+        @pl.loop(0, kv_heads)
+        def _(head: Int32[Array, ""]) -> None:
+            logits = self.row_max[head]
+            for each in range(group):
+                logits = jnp.where(member == each, sinks[head * group + each], logits)
+            self.row_max[head] = logits
+
     def add(
         self,
         head: Int32[Array, ""],

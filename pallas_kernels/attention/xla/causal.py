@@ -13,8 +13,8 @@ from jax import lax
 from jax.tree_util import Partial
 from jaxtyping import Array, Float, Float32, Int32
 
-from pallas_kernels.attention.scoring import MASKED, Scoring
-from pallas_kernels.attention.xla.paged import contract
+from pallas_kernels.attention.scoring import MASKED, Scoring, Sinks
+from pallas_kernels.attention.xla.paged import before_any_key, contract
 from pallas_kernels.padding import cdiv, round_up
 
 BLOCK = 512
@@ -22,6 +22,7 @@ BLOCK = 512
 Queries = Float[Array, "*blocks batch kv_heads group size dim"]
 Keys = Float[Array, "*blocks batch kv_heads size dim"]
 PerQuery = Float32[Array, "*blocks batch kv_heads group size 1"]
+PerHead = Float32[Array, "kv_heads group 1 1"]
 Pair = Int32[Array, " 2"]  # A block of queries, and a block of keys.
 
 
@@ -29,6 +30,7 @@ def attention(
     q: Float[Array, "batch length heads dim"],
     keys: Float[Array, "batch length kv_heads dim"],
     values: Float[Array, "batch length kv_heads dim"],
+    sinks: Sinks | None,
     scoring: Scoring,
 ) -> Float[Array, "batch length heads dim"]:
     batch, length, kv_heads, dim = keys.shape
@@ -40,12 +42,13 @@ def attention(
         return jnp.moveaxis(x.reshape(batch, blocks, size, *x.shape[2:]), (1, 2), (0, -2))
 
     queries, keys, values = map(in_blocks, (q.reshape(batch, length, kv_heads, -1, dim), keys, values))
+    sinks = None if sinks is None else sinks.reshape(kv_heads, -1, 1, 1)
     sees = _sees_with_its_arrays(scoring, size)
     if blocks == 1:  # JAX differentiates this itself, in either mode.
-        weights = jax.nn.softmax(_logits(queries[0], keys[0], jnp.zeros(2, jnp.int32), sees, scoring))
+        weights = _softmax(_logits(queries[0], keys[0], jnp.zeros(2, jnp.int32), sees, scoring), sinks)
         out = _weighted(weights, values[0]).astype(q.dtype)[None]
     else:
-        out = _by_blocks(queries, keys, values, sees, scoring)
+        out = _by_blocks(queries, keys, values, sinks, sees, scoring)
     return jnp.moveaxis(out, (0, -2), (1, 2)).reshape(batch, -1, *q.shape[2:])[:, :length]
 
 
@@ -68,6 +71,14 @@ def _logits(
     return jnp.where(sees(rows[:, None], columns), logits, MASKED)
 
 
+def _softmax(
+    logits: Float32[Array, "... size size"], sinks: PerHead | None
+) -> Float32[Array, "... size size"]:
+    if sinks is None:
+        return jax.nn.softmax(logits)
+    return jnp.exp(logits - jnp.logaddexp(jax.nn.logsumexp(logits, -1, keepdims=True), sinks))
+
+
 def _weighted(weights: Float32[Array, "... size size"], values: Keys) -> Float32[Array, "... size dim"]:
     return contract("bhgqk,bhkd->bhgqd", weights.astype(values.dtype), values)
 
@@ -78,12 +89,16 @@ def _visible_pairs(keys: Keys, scoring: Scoring) -> Int32[Array, "pairs 2"]:
     return jnp.array([(i, j) for i in range(blocks) for j in range(max(i - reach, 0), i + 1)], jnp.int32)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
-def _by_blocks(q: Queries, keys: Keys, values: Keys, sees: Partial, scoring: Scoring) -> Queries:
-    return _forward(q, keys, values, sees, scoring)[0]
+@functools.partial(jax.custom_vjp, nondiff_argnums=(5,))
+def _by_blocks(
+    q: Queries, keys: Keys, values: Keys, sinks: PerHead | None, sees: Partial, scoring: Scoring
+) -> Queries:
+    return _forward(q, keys, values, sinks, sees, scoring)[0]
 
 
-def _forward(q: Queries, keys: Keys, values: Keys, sees: Partial, scoring: Scoring) -> tuple[Queries, tuple]:
+def _forward(
+    q: Queries, keys: Keys, values: Keys, sinks: PerHead | None, sees: Partial, scoring: Scoring
+) -> tuple[Queries, tuple]:
     def visit(state: tuple[Array, PerQuery, PerQuery], pair: Pair) -> tuple[Any, None]:
         i, j = pair
         out, row_max, row_sum = (x[i] for x in state)
@@ -95,14 +110,16 @@ def _forward(q: Queries, keys: Keys, values: Keys, sees: Partial, scoring: Scori
         return jax.tree.map(lambda whole, part: whole.at[i].set(part), state, block), None
 
     zeros = _zeros_after(q)
-    start = zeros, zeros[..., :1] + MASKED, zeros[..., :1]
+    start = zeros, *before_any_key(zeros[..., :1], sinks)
     (out, row_max, row_sum), _ = lax.scan(visit, start, _visible_pairs(keys, scoring))
     out /= row_sum
-    return out.astype(q.dtype), (q, keys, values, sees, out, row_max + jnp.log(row_sum))
+    return out.astype(q.dtype), (q, keys, values, sinks, sees, out, row_max + jnp.log(row_sum))
 
 
-def _backward(scoring: Scoring, saved: tuple, d_out: Queries) -> tuple[Queries, Keys, Keys, None]:
-    q, keys, values, sees, out, lse = saved
+def _backward(
+    scoring: Scoring, saved: tuple, d_out: Queries
+) -> tuple[Queries, Keys, Keys, PerHead | None, None]:
+    q, keys, values, sinks, sees, out, lse = saved
     d_row_sum = -(d_out * out).sum(-1, keepdims=True)
 
     def visit(gradients: tuple[Array, ...], pair: Pair) -> tuple[Any, None]:
@@ -118,7 +135,8 @@ def _backward(scoring: Scoring, saved: tuple, d_out: Queries) -> tuple[Queries, 
 
     start = tuple(map(_zeros_after, (q, keys, values)))
     d_q, d_keys, d_values = lax.scan(visit, start, _visible_pairs(keys, scoring))[0]
-    return d_q.astype(q.dtype), d_keys.astype(keys.dtype), d_values.astype(values.dtype), None
+    d_sinks = None if sinks is None else (jnp.exp(sinks - lse) * d_row_sum).sum((0, 1, -2))[..., None]
+    return d_q.astype(q.dtype), d_keys.astype(keys.dtype), d_values.astype(values.dtype), d_sinks, None
 
 
 _by_blocks.defvjp(_forward, _backward)

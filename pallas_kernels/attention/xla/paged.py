@@ -7,7 +7,7 @@ from jaxtyping import Array, Float, Int32
 
 from pallas_kernels.attention.batch import RaggedBatch, Tiles, most_tiles, plan_tiles
 from pallas_kernels.attention.pages import KVPages
-from pallas_kernels.attention.scoring import MASKED, Scoring
+from pallas_kernels.attention.scoring import MASKED, Scoring, Sinks
 from pallas_kernels.backend import precision_for
 from pallas_kernels.padding import cdiv, round_up
 
@@ -18,6 +18,11 @@ QUERIES_AT_ONCE = 256
 
 def contract(subscripts: str, a: Array, b: Array) -> Array:
     return jnp.einsum(subscripts, a, b, precision=precision_for(a.dtype), preferred_element_type=jnp.float32)
+
+
+def before_any_key(zeros: Array, sinks: Array | None) -> tuple[Array, Array]:
+    """An online softmax's maximum and sum. A sink is its first logit, whose weight is then 1."""
+    return (zeros + MASKED, zeros) if sinks is None else (zeros + sinks, zeros + 1)
 
 
 def _read(
@@ -39,7 +44,11 @@ def _read(
 
 
 def paged_attention(
-    q: Float[Array, "tokens heads dim"], pages: KVPages, batch: RaggedBatch, scoring: Scoring
+    q: Float[Array, "tokens heads dim"],
+    pages: KVPages,
+    batch: RaggedBatch,
+    sinks: Sinks | None,
+    scoring: Scoring,
 ) -> Float[Array, "tokens heads dim"]:
     """An online softmax over blocks of pages, so that the work follows the context's length."""
     tokens, heads, dim = q.shape
@@ -47,6 +56,7 @@ def paged_attention(
     tile_size = min(TILE_QUERIES, batch.max_new, tokens)
     block_pages = min(cdiv(BLOCK_KEYS, page_size), batch.page_table.shape[1])
     block_keys = block_pages * page_size
+    sinks = None if sinks is None else sinks.reshape(kv_heads, 1, -1, 1)
 
     def attend_tile(tile: Tiles) -> Array:
         offsets = jnp.arange(tile_size)
@@ -70,7 +80,7 @@ def paged_attention(
 
         shape = (kv_heads, tile_size, heads // kv_heads)
         zeros = jnp.zeros((*shape, 1), jnp.float32)
-        start = jnp.zeros((*shape, dim), jnp.float32), zeros + MASKED, zeros
+        start = jnp.zeros((*shape, dim), jnp.float32), *before_any_key(zeros, sinks)
         first, last = scoring.first_key(tile.position) // block_keys, cdiv(end, block_keys)
         out, _, row_sum = lax.fori_loop(first, last, visit, start)
         return (out / row_sum).astype(q.dtype).swapaxes(0, 1).reshape(tile_size, heads, dim)
