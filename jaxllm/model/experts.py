@@ -30,7 +30,10 @@ class Router(Part):
     normalize: bool = static(True)
 
     def __call__(self, x: Float[Array, "tokens hidden"], context: Context) -> Routes:
-        return route(x, self.operands, context.real)
+        routes = route(x, self.operands, context.real, context.given_routes)
+        if context.report_routes:
+            context.report_routes(routes.experts)
+        return routes
 
     @property
     def operands(self) -> kernels.Router:

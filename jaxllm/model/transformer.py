@@ -18,6 +18,7 @@ from jaxllm.model.config import Config
 from jaxllm.model.context import Context
 from jaxllm.model.linear import Linear, Lora, project
 from jaxllm.model.part import Part, parameter, static
+from jaxllm.model.replay import Replay
 from jaxllm.model.rope import Stretch
 from jaxllm.model.sharding import Placement
 from jaxllm.model.specs import partition_specs
@@ -107,20 +108,22 @@ def transform(
     context: Context,
     after_block: AfterBlock | None = None,
     remat: bool = False,
+    replay: Replay | None = None,
 ) -> Stream:
     """The residual stream after the last block. With `remat`, a gradient computes each block again."""
     layers, carry = model.layers, None
     fused = [fusion.takes(layer, model.placement) for layer in layers] + [False]
     for index, layer in enumerate(layers):
+        own = replay.for_block(layer, context) if replay else context
         if fused[index]:
             # The last of a run looks ahead to itself, so that all are traced alike. That wastes a matmul.
             following = layers[index + fused[index + 1]]
             carry = carry or fusion.Carry.into(layer, x, model.placement)
-            run = _compiled(fusion.fused_block, remat, 5)
-            carry, caches[index] = run(carry, layer, following, caches[index], context, after_block is None)
+            before = carry, layer, following, caches[index]
+            carry, caches[index] = _call(fusion.fused_block, remat, before, own, after_block is None)
             x = carry.stream.x
         else:
-            x, caches[index] = _compiled(plain_block, remat)(layer, x, caches[index], context)
+            x, caches[index] = _call(plain_block, remat, (layer, x, caches[index]), own)
         if after_block or not fused[index + 1]:
             x, carry = after_block(index, x) if after_block else x, None
     return x
@@ -133,6 +136,30 @@ def plain_block(block: Any, x: Stream, cache: LayerCache, context: Context) -> t
             f"{type(block).__name__} was given a stream of shape {x.shape}, but returned {y.shape}"
         )
     return y.astype(x.dtype), unguarded(block, given, returned)
+
+
+def _call(function: Callable, remat: bool, before: tuple, context: Context, *static: Any) -> Any:
+    """`function(*before, context, *static)`, compiled. No callback can take an array out of a `jit`."""
+    places = range(len(before) + 1, len(before) + 1 + len(static))
+    if context.report_routes is None:
+        return _compiled(function, remat, *places)(*before, context, *static)
+    run = _compiled(_returning_routes(function, len(before)), remat, *places)
+    result, reported = run(*before, context.replace(report_routes=None), *static)
+    for routes in reported:
+        context.report_routes(routes)
+    return result
+
+
+@functools.cache
+def _returning_routes(function: Callable, place: int) -> Callable:
+    """`function`, whose argument at `place` is a Context, also returning what was reported to that."""
+
+    def with_routes(*arguments: Any) -> tuple[Any, list[Array]]:
+        reported: list[Array] = []
+        context = arguments[place].replace(report_routes=reported.append)
+        return function(*arguments[:place], context, *arguments[place + 1 :]), reported
+
+    return with_routes
 
 
 @functools.cache
