@@ -26,9 +26,11 @@ SHAPE = {
 }
 KEY, TOKENS = jax.random.key(0), np.random.default_rng(0).integers(50, size=(2, 4))
 SCALES = {"scale_emb": 12, "scale_depth": 1.4, "dim_model_base": 16}
-OWN_SETTINGS = {"minicpm": SCALES, "fm9g": SCALES}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+SPARSE = {name for name, family in FAMILIES.items() if "num_experts" in family.defaults}
+OWN_SETTINGS = {"minicpm": SCALES, "fm9g": SCALES, **dict.fromkeys(SPARSE, EXPERTS)}
 BUILT_IN = [name for name, family in FAMILIES.items() if family.block.__module__.startswith("jaxllm.")]
-PLAIN = {"gpt2", "gpt_neox", "olmo3"}
+PLAIN = {"gpt2", "gpt_neox", "olmo3", *SPARSE}
 CHAINED = set(BUILT_IN) - PLAIN - {"internlm2", *OWN_SETTINGS}
 _unused_lengths = itertools.count(1000)
 

@@ -16,9 +16,9 @@ from jaxllm.model.config import Config
 from jaxllm.model.devices import total_bytes
 from jaxllm.model.placement import imagined_on
 from jaxllm.model.sharding import Placement
-from jaxllm.model.specs import ArraySpec, Spec, describe
+from jaxllm.model.specs import ArraySpec, Spec, describe, dimensions
 from jaxllm.model.transformer import Model
-from jaxllm.quantization.rounding import BITS, Rounding, choose_rounding, round_to_nearest
+from jaxllm.quantization.rounding import BITS, Rounding, choose_rounding
 from pallas_kernels.matmul import pack
 
 _SHARE_FOR_WEIGHTS = 0.85  # What is suggested must leave room for a cache.
@@ -31,7 +31,7 @@ def stored_rounding(config: Config) -> Rounding | None:
         first = next(iter(Manifest.read(config.folder).quantized.values()), None)
         return Rounding(first["bits"], first["group_size"]) if first else None
     format = read_format(config.origin)
-    return Rounding(*format.usual) if format else None
+    return format.usual if format else None
 
 
 def weight_bytes(blueprint: Model, rounding: Rounding | None) -> int:
@@ -42,16 +42,16 @@ def weight_bytes(blueprint: Model, rounding: Rounding | None) -> int:
 
 @functools.lru_cache(maxsize=256)
 def _bytes(spec: Spec, placement: Placement, rounding: Rounding | None) -> int:
-    shard = placement.sharding(*spec.axes).shard_shape(spec.shape)
+    axes, shape = dimensions(spec)
+    shard = placement.sharding(*axes).shard_shape(shape)
     if isinstance(spec, ArraySpec):
         return math.prod(shard) * spec.held_as(placement).itemsize
-    bias = 4 * shard[0] if spec.bias else 0
-    if rounding is None or spec.exact:
+    bias = 4 * math.prod(shard[:-1]) if spec.bias else 0
+    if rounding is None or not rounding.covers(spec):
         return math.prod(shard) * placement.param_dtype.itemsize + bias
     group = shard_group_size(rounding.group_for(spec.shape[1]), spec, placement)
-    packed = jax.eval_shape(
-        lambda: pack(round_to_nearest(jnp.zeros(shard), rounding.bits, group), placement.kernels)
-    )
+    on_shard = dataclasses.replace(rounding, group_size=group)
+    packed = jax.eval_shape(lambda: pack(on_shard(jnp.zeros(shard)), placement.kernels))
     return total_bytes(packed.arrays) + bias
 
 

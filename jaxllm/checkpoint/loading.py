@@ -13,6 +13,7 @@ from jaxtyping import Array, Key
 
 from jaxllm.checkpoint.configuration import ConfigSource, read_blueprint, read_config
 from jaxllm.checkpoint.footprint import check_fits, stored_rounding
+from jaxllm.checkpoint.formats.mxfp4 import declares_mxfp4
 from jaxllm.checkpoint.hf.importing import import_model
 from jaxllm.checkpoint.orbax.weights import read_model
 from jaxllm.checkpoint.peft import read_adapters
@@ -34,7 +35,7 @@ from jaxllm.model.random_weights import random_model
 from jaxllm.model.sharding import no_context_mesh
 from jaxllm.model.transformer import Model, check_whole
 from jaxllm.quantization.finite import check_finite
-from jaxllm.quantization.rounding import Rounding, choose_rounding
+from jaxllm.quantization.rounding import MXFP4, Rounding, choose_rounding
 
 
 @no_context_mesh()
@@ -54,9 +55,12 @@ def init(
     config = remember_companions(read_config(config))
     blueprint = place(read_blueprint(config), mesh, dtype, kernels, param_dtype)
     rounding = choose_rounding(quantize, group_size)
+    stored = MXFP4 if declares_mxfp4(config.origin) else None
+    if stored and rounding:
+        raise ValueError("the configuration's experts are in MXFP4 already, so leave out quantize=")
     if not isinstance(jax.random.key_data(key) + 0, jax.core.Tracer):  # A trace takes no memory.
-        check_fits(blueprint, None, rounding, device_memory(blueprint.mesh))
-    return placed(random_model(_automatic(blueprint), key, rounding), blueprint.placement)
+        check_fits(blueprint, stored, rounding, device_memory(blueprint.mesh))
+    return placed(random_model(_automatic(blueprint), key, stored or rounding), blueprint.placement)
 
 
 @no_context_mesh()

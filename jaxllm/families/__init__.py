@@ -7,16 +7,30 @@ from jaxllm.families import (  # noqa: F401
     gemma,
     gpt2,
     gpt_neox,
+    gpt_oss,
+    granite_moe,
     internlm2,
     llama,
     minicpm,
     mistral,
+    mixtral,
     olmo3,
     phi3,
     qwen,
+    qwen_moe,
     smollm3,
 )
-from jaxllm.families.builders import attention, layer_norm, linear, mlp, rms_norm, rope
+from jaxllm.families.builders import attention, experts, layer_norm, linear, mlp, rms_norm, rope
 from jaxllm.families.family import Family, register_family
 
-__all__ = ["Family", "attention", "layer_norm", "linear", "mlp", "register_family", "rms_norm", "rope"]
+__all__ = [
+    "Family",
+    "attention",
+    "experts",
+    "layer_norm",
+    "linear",
+    "mlp",
+    "register_family",
+    "rms_norm",
+    "rope",
+]

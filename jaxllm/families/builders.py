@@ -47,6 +47,8 @@ def experts(
 ) -> Experts:
     """`num_experts` MLPs of this `size`, and their router. `fields` are those of Experts."""
     count, top_k, one = s["num_experts"], s["num_experts_per_tok"], mlp(s, size=size, bias=bias)
+    if top_k > count:
+        raise ValueError(f"num_experts_per_tok is {top_k}, but there are only {count} experts")
     router = Router(abstract(count, s["hidden_size"]), abstract(count) if bias else None, top_k, normalize)
     up, down = (
         LinearSpec(each.weight.shape, each.axes, bias, experts=count).blueprint()  # type: ignore[arg-type]

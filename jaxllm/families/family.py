@@ -35,6 +35,22 @@ NAMES = {
     "ffn.gate": "mlp.gate_proj",
     "ffn.up": "mlp.up_proj",
     "ffn.down": "mlp.down_proj",
+    "ffn.router": "mlp.gate",
+    "ffn.shared.gate": "mlp.shared_expert.gate_proj",
+    "ffn.shared.up": "mlp.shared_expert.up_proj",
+    "ffn.shared.down": "mlp.shared_expert.down_proj",
+    "ffn.shared_gate": "mlp.shared_expert_gate",
+}
+# Experts are stored one by one, as modules with their number for {}; or else stacked, in these tensors.
+EXPERT_NAMES = {
+    "ffn.gate": "mlp.experts.{}.gate_proj",
+    "ffn.up": "mlp.experts.{}.up_proj",
+    "ffn.down": "mlp.experts.{}.down_proj",
+}
+STACK_NAMES = {
+    "ffn.gate": "mlp.experts.gate_up_proj",
+    "ffn.up": "mlp.experts.gate_up_proj",
+    "ffn.down": "mlp.experts.down_proj",
 }
 QKV = "mixer.q", "mixer.k", "mixer.v"
 
@@ -62,6 +78,11 @@ class Family:
     norm_offset: float = 0.0  # Added to a norm's stored weight.
     transposed: bool = False  # A layer's float matrices are stored as [inputs, outputs].
     fused_by_kv_head: bool = False  # The fused tensor has each KV head's queries, key and value in turn.
+    expert_names: Mapping[str, str] = dataclasses.field(default_factory=EXPERT_NAMES.copy)
+    stack_names: Mapping[str, str] = dataclasses.field(default_factory=STACK_NAMES.copy)
+    stacked: bool = False  # Its experts are published stacked, and so are exported that way.
+    # A fused stack has a gate's output and an up's in turn, and floats are [experts, inputs, outputs].
+    interleaved_stacks: bool = False
 
 
 FAMILIES: dict[str, Family] = {}

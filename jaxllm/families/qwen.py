@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float32, Int32
 
 from jaxllm.families import gpt2
-from jaxllm.families.builders import attention, experts, mlp, rms_norm, rope, slides, window_and_rope
+from jaxllm.families.builders import attention, mlp, rms_norm, rope, slides, window_and_rope
 from jaxllm.families.family import Family, register_family
 from jaxllm.families.frequencies import TRAINED_LEN
 from jaxllm.model.block import Block
@@ -22,15 +22,6 @@ def qwen3_block(s: Settings, index: int) -> Block:
 
 def qwen2_block(s: Settings, index: int) -> Block:
     return _block(s, index, bias=True, o_bias=False)
-
-
-def qwen3_moe_block(s: Settings, index: int) -> Block:
-    mixer = attention(
-        s, **window_and_rope(s, s["use_sliding_window"]), bias=s["attention_bias"], qk_norm=True
-    )
-    sparse = index not in (s["mlp_only_layers"] or ()) and (index + 1) % s["decoder_sparse_step"] == 0
-    ffn = experts(s, size=s["moe_intermediate_size"], normalize=s["norm_topk_prob"]) if sparse else mlp(s)
-    return Block(rms_norm(s), mixer, rms_norm(s), ffn)
 
 
 def _block(s: Settings, index: int, **options: Any) -> Block:
@@ -63,14 +54,6 @@ QWEN1 = {"max_position_embeddings": 8192, "head_dim": 128, "seq_length": 2048, "
 QWEN1 |= {"use_dynamic_ntk": True, "use_logn_attn": True}
 
 register_family("qwen3", Family(qwen3_block, QWEN2 | {"head_dim": 128}))
-register_family(
-    "qwen3_moe",
-    Family(
-        qwen3_moe_block,
-        QWEN2 | {"mlp_only_layers": [], "decoder_sparse_step": 1, "norm_topk_prob": False},
-        aliases={"num_local_experts": "num_experts"},
-    ),
-)
 register_family("qwen2", Family(qwen2_block, QWEN2))
 register_family(
     "qwen",

@@ -15,6 +15,14 @@ from jaxllm.model.transformer import Model
 
 SIZES = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "max_position_embeddings")
 OPTIONAL_SIZES = ("intermediate_size", "num_key_value_heads", "head_dim")
+EXPERT_SIZES = (
+    "num_experts",
+    "num_experts_per_tok",
+    "decoder_sparse_step",
+    "moe_intermediate_size",
+    "shared_expert_intermediate_size",
+)
+ALIASES = {"num_local_experts": "num_experts"}  # In every family.
 # Far beyond any real model, and small enough that describing one is quick and positions fit 32 bits.
 LARGEST = {
     "vocab_size": 2**24,
@@ -23,6 +31,9 @@ LARGEST = {
     "num_hidden_layers": 1024,
     "num_attention_heads": 4096,
     "head_dim": 4096,
+    "num_experts": 4096,
+    "moe_intermediate_size": 2**20,
+    "shared_expert_intermediate_size": 2**20,
     "max_position_embeddings": MOST_POSITIONS,
     "sliding_window": MOST_POSITIONS,
 }
@@ -94,7 +105,8 @@ def _reading(settings: Settings) -> Iterator[tuple[Family, Settings]]:
             "or one that you have given to register_family"
         )
     family = FAMILIES[name]
-    aliased = {ours: settings[own] for own, ours in family.aliases.items() if settings.get(own) is not None}
+    aliases = {**ALIASES, **family.aliases}
+    aliased = {ours: settings[own] for own, ours in aliases.items() if settings.get(own) is not None}
     s = {**family.defaults, **settings, **aliased}
     try:
         _check(s, family)
@@ -119,7 +131,12 @@ def _check(s: Settings, family: Family) -> None:
     for key, implemented in NOT_IMPLEMENTED.items():
         if s.get(key) not in (None, implemented):
             raise ValueError(f"the configuration has {key}={s[key]!r}, which is not supported")
-    for key in (*SIZES, *(key for key in OPTIONAL_SIZES if s.get(key) is not None)):
+    sparse = "num_experts" in family.defaults
+    for key in () if sparse else ("num_local_experts", "num_experts"):
+        if s.get(key):
+            raise ValueError(f"the configuration has {key}={s[key]!r}, but {s['model_type']} has no experts")
+    optional = OPTIONAL_SIZES + (EXPERT_SIZES if sparse else ())
+    for key in (*SIZES, *(key for key in optional if s.get(key) is not None)):
         check_count(f"{key} in the configuration", s[key])
     for key, default in family.defaults.items():
         value = s[key]

@@ -2,20 +2,24 @@
 
 import functools
 import zlib
-from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Key
 
 from jaxllm.model.assembly import place_array, place_linear
+from jaxllm.model.linear import LinearSpec
 from jaxllm.model.sharding import Placement
 from jaxllm.model.specs import ArraySpec, Spec, dimensions, map_weights
 from jaxllm.model.transformer import Model
 from pallas_kernels.matmul import Codes
 
-Quantizer = Callable[[Array], Codes]
+
+class Quantizer(Protocol):
+    def covers(self, spec: LinearSpec) -> bool: ...
+
+    def __call__(self, weight: Array) -> Codes: ...
 
 
 def random_model(blueprint: Model, key: Key[Array, ""], quantizer: Quantizer | None) -> Model:
@@ -44,4 +48,5 @@ def _random_weight(
     if isinstance(spec, ArraySpec):
         return place_array(weight, spec, placement)
     bias = jnp.zeros(shape[:-1]) if spec.bias else None
-    return place_linear(quantizer(weight) if quantizer and not spec.exact else weight, spec, placement, bias)
+    values = quantizer(weight) if quantizer and quantizer.covers(spec) else weight
+    return place_linear(values, spec, placement, bias)

@@ -9,8 +9,10 @@ from jaxtyping import Array, Float
 
 from jaxllm.checks import check_choice, is_integer, must_be
 from jaxllm.errors import InputError
+from jaxllm.model.linear import LinearSpec
 from pallas_kernels.matmul import Codes
 from pallas_kernels.matmul.layouts.affine import SMALLEST_GROUP
+from pallas_kernels.matmul.weight import Encoding
 from pallas_kernels.padding import pad_to, round_up
 
 BITS = {"int4": 4, "int8": 8}
@@ -23,14 +25,24 @@ ALREADY_QUANTIZED = "the model is already quantised; quantise the float one that
 class Rounding:
     bits: int
     group_size: int
+    encoding: Encoding = "int"
+
+    def covers(self, spec: LinearSpec) -> bool:
+        """MXFP4 is for experts alone, as gpt-oss has it."""
+        return not spec.exact and (self.encoding == "int" or spec.experts is not None)
 
     def __call__(self, weight: Float[Array, "*experts outputs inputs"]) -> Codes:
         if weight.ndim > 2:
             return jax.vmap(self)(weight)
+        if self.encoding == "mxfp4":
+            return round_to_mxfp4(weight, self.group_size)
         return round_to_nearest(weight, self.bits, self.group_for(weight.shape[1]))
 
     def group_for(self, inputs: int) -> int:
         return inputs if self.group_size == PER_CHANNEL else min(self.group_size, inputs)
+
+
+MXFP4 = Rounding(4, 32, "mxfp4")
 
 
 def choose_rounding(quantize: str | None, group_size: int | None) -> Rounding | None:
@@ -68,3 +80,15 @@ def round_to_nearest(
     values = jnp.clip(jnp.round(groups / steps[..., None]) + zeros[..., None], 0, top)
     values = values.reshape(outputs, -1)[:, :inputs].astype(jnp.uint8)
     return Codes(values, scales.astype(jnp.bfloat16), zeros.astype(jnp.uint8), bits, group_size)
+
+
+def round_to_mxfp4(weight: Float[Array, "outputs inputs"], group_size: int) -> Codes:
+    """Each group takes the smallest power of two with which 6, the largest 4-bit float, spans it."""
+    groups = in_groups(weight.astype(jnp.float32), group_size)
+    exponents = jnp.ceil(jnp.log2(jnp.abs(groups).max(-1) / 6)).clip(-126, 127).astype(jnp.int32)
+    scales = jax.lax.bitcast_convert_type(exponents + 127 << 23, jnp.float32)
+    size = jnp.abs(groups) / scales[..., None]
+    magnitudes = jnp.round(jnp.minimum(jnp.minimum(size * 2, size + 2), size / 2 + 4))  # Inverts `decode`.
+    values = (magnitudes + 8 * (groups < 0)).reshape(len(weight), -1)[:, : weight.shape[1]]
+    zeros = jnp.zeros(scales.shape, jnp.uint8)
+    return Codes(values.astype(jnp.uint8), scales.astype(jnp.bfloat16), zeros, 4, group_size, "mxfp4")

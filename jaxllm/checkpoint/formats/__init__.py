@@ -1,4 +1,4 @@
-"""Other tools' quantised formats: AWQ, GPTQ and compressed-tensors.
+"""Other tools' quantised formats: AWQ, GPTQ, compressed-tensors and MXFP4.
 
 Whether a module is quantised, and in how many bits, is read from its tensors: each tool has its own language
 for naming the exceptions in a configuration.
@@ -11,18 +11,20 @@ from jaxllm.checkpoint.formats.awq import Awq
 from jaxllm.checkpoint.formats.common import lowercase
 from jaxllm.checkpoint.formats.compressed_tensors import CompressedTensors
 from jaxllm.checkpoint.formats.gptq import Gptq
+from jaxllm.checkpoint.formats.mxfp4 import Mxfp4
 from jaxllm.checkpoint.formats.packed_ints import PackedInts
 from jaxllm.checkpoint.tensors import Tensors
 from jaxllm.checks import must_be
 from jaxllm.hub.files import QUANTIZATION_FILES, read_json
 from jaxllm.model.config import Origin, Settings
+from jaxllm.quantization.rounding import Rounding
 
 SYNONYMS = {"w_bit": "bits", "wbits": "bits", "q_group_size": "group_size", "method": "quant_method"}
 
 
 class Format(Protocol):
-    marker: str  # The tensor that a quantised module has and a float one has not.
-    usual: tuple[int, int]  # The configured bits and group size (-1: whole rows), for estimates of memory.
+    marker: str  # After a module's name, the tensor that it has only if it is quantised.
+    usual: Rounding  # The configured bits and group size, for estimates of memory.
 
     def open(self, tensors: Tensors, module: str, outputs: int, inputs: int) -> Callable[[], PackedInts]:
         """Checks the module's tensors, and returns what reads them."""
@@ -54,4 +56,5 @@ FORMATS: dict[str, Callable[[Settings], Format]] = {
     "awq": Awq,
     "gptq": Gptq,
     "compressed-tensors": CompressedTensors,
+    "mxfp4": Mxfp4,
 }

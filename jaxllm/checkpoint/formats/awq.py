@@ -7,18 +7,19 @@ from jaxllm.checkpoint.formats.packed_ints import AWQ_ORDER, PackedInts, split_r
 from jaxllm.checkpoint.tensors import Tensors
 from jaxllm.checks import check_count
 from jaxllm.model.config import Settings
+from jaxllm.quantization.rounding import Rounding
 from pallas_kernels.padding import cdiv
 
 
 class Awq:
-    marker = "qweight"
+    marker = ".qweight"
 
     def __init__(self, q: Settings) -> None:
         self.version = lowercase(q.get("version") or q.get("format") or "gemm")
         self.group_size = q.get("group_size", 128)
         if self.group_size != -1:
             check_count("AWQ's group_size", self.group_size)
-        self.usual = 4, self.group_size
+        self.usual = Rounding(4, self.group_size)
         require("AWQ", "version", self.version, "gemm", "gemv")
         require("AWQ", "bits", q.get("bits", 4), 4)
         # zero_point=false only says that the weights were rounded symmetrically; qzeros is stored even so.

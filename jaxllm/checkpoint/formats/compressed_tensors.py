@@ -8,11 +8,12 @@ from jaxllm.checkpoint.formats.common import bits_of, group_index, group_size_of
 from jaxllm.checkpoint.formats.packed_ints import PackedInts, split_rows
 from jaxllm.checkpoint.tensors import Tensor, Tensors
 from jaxllm.model.config import Settings
+from jaxllm.quantization.rounding import Rounding
 from pallas_kernels.padding import cdiv
 
 
 class CompressedTensors:
-    marker = "weight_packed"
+    marker = ".weight_packed"
 
     def __init__(self, q: Settings) -> None:
         name = "compressed-tensors"
@@ -34,7 +35,7 @@ class CompressedTensors:
             require(name, "strategy", weights.get("strategy") or "group", "group", "channel")
             self.schemes.append(weights)
         first = self.schemes[0] if self.schemes else {}
-        self.usual = first.get("num_bits", 8), first.get("group_size") or -1
+        self.usual = Rounding(first.get("num_bits", 8), first.get("group_size") or -1)
 
     def open(self, tensors: Tensors, module: str, outputs: int, inputs: int) -> Callable[[], PackedInts]:
         words = tensors.take_words(f"{module}.weight_packed", outputs, None)

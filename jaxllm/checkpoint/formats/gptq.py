@@ -15,11 +15,12 @@ from jaxllm.checkpoint.formats.common import (
 from jaxllm.checkpoint.formats.packed_ints import PackedInts, split_rows
 from jaxllm.checkpoint.tensors import Tensors
 from jaxllm.model.config import Settings
+from jaxllm.quantization.rounding import Rounding
 from pallas_kernels.padding import cdiv
 
 
 class Gptq:
-    marker = "qweight"
+    marker = ".qweight"
 
     def __init__(self, q: Settings) -> None:
         labels = {lowercase(q[key]) for key in ("checkpoint_format", "format") if q.get(key)} or {"gptq"}
@@ -33,7 +34,7 @@ class Gptq:
             require("GPTQ", "pack_dtype", options.get("pack_dtype", "int32"), "int32")
             for key in ("rotation", "adapter"):
                 require("GPTQ", key, options.get(key), None)
-        self.usual = q.get("bits", 4), q.get("group_size") or -1
+        self.usual = Rounding(q.get("bits", 4), q.get("group_size") or -1)
         self.minus_one = labels == {"gptq"}
         self.symmetric = q.get("sym", True)
         self.act_order = q.get("desc_act", False) and not q.get("static_groups")

@@ -9,7 +9,7 @@ from flax import struct
 from jaxtyping import Array, Float, Int32, UInt8, UInt32
 
 from pallas_kernels.matmul import Codes
-from pallas_kernels.matmul.weight import join_lanes, split_lanes
+from pallas_kernels.matmul.weight import Encoding, join_lanes, split_lanes
 from pallas_kernels.padding import pad_to, round_up
 
 AWQ_ORDER = (0, 4, 1, 5, 2, 6, 3, 7)  # The lane in which a word holds each of its outputs.
@@ -28,6 +28,7 @@ class PackedInts(struct.PyTreeNode):
     bits: int = struct.field(pytree_node=False)
     group_size: int = struct.field(pytree_node=False)
     order: Int32[Array | np.ndarray, " inputs"] | None = None
+    encoding: Encoding = struct.field(pytree_node=False, default="int")
 
     def select(self, outputs: np.ndarray) -> "PackedInts":
         """These outputs of a fused projection; they come in runs of whole words."""
@@ -44,7 +45,8 @@ class PackedInts(struct.PyTreeNode):
             values = split_rows(words, self.bits)[:, :inputs]
         if self.order is not None:
             values = values[:, self.order]
-        return Codes(values, jnp.asarray(self.scales), jnp.asarray(self.zeros), self.bits, self.group_size)
+        scales, zeros = jnp.asarray(self.scales), jnp.asarray(self.zeros)
+        return Codes(values, scales, zeros, self.bits, self.group_size, self.encoding)
 
 
 def split_rows(words: Any, bits: int, order: tuple[int, ...] | None = None) -> UInt8[Any, "rows values"]:

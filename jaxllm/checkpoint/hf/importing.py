@@ -30,7 +30,7 @@ def plan_import(
     """Checks the tensors, and gives the loader that reads each weight."""
     config, placement = blueprint.config, blueprint.placement
     format = read_format(config.origin)
-    if format and rounding and any(name.endswith(f".{format.marker}") for name in stored):
+    if format and rounding and any(name.endswith(format.marker) for name in stored):
         raise ValueError(ALREADY_QUANTIZED)
     named = {usual: stored[name] for usual, name in spellings(stored, config.family).items()}
     if blueprint.head is None and not _share_head(config, named, format):
@@ -54,7 +54,7 @@ def _share_head(config: Config, named: dict[str, Tensor], format: Format | None)
     """Whether a head that is said to be tied really is. If so, only the embedding is left in `named`."""
     names = FAMILIES[config.family].names
     embedding, head = names["embedding"], f"{names['head']}.weight"
-    if format and f"{names['head']}.{format.marker}" in named:
+    if format and f"{names['head']}{format.marker}" in named:
         return False
     if head in named:
         if embedding in named and not _equal(named[embedding], named[head]):
@@ -87,7 +87,7 @@ def _linear(
     spec, module = slot.spec, slot.name
     assert isinstance(spec, LinearSpec)
     shape = (slot.outputs, spec.shape[1])
-    if format and f"{module}.{format.marker}" in tensors:
+    if format and f"{module}{format.marker}" in tensors:
         read_words = format.open(tensors, module, *shape)
         # AutoGPTQ gave every projection a bias, of zeros where the model has none.
         biased = spec.bias or f"{module}.bias" in tensors
