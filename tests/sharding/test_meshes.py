@@ -11,6 +11,8 @@ from checkpoints import CHECKPOINTS, blueprint_of, log_softmax
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import jaxllm
+from jaxllm import families
+from jaxllm.model import Block
 from jaxllm.model.placement import place
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(jax.device_count() < 8, reason="needs eight devices")]
@@ -30,6 +32,15 @@ def shape(heads, kv_heads, head_dim):
     sizes = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": head_dim}
     others = {"hidden_size": 64, "intermediate_size": 128, "vocab_size": 257, "num_hidden_layers": 1}
     return {"model_type": "qwen2", **sizes, **others}
+
+
+def block_with_sinks(s, index):
+    return Block(
+        families.rms_norm(s), families.attention(s, sinks=True), families.rms_norm(s), families.mlp(s)
+    )
+
+
+SINKS = {"model_type": "test_sinks"}
 
 
 def two_prefills(model):
@@ -60,10 +71,17 @@ def test_logprobs_do_not_depend_on_the_mesh(sizes, name):
 
 @pytest.mark.parametrize(
     ("settings", "devices", "split"),
-    [(shape(9, 3, 32), 2, False), (shape(14, 2, 64), 4, True)],
-    ids=["9 heads over 2", "14 heads over 4"],
+    [
+        (shape(9, 3, 32), 2, False),
+        (shape(14, 2, 64), 4, True),
+        (shape(4, 2, 32) | SINKS, 4, True),
+        (shape(14, 2, 64) | SINKS, 4, False),
+    ],
+    ids=["9 heads over 2", "14 heads over 4", "sinks, 2 KV heads over 4", "sinks, 14 heads over 4"],
 )
-def test_heads_that_do_not_divide_give_the_same_logits_and_gradients(settings, devices, split):
+def test_heads_that_do_not_divide_give_the_same_logits_and_gradients(settings, devices, split, monkeypatch):
+    monkeypatch.setitem(families.family.FAMILIES, "test_sinks", families.Family(block_with_sinks))
+
     @jax.jit
     @functools.partial(jax.grad, has_aux=True)
     def gradients(model):
