@@ -80,7 +80,8 @@ def test_logprobs_do_not_depend_on_the_mesh(sizes, name):
     ids=["9 heads over 2", "14 heads over 4", "sinks, 2 KV heads over 4", "sinks, 14 heads over 4"],
 )
 def test_heads_that_do_not_divide_give_the_same_logits_and_gradients(settings, devices, split, monkeypatch):
-    monkeypatch.setitem(families.family.FAMILIES, "test_sinks", families.Family(block_with_sinks))
+    monkeypatch.setitem(families.family.FAMILIES, "test_sinks", None)
+    jaxllm.register_family("test_sinks", families.Family(block_with_sinks))
 
     @jax.jit
     @functools.partial(jax.grad, has_aux=True)
