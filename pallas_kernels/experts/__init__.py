@@ -1,8 +1,12 @@
 """A mixture of experts: each token goes through the MLPs that its router chose, and no others are read."""
 
 from collections.abc import Callable
+from typing import Any
 
+import jax
 import jax.numpy as jnp
+from jax.custom_batching import sequential_vmap
+from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Float, Float32
 
 from pallas_kernels.backend import Backend
@@ -12,6 +16,8 @@ from pallas_kernels.experts.weights import ExpertWeights, Glu, Projection
 from pallas_kernels.experts.xla import grouped
 
 __all__ = ["ExpertWeights", "Glu", "Projection", "Router", "Routes", "route", "routed_experts"]
+
+Kernel = Callable[[Array, Routes, ExpertWeights], Array]
 
 
 def routed_experts(
@@ -31,5 +37,35 @@ def routed_experts(
         raise ValueError(f"routes must have a row of experts and one of weights for each of {len(x)} tokens")
     own = (routes.experts >= 0) & (routes.experts < experts.count)
     routes = Routes(routes.experts, jnp.where(own, routes.weights, 0))
+    return _by_reference(x, routes, experts, whole_width)
+
+
+def _by_reference(
+    x: Array, routes: Routes, experts: ExpertWeights, whole_width: Callable[[Rows], Rows]
+) -> Float32[Array, "tokens hidden"]:
     rows = grouped.group_rows(routes.experts.size, experts.count)
     return composed(x, routes, experts, whole_width, grouped.grouped_matmul, rows)
+
+
+def _differentiable(by_kernel: Kernel, whole_width: Callable[[Rows], Rows]) -> Kernel:
+    """The kernel's result with the reference's derivative. `by_kernel` must close over no traced value.
+
+    Under `jax.checkpoint`, the first pass of a gradient thus runs only the kernel.
+    """
+
+    def jvp(operands: Any, tangents: Any) -> tuple[Array, Array]:
+        leaves, tree = jax.tree.flatten(operands)
+        moving = {i: t for i, t in enumerate(jax.tree.leaves(tangents)) if not isinstance(t, SymbolicZero)}
+
+        def by_reference(moved: dict[int, Array]) -> Array:
+            x, routes, experts = jax.tree.unflatten(
+                tree, [moved.get(i, leaf) for i, leaf in enumerate(leaves)]
+            )
+            return _by_reference(x, routes, experts, whole_width)
+
+        return run(*operands), jax.jvp(by_reference, ({i: leaves[i] for i in moving},), (moving,))[1]
+
+    # Each example of a `vmap` has its own groups.
+    run = jax.custom_jvp(lambda *operands: sequential_vmap(by_kernel)(*operands))
+    run.defjvp(jvp, symbolic_zeros=True)
+    return run

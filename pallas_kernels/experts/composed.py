@@ -5,7 +5,7 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Float32
 
-from pallas_kernels.experts.groups import Groups, gather_tokens, sort_choices, weighted_sum
+from pallas_kernels.experts.groups import Groups, gather_tokens, sort_choices, take_rows, weighted_sum
 from pallas_kernels.experts.routing import Routes
 from pallas_kernels.experts.weights import ExpertWeights, Projection
 from pallas_kernels.experts.xla import grouped
@@ -40,4 +40,4 @@ def composed(
     rows = gather_tokens(x, groups, places.shape[1])
     activations = experts.glu(project(rows, experts.gate), project(rows, experts.up)).astype(x.dtype)
     results = project(activations, experts.down, whole_width).astype(x.dtype).reshape(-1, x.shape[1])
-    return weighted_sum(results.at[places].get(mode="clip"), routes.weights)
+    return weighted_sum(take_rows(results, places), routes.weights)

@@ -47,15 +47,22 @@ def gather_tokens(
     x: Float[Array, "tokens hidden"], groups: Groups, top_k: int
 ) -> Float[Array, "groups rows hidden"]:
     """Empty rows hold zeros."""
-    return x.at[groups.choices // top_k].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+    # With a copy for each choice, which XLA never writes out, the gradient is a sum in a fixed order.
+    return take_rows(jnp.repeat(x, top_k, axis=0), groups.choices)
+
+
+def take_rows(
+    rows: Float[Array, "rows width"], places: Int32[Array, "*shape"]
+) -> Float[Array, "*shape width"]:
+    """A place outside gives zeros. No row may be taken twice."""
+    return rows.at[places].get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
 
 def weighted_sum(
     results: Float[Array, "tokens top_k hidden"], weights: Float32[Array, "tokens top_k"]
 ) -> Float32[Array, "tokens hidden"]:
     """In the order of a token's choices. A result whose weight is 0 may be anything."""
-    terms = [
-        jnp.where(weight[:, None] == 0, 0, results[:, place]) * weight[:, None]
-        for place, weight in enumerate(weights.T)
-    ]
+    # A finite result stays, since it is its weight's gradient.
+    results = jnp.where((weights[..., None] == 0) & ~jnp.isfinite(results), 0, results)
+    terms = jnp.unstack(results * weights[..., None], axis=1)
     return sum(terms[1:], terms[0])

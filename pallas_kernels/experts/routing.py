@@ -36,6 +36,7 @@ def route(
     given: Int32[Array, "tokens top_k"] | None = None,
 ) -> Routes:
     """Only `real` rows choose. A token takes the experts `given` to it, unless they are -1."""
+    x = x if real is None else jnp.where(real[:, None], x, 0)  # Or a NaN there would reach the gradient.
     (logits,) = reference.matmul(x.astype(jnp.float32), (router.weight,), None, None, jnp.float32)
     logits = logits if router.bias is None else logits + router.bias
     experts = _best(logits, router.top_k)
