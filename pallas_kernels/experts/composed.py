@@ -26,16 +26,19 @@ def composed(
     """`routes` has a weight of 0 for each expert that is not in the stack."""
     groups, places = sort_choices(routes.experts, experts.count, group_rows)
 
+    def per_group(stack: Array) -> Float[Array, "groups 1 _"]:
+        return jnp.take(stack, groups.experts[:, None], axis=0, mode="clip")
+
     def project(
         rows: Rows, projection: Projection, widen: Callable[[Rows], Rows] = lambda rows: rows
     ) -> Rows:
         weight, bias, adapter, order = projection
-        ordered = rows if order is None else jnp.take_along_axis(widen(rows), order[groups.experts, None], 2)
+        ordered = rows if order is None else jnp.take_along_axis(widen(rows), per_group(order), 2)
         y = grouped_matmul(ordered, weight, groups).astype(jnp.float32)
         if adapter:
             shrunk = grouped.grouped_matmul(rows, adapter.a, groups)
             y += grouped.grouped_matmul(shrunk, adapter.b, groups).astype(jnp.float32) * adapter.scale
-        return y if bias is None else y + bias[groups.experts, None]
+        return y if bias is None else y + per_group(bias)
 
     rows = gather_tokens(x, groups, places.shape[1])
     activations = experts.glu(project(rows, experts.gate), project(rows, experts.up)).astype(x.dtype)

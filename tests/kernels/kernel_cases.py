@@ -31,11 +31,18 @@ class Product:
     gate: str | None = None
     residual: bool = False
     out_dtype: str = "bfloat16"
+    encoding: str = "int"
 
     def weight(self, rng, outputs):
         if self.bits == 16:
             return rng.normal(0, self.inputs**-0.5, (outputs, self.inputs)).astype(jnp.bfloat16)
         groups, levels = (outputs, -(-self.inputs // self.group)), 2**self.bits
+        if self.encoding == "mxfp4":
+            values = rng.integers(0, levels, (outputs, self.inputs), np.uint8)
+            scales = 2.0 ** (rng.integers(-4, 0, groups) - self.inputs.bit_length() // 2)
+            return Codes(
+                values, scales.astype(jnp.bfloat16), np.zeros(groups, np.uint8), 4, self.group, "mxfp4"
+            )
         return Codes(
             rng.integers(0, levels, (outputs, self.inputs), np.uint8),
             (rng.uniform(-3, 3, groups) / levels / self.inputs**0.5).astype(jnp.dtype(self.scale_dtype)),
@@ -84,6 +91,8 @@ PRODUCTS = {
     "float with a residual": Product(7, 1536, (576,), bits=16, residual=True),
     "int8": Product(4, 1280, (192,), bits=8, scale_dtype="float16"),
     "int8 per channel, gated": Product(300, 576, (136, 136), bits=8, group=576, gate="silu"),
+    "mxfp4": Product(2, 2880, (200, 64), group=32, encoding="mxfp4"),
+    "mxfp4, gated prefill": Product(140, 704, (320, 320), group=32, encoding="mxfp4", gate="silu"),
     "float head": Product(1, 576, (49152 // 4 + 8,), bits=16, out_dtype="float32"),
     "float, three weights": Product(20, 2048, (256, 72, 72), bits=16),
     "float, gated": Product(64, 1024, (1536, 1536), bits=16, gate="silu"),

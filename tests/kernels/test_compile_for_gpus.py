@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from described_gpus import compile_for
+from expert_cases import FOR_MMA, MIXTURES, packed_experts
 from kernel_cases import APPENDS, CHAINS, NORMED, PRODUCTS, SEQUENCES, WHOLE_SEQUENCES, by_table
 
 from pallas_kernels.attention import (
@@ -18,6 +19,7 @@ from pallas_kernels.attention import (
     causal_attention,
     paged_attention,
 )
+from pallas_kernels.experts import routed_experts
 from pallas_kernels.matmul import Codes, add_and_normalize, matmul, pack
 from pallas_kernels.matmul.chain import chain
 
@@ -94,6 +96,16 @@ def test_hopper_needs_one_launch_for_a_chain(name, backend):
     assert kernels == (
         1 if backend == "hopper" else sum(bits < 16 for bits in CHAINS[name].bits[-len(links) :])
     )
+
+
+@pytest.mark.parametrize("name", MIXTURES)
+def test_experts_compile(name, backend):
+    if backend == "mma" and name not in FOR_MMA:
+        pytest.skip("its kernels are Hopper's, over other copies and products")
+    x, routes, experts = MIXTURES[name].arguments()
+    experts = jax.eval_shape(lambda experts: packed_experts(experts, backend), experts)
+    kernels = kernels_in(lambda *operands: routed_experts(*operands, backend=backend), x, routes, experts)
+    assert bool(kernels) == (name != "groups too small for the kernel")
 
 
 @pytest.mark.parametrize("name", SEQUENCES)

@@ -116,7 +116,14 @@ def test_the_xla_product_that_gpus_use_for_a_few_tokens_matches_float64(tokens, 
 @pytest.mark.parametrize("layout", ["xla", "hopper", "tpu"])
 @pytest.mark.parametrize(
     "name",
-    ["inputs and outputs that fill no tile", "a short last group", "per channel", "groups of 256", "int8"],
+    [
+        "inputs and outputs that fill no tile",
+        "a short last group",
+        "per channel",
+        "groups of 256",
+        "int8",
+        "mxfp4",
+    ],
 )
 def test_packing_loses_nothing(name, layout):
     codes = PRODUCTS[name].arguments()[1][0]
