@@ -1,6 +1,7 @@
 """Mixed requests with cancellations on a small pool, checked for leaks, compilation and wrong results.
 
-    python benchmarks/soak.py [--requests 20000] [--model ID | --shape SHAPE | --windows] [--speculate ngram]
+    python benchmarks/soak.py [--requests 20000] [--model ID | --shape SHAPE | --windows | --experts]
+                              [--speculate ngram]
 
 By default the model is a tiny random one, so that the engine is what is soaked.
 """
@@ -34,6 +35,12 @@ WINDOWS = {
     "sliding_window": 24,
     "sliding_window_pattern": 3,
     "query_pre_attn_scalar": 64,
+}
+EXPERTS = {
+    "model_type": "qwen3_moe",
+    "num_experts": 8,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 128,
 }
 SIZES = {"max_len": 256, "max_batch": 16, "max_batch_tokens": 128, "cache_tokens": 384, "page_size": 16}
 OPTIONS = (
@@ -115,9 +122,10 @@ def main():
     parser.add_argument("--model", help="a hub id or a folder")
     parser.add_argument("--shape", help="random int4 weights of this shape")
     parser.add_argument("--windows", action="store_true", help="two of the tiny model's three layers slide")
+    parser.add_argument("--experts", action="store_true", help="the tiny model is a mixture of experts")
     parser.add_argument("--speculate")
     args = parser.parse_args()
-    shape = args.shape or (TINY | WINDOWS if args.windows else TINY)
+    shape = args.shape or TINY | (WINDOWS if args.windows else EXPERTS if args.experts else {})
     model = args.model or jaxllm.init(shape, jax.random.key(0), quantize="int4")
     llm = jaxllm.LLM(model, speculate=args.speculate, progress=False, **SIZES)
     llm.warmup()

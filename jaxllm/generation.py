@@ -11,16 +11,17 @@ import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
-from jaxtyping import Array, Bool, Float32, Int32, Key
+from jaxtyping import Array, Bool, Float32, Int16, Int32, Key
 
 from jaxllm.cache.pages import PAGE_SIZE, Pages, copy_pages, local_pages
 from jaxllm.cache.rings import PageTables, Ring, choose_rings, pages_kept, slot
-from jaxllm.checks import check_count
+from jaxllm.checks import check_count, check_flag
 from jaxllm.errors import ContextLengthError
 from jaxllm.inputs import check_key, integers, padded_prompts
 from jaxllm.model.assembly import for_inference, with_rounded_adapters
 from jaxllm.model.devices import check_room
 from jaxllm.model.hooks import Hook, HookFunction, anywhere, with_state
+from jaxllm.model.replay import NOT_ROUTED, Replay, routes_shape
 from jaxllm.model.transformer import Model, on_shards
 from jaxllm.sampling import PerRow, draw, traced_options
 from jaxllm.steps import append_rows, recompute_rows
@@ -39,6 +40,8 @@ class Generation(NamedTuple):
     stopped: Bool[Array, " rows"]
     failed: Bool[Array, " rows"]
     sequences: Int32[Array, "rows prompt_and_max_tokens"]
+    # The experts that each token of `sequences` took, and -1 on padding and for a row's last token.
+    routes: Int16[Array, "rows prompt_and_max_tokens layers top_k"] | None = None
 
 
 Loop = tuple[Int32[Array, ""], Pages, Generation, Hook | None]  # The step, and what it changes.
@@ -59,6 +62,7 @@ def generate(
     stop_token_ids: Sequence[int] | None = None,
     ignore_eos: bool = False,
     kv_dtype: str | None = None,
+    return_routes: bool = False,
     hook: HookFunction | None = None,
     hook_state: Any = None,
 ) -> Any:
@@ -66,12 +70,16 @@ def generate(
 
     A row stops after the checkpoint's EOS or one of `stop_token_ids`. It fails, and keeps the tokens it
     had, when its logits are not finite or it would pass the model's length limit.
+    `return_routes` keeps the experts that each token took, for `score`.
     The result is a `Generation`; with `hook`, that and the hook's last state.
     """
     config = model.config
     check_count("max_tokens", max_tokens, config.max_len)
     check_count("n", n)
     check_key(key)
+    check_flag("return_routes", return_routes)
+    if return_routes:
+        routes_shape(model.layers, "return_routes")
     ids, counts = padded_prompts(tokens, lengths, config.vocab_size, None, shortest=1)
     if not isinstance(counts, jax.Array) and counts.max() + max_tokens > config.max_len:
         raise ContextLengthError.of_prompt(
@@ -85,10 +93,11 @@ def generate(
         stops = integers("stop_token_ids", stop_token_ids, (None,), 0, config.vocab_size - 1)
     eos = () if ignore_eos else config.eos_token_ids
     tap = Hook.of(hook, hook_state, model, ids.shape, (len(ids) * n, 1))
-    return with_state(*_generate(model, ids, counts, key, options, stops, tap, eos, max_tokens, n, kv_dtype))
+    static = eos, max_tokens, n, kv_dtype, bool(return_routes)
+    return with_state(*_generate(model, ids, counts, key, options, stops, tap, *static))
 
 
-@functools.partial(jax.jit, static_argnums=(7, 8, 9, 10))
+@functools.partial(jax.jit, static_argnums=(7, 8, 9, 10, 11))
 def _generate(
     model: Model,
     prompts: Int32[Array, "batch length"],
@@ -101,6 +110,7 @@ def _generate(
     max_tokens: int,
     n: int,
     kv_dtype: str | None,
+    return_routes: bool,
 ) -> tuple[Generation, Hook | None]:
     batch = prompts.shape[0]
     per_row = [None if o is None else jnp.broadcast_to(jnp.asarray(o, jnp.float32), batch) for o in options]
@@ -124,12 +134,26 @@ def _generate(
         lengths = jnp.where(fits, lengths, 0)
         prefill = functools.partial(_prefill_and_fork, model, prompts, lengths, max_tokens, n, kv_dtype)
         first_hook = hook and dataclasses.replace(hook)
-        logits, pages, tables = prefill(lengths, hook)
+        logits, pages, tables = prefill(lengths, hook, replay := Replay(record=return_routes))
         logits = jnp.where(fits[:, None], logits, jnp.nan).repeat(n, axis=0)
-        prompts, lengths, per_row = jax.tree.map(lambda x: x.repeat(n, axis=0), (prompts, lengths, per_row))
+        prompts, lengths, per_row, routes = jax.tree.map(
+            lambda x: x.repeat(n, axis=0), (prompts, lengths, per_row, replay.recorded(*prompts.shape))
+        )
         refresh = functools.partial(_refresh, model, tables, prompts, lengths, n, prefill, first_hook)
         out, hook = _decode_loop(
-            model, pages, tables, logits, refresh, lengths, keys, per_row, stop_ids, hook, max_tokens, n
+            model,
+            pages,
+            tables,
+            logits,
+            routes,
+            refresh,
+            lengths,
+            keys,
+            per_row,
+            stop_ids,
+            hook,
+            max_tokens,
+            n,
         )
         return out._replace(sequences=_join(prompts, lengths, out.tokens)), hook
 
@@ -150,6 +174,7 @@ def _prefill_and_fork(
     kv_dtype: str | None,
     rope_lengths: Int32[Array, " batch"],
     hook: Hook | None,
+    replay: Replay | None = None,
 ) -> tuple[Float32[Array, "batch vocab"], Pages, PageTables]:
     """Each sample reads its prompt's full pages, and continues in its own from a copy of the last.
 
@@ -162,8 +187,9 @@ def _prefill_and_fork(
     pages = local_pages(model, counts, PAGE_SIZE, kv_dtype)
     check_room(model.mesh, (model, pages), "pass fewer prompts, lower n or max_tokens, or set kv_dtype")
     prompt_tables = PageTables.consecutive(rings, batch, shared)
+    cached = jnp.zeros_like(lengths)
     logits, pages = append_rows(
-        model, pages, prompt_tables, prompts, jnp.zeros_like(lengths), lengths, rope_lengths, hook=hook
+        model, pages, prompt_tables, prompts, cached, lengths, rope_lengths, hook=hook, replay=replay
     )
 
     sample, column = (
@@ -194,6 +220,7 @@ def _decode_loop(
     pages: Pages,
     tables: PageTables,
     logits: Float32[Array, "rows vocab"],
+    prompt_routes: Int16[Array, "rows length layers top_k"] | None,
     refresh: Callable[[Pages, Generation, Array], Pages],
     prompt_lengths: Int32[Array, " rows"],
     keys: Key[Array, " rows"],
@@ -227,14 +254,30 @@ def _decode_loop(
         last = lax.dynamic_slice_in_dim(out.tokens, step - 1, 1, axis=1)
         new = (~(out.stopped | out.failed)).astype(jnp.int32)
         cached, pages = prompt_lengths + step - 1, refresh(pages, out, step)
+        replay = Replay(record=out.routes is not None)
         logits, pages = append_rows(
-            model, pages, tables, last, cached, new, prompt_lengths, shares_pages=n > 1, hook=hook
+            model,
+            pages,
+            tables,
+            last,
+            cached,
+            new,
+            prompt_lengths,
+            shares_pages=n > 1,
+            hook=hook,
+            replay=replay,
         )
+        if out.routes is not None:
+            rows = jnp.arange(len(keys))
+            out = out._replace(routes=out.routes.at[rows, cached].set(replay.recorded(len(keys))))
         return step + 1, pages, record(step, logits, out), hook
 
     ids, floats = (jnp.zeros((len(keys), max_tokens), dtype) for dtype in (jnp.int32, jnp.float32))
     no = jnp.zeros(len(keys), bool)
     empty = Generation(ids, floats, floats, jnp.zeros(len(keys), jnp.int32), no, no, ids)
+    if prompt_routes is not None:
+        room = (0, 0), (0, max_tokens), (0, 0), (0, 0)
+        empty = empty._replace(routes=jnp.pad(prompt_routes, room, constant_values=NOT_ROUTED))
     return lax.while_loop(
         unfinished, advance, (jnp.int32(1), pages, record(jnp.int32(0), logits, empty), hook)
     )[2:]

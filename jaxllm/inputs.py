@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.typing import ArrayLike
+from jaxtyping import Array, Bool, Int
 
 from jaxllm.checks import must_be
 from jaxllm.errors import InputError
@@ -72,3 +73,27 @@ def padded_prompts(
             real = np.where(np.arange(width) < counts[:, None], ids, 0)
             ids = integers("tokens", real, (rows, width), 0, vocab_size - 1)
     return ids.astype(np.int32), counts
+
+
+def padded_routes(routes: ArrayLike, lengths: Any, shape: tuple[int, ...], experts: int) -> Any:
+    """Of shape [batch, length, layers, top_k]. Padding may hold any integers."""
+    array = as_array("routes", routes, shape, "iu")
+    if not (isinstance(array, np.ndarray) and isinstance(lengths, np.ndarray)):
+        return array
+    real = np.arange(shape[1]) < lengths[:, None]
+    if len(wrong := np.argwhere(real[..., None] & ~are_routes(array, experts))):
+        index = tuple(wrong[0].tolist())
+        raise InputError(
+            f"routes{list(index)} is {array[index].tolist()}, "
+            f"but must be different experts from 0 to {experts - 1}, or all -1",
+            "routes",
+        )
+    return array
+
+
+def are_routes(routes: Int[Array | np.ndarray, "*rows top_k"], experts: int) -> Bool[Any, "*rows"]:
+    """Whether each row holds different experts, or only -1."""
+    chosen = ((routes >= 0) & (routes <= experts - 1)).all(-1)
+    for shift in range(1, routes.shape[-1]):
+        chosen &= (routes[..., shift:] != routes[..., :-shift]).all(-1)
+    return chosen | (routes == np.int16(-1)).all(-1)

@@ -9,14 +9,15 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
-from jaxtyping import Array, Float, Float32, Int32, Shaped
+from jaxtyping import Array, Float, Float32, Int, Int32, Shaped
 
-from jaxllm.checks import check_count
-from jaxllm.inputs import padded_prompts
+from jaxllm.checks import check_count, check_flag
+from jaxllm.inputs import are_routes, padded_prompts, padded_routes
 from jaxllm.model.attention import WholeSequences
 from jaxllm.model.context import Context
 from jaxllm.model.devices import out_of_memory
 from jaxllm.model.hooks import Hook, HookFunction, with_state
+from jaxllm.model.replay import NOT_ROUTED, Replay, routes_shape
 from jaxllm.model.transformer import Model, embed, on_shards, transform, unembed
 from pallas_kernels.padding import cdiv
 
@@ -28,14 +29,18 @@ def forward(
     tokens: ArrayLike,
     *,
     remat: bool = True,
+    routes: ArrayLike | None = None,
+    return_routes: bool = False,
     hook: HookFunction | None = None,
     hook_state: Any = None,
 ) -> Any:
     """The float32 logits [batch, length, vocab] after every token; with `hook`, they and its last state.
 
     With `remat`, a gradient keeps only each block's input, and computes the block again.
+    In a mixture of experts, each token takes its `routes` [batch, length, layers, top_k], unless they are -1.
+    With `return_routes`, those that it took come second in the result.
     """
-    return _checked(model, tokens, None, False, remat, hook, hook_state)
+    return _checked(model, tokens, None, False, remat, routes, return_routes, hook, hook_state)
 
 
 def score(
@@ -44,6 +49,8 @@ def score(
     lengths: ArrayLike | None = None,
     *,
     remat: bool = True,
+    routes: ArrayLike | None = None,
+    return_routes: bool = False,
     hook: HookFunction | None = None,
     hook_state: Any = None,
 ) -> Any:
@@ -51,7 +58,7 @@ def score(
 
     Only a slice of the logits exists at a time, under a gradient too. The options are `forward`'s.
     """
-    return _checked(model, tokens, lengths, True, remat, hook, hook_state)
+    return _checked(model, tokens, lengths, True, remat, routes, return_routes, hook, hook_state)
 
 
 @out_of_memory("pass fewer rows or shorter ones, and under a gradient keep remat=True")
@@ -61,45 +68,63 @@ def _checked(
     lengths: ArrayLike | None,
     scores: bool,
     remat: bool,
+    routes: ArrayLike | None,
+    return_routes: bool,
     hook: HookFunction | None,
     hook_state: Any,
 ) -> Any:
     ids, counts = padded_prompts(tokens, lengths, model.config.vocab_size, None, shortest=0)
     check_count("the length of tokens", ids.shape[1], model.config.max_len)
     tap = Hook.of(hook, hook_state, model, ids.shape)
-    return with_state(*_run(model, ids, counts, tap, scores, bool(remat)))
+    check_flag("return_routes", return_routes)
+    if routes is not None or return_routes:
+        layers, top_k, experts = routes_shape(model.layers, "return_routes" if routes is None else "routes")
+        if routes is not None:
+            routes = padded_routes(routes, counts, (*ids.shape, layers, top_k), experts)
+    result, tap, taken = _run(model, ids, counts, tap, routes, scores, bool(remat), bool(return_routes))
+    return with_state((result, taken) if return_routes else result, tap)
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5))
+@functools.partial(jax.jit, static_argnums=(5, 6, 7))
 def _run(
     model: Model,
     tokens: Int32[Array, "batch length"],
     lengths: Int32[Array, " batch"],
     hook: Hook | None,
+    routes: Int[Array, "batch length layers top_k"] | None,
     scores: bool,
     remat: bool,
-) -> tuple[Array, Hook | None]:
-    def run(model: Model, tokens: Array, lengths: Array, hook: Hook | None) -> tuple[Array, Hook | None]:
+    return_routes: bool,
+) -> tuple[Array, Hook | None, Array | None]:
+    def run(
+        model: Model, tokens: Array, lengths: Array, hook: Hook | None, routes: Array | None
+    ) -> tuple[Array, Hook | None, Array | None]:
         batch, length = tokens.shape
         real = jnp.arange(length) < lengths[:, None]
         tokens = jnp.where(real, tokens, 0)
         after_block = hook.at(jnp.where(real, jnp.arange(length), -1)) if hook else None
         positions = jnp.tile(jnp.arange(length, dtype=jnp.int32), batch)
-        context = Context(positions, lengths.repeat(length), model.placement)
+        context = Context(positions, lengths.repeat(length), model.placement, real=real.reshape(-1))
         caches = [spec and WholeSequences(length, model.kernels) for spec in model.cache_specs]
-        hidden = transform(
-            model, embed(model, tokens.reshape(-1), positions), caches, context, after_block, remat
-        )
+        x, given = embed(model, tokens.reshape(-1), positions), None
+        if routes is not None:
+            right = are_routes(routes, routes_shape(model.layers, "routes").experts)
+            given = lax.collapse(jnp.where(right[..., None], routes.astype(jnp.int32), NOT_ROUTED), 0, 2)
+            x = jnp.where((right.all(2) | ~real).all(1).repeat(length)[:, None], x, jnp.nan)
+        replay = Replay(given, return_routes)
+        hidden = transform(model, x, caches, context, after_block, remat, replay)
+        taken = replay.recorded(batch, length)
         if not scores:
-            return unembed(model, hidden).reshape(batch, length, -1), hook
+            return unembed(model, hidden).reshape(batch, length, -1), hook, taken
         logprobs = _logprobs(model, hidden, jnp.roll(tokens, -1, 1).reshape(-1)).reshape(batch, length)
         # An unknown id makes NaN only from its own block of attention on, and the last is only a target.
         known = ((tokens >= 0) & (tokens < model.config.vocab_size)).all(1)
         fits = known & (lengths >= 0) & (lengths <= length)
-        return jnp.where(fits[:, None], jnp.where(real[:, 1:], logprobs[:, :-1], 0), jnp.nan), hook
+        return jnp.where(fits[:, None], jnp.where(real[:, 1:], logprobs[:, :-1], 0), jnp.nan), hook, taken
 
     rows, whole = PartitionSpec(model.placement.row_axis(len(tokens))), PartitionSpec()
-    return on_shards(run, model, (rows, rows, whole), (rows, whole))(tokens, lengths, hook)
+    sharded = on_shards(run, model, (rows, rows, whole, rows), (rows, whole, rows))
+    return sharded(tokens, lengths, hook, routes)
 
 
 def _logprobs(

@@ -20,6 +20,7 @@ from jaxllm.inputs import as_array, padded_prompts
 from jaxllm.model.context import Context
 from jaxllm.model.devices import out_of_memory
 from jaxllm.model.hooks import Hook, HookFunction, with_state
+from jaxllm.model.replay import Replay
 from jaxllm.model.transformer import AfterBlock, Caches, Model, embed, on_shards, transform, unembed
 from pallas_kernels.attention import RaggedBatch, locate_rows
 from pallas_kernels.backend import TOKEN_MULTIPLE
@@ -37,6 +38,7 @@ def ragged_step(
     after_block: AfterBlock | None = None,
     before_blocks: Callable[[Array], Array] = lambda embedded: embedded,
     adapters: Bool[Array, "sequences slots"] | None = None,
+    replay: Replay | None = None,
 ) -> Float[Array, "tokens hidden"]:
     """Runs a flat run of tokens and appends them to `caches`, inside `shard_map`.
 
@@ -50,10 +52,8 @@ def ragged_step(
     context = Context(
         rows.position, rope_lengths[rows.sequence], model.placement, real=rows.used, adapters=chosen
     )
-    hidden = transform(
-        model, before_blocks(embed(model, padded, rows.position)), caches, context, after_block
-    )
-    return hidden[: len(tokens)]
+    x = before_blocks(embed(model, padded, rows.position))
+    return transform(model, x, caches, context, after_block, replay=replay)[: len(tokens)]
 
 
 def append_rows(
@@ -67,6 +67,7 @@ def append_rows(
     all_logits: bool = False,
     shares_pages: bool = False,
     hook: Hook | None = None,
+    replay: Replay | None = None,
 ) -> tuple[Float32[Array, "batch *length vocab"], Pages]:
     """The step on right-padded rows, inside `shard_map`. Logits are 0 where there is no token."""
     rows, length = tokens.shape
@@ -75,7 +76,7 @@ def append_rows(
     real = jnp.arange(length) < new[:, None]
     after_block = hook.at(jnp.where(real, cached[:, None] + jnp.arange(length), -1)) if hook else None
     caches = tables.caches(pages, batch, model.kernels)
-    hidden = ragged_step(model, caches, tokens.reshape(-1), batch, rope_lengths, after_block)
+    hidden = ragged_step(model, caches, tokens.reshape(-1), batch, rope_lengths, after_block, replay=replay)
     if all_logits:
         logits = unembed(model, hidden).reshape(rows, length, -1)
     else:

@@ -29,7 +29,7 @@ def bench(names: tuple[str, ...], as_json: bool, **options: Any) -> None:
         if any(map(on_command_line, ["as_json", *options])):
             raise click.UsageError("these flags need a workload's name; `jaxllm bench` alone lists them")
         for name, workload in WORKLOADS.items():
-            click.echo(f"{name:16}{workload}")
+            click.echo(f"{name:20}{workload}")
     options = given(options)
     changes = take(options, [field.name for field in dataclasses.fields(Workload)])
     if changes.get("quantize") == "none":

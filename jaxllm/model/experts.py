@@ -17,6 +17,11 @@ from pallas_kernels.experts import ExpertWeights, Glu, Projection, Routes, route
 from pallas_kernels.matmul import Activation
 
 
+def expected_experts(experts: int, top_k: int, tokens: int) -> float:
+    """How many different experts this many tokens take, if they choose uniformly."""
+    return experts * (1 - (1 - top_k / experts) ** tokens)
+
+
 @register("jaxllm.Router")
 class Router(Part):
     """Gives each token its `top_k` experts, weighted by a softmax: with `normalize`, over those alone.

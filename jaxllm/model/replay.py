@@ -1,23 +1,28 @@
 """Routing replay: recording the experts that each token took in each layer, and making it take them again."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int32
+import numpy as np
+from jaxtyping import Array, Int16, Int32
 
+from jaxllm.errors import InputError
 from jaxllm.model.context import Context
 from jaxllm.model.experts import Router
 
 NOT_ROUTED = -1
+ROUTES_DTYPE = np.int16  # A token has hundreds of them.
 
 
 class RoutesShape(NamedTuple):
-    """Of one token's routes."""
+    """A token's routes are [layers, top_k] numbers below `experts`."""
 
-    layers: int  # Those that have experts.
+    layers: int  # Those that have a router.
     top_k: int
+    experts: int
 
 
 def routers(part: Any) -> list[Router]:
@@ -29,10 +34,15 @@ def routes_shape(layers: Sequence[Any], option: str) -> RoutesShape:
     """Refuses, in the name of the `option` that asks for them, layers whose routes are not one array."""
     found = [own for layer in layers if (own := routers(layer))]
     if not found:
-        raise ValueError(f"{option} needs a mixture of experts, but no layer of this model has a Router")
-    if any(len(own) > 1 or own[0].top_k != found[0][0].top_k for own in found):
-        raise ValueError(f"{option} needs at most one Router in a layer, and the same top_k in all")
-    return RoutesShape(len(found), found[0][0].top_k)
+        raise InputError.of_option(
+            option, "needs a mixture of experts, but no layer of this model has a Router"
+        )
+    sizes = {(router.top_k, router.weight.shape[0]) for own in found for router in own}
+    if len(sizes) > 1 or max(map(len, found)) > 1:
+        raise InputError.of_option(
+            option, "needs at most one Router in a layer, and the same top_k and number of experts in all"
+        )
+    return RoutesShape(len(found), *sizes.pop())
 
 
 class Replay:
@@ -53,11 +63,15 @@ class Replay:
         self._reports.append((block, reported))
         return context.replace(given_routes=given, report_routes=reported.append if self._record else None)
 
-    def recorded(self) -> Int32[Array, "tokens layers top_k"]:
+    def recorded(self, *shape: int) -> Int16[Array, "*shape layers top_k"] | None:
+        """Of the first tokens of the run, if it records. Any others are padding."""
+        if not self._record:
+            return None
         for block, reported in self._reports:
             if len(reported) != 1:
                 raise ValueError(
                     f"{type(block).__name__} has a Router, which must call context.report_routes once, "
                     f"but called it {len(reported)} times"
                 )
-        return jnp.stack([reported[0] for _, reported in self._reports], 1)
+        routes = jnp.stack([reported[0] for _, reported in self._reports], 1).astype(ROUTES_DTYPE)
+        return routes[: math.prod(shape)].reshape(*shape, *routes.shape[1:])

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import gc
+import itertools
 import resource
 import statistics
 import sys
@@ -15,14 +16,17 @@ import jax
 import numpy as np
 from jax.experimental.compilation_cache import compilation_cache
 
+from jaxllm.bench.routing import measure_routing, skewed
+from jaxllm.bench.schema import endless_schema, synthetic_tokenizer
 from jaxllm.checkpoint.loading import init
 from jaxllm.engine.options import Sampling
 from jaxllm.generation import generate
 from jaxllm.llm import LLM
 from jaxllm.lora import add_lora
+from jaxllm.model.replay import routers
 from jaxllm.model.transformer import Model
 
-LLAMA, QWEN = "llama-3.1-8b", "qwen3-8b"
+LLAMA, QWEN, QWEN_MOE, GPT_OSS = "llama-3.1-8b", "qwen3-8b", "qwen3-30b-a3b", "gpt-oss-20b"
 _LONG = 65  # A completion of this many tokens has its steps launched together, as any longer one has.
 
 
@@ -38,6 +42,9 @@ class Workload:
     n: int = 1
     top_p: float | None = None
     lora_rank: int | None = None
+    adapters: int = 0  # Of rank 16. The prompts take them in turn.
+    schema: bool = False  # Every completion must follow a JSON schema.
+    busiest: float | None = None  # The share of a layer's choices that goes to one expert.
     shortest: int | None = None  # If given, each prompt and each completion has a random length from this up.
     repeats: int = 1  # The median is reported.
     start: Literal["warm", "cold", "cached"] = "warm"  # "cached": nothing compiled but what is on disk.
@@ -68,7 +75,16 @@ WORKLOADS = {
     # Repeated so that both last long enough for the chip to settle at its sustained clock.
     **{f"prompts-{size}": Workload(QWEN, size, 32, 16, repeats=10000 // size) for size in (1000, 10000)},
     **{f"batch-{size}-int8": Workload(QWEN, size, 128, 1024, kv_dtype="int8") for size in (64, 256)},
+    "batch-64-schema": Workload(QWEN, 64, 128, 1024, schema=True),
+    "batch-64-adapters": Workload(QWEN, 64, 128, 1024, adapters=8),
 }
+# gpt-oss is not quantised here: its configuration asks for MXFP4 experts, as published.
+WORKLOADS |= {
+    f"{name}-{suffix}": dataclasses.replace(WORKLOADS[name], model=shape, quantize=quantize)
+    for suffix, shape, quantize in (("moe", QWEN_MOE, "int4"), ("oss", GPT_OSS, None))
+    for name in ("single", "batch-16", "batch-64", "prefill")
+}
+WORKLOADS["batch-64-moe-skewed"] = dataclasses.replace(WORKLOADS["batch-64-moe"], busiest=0.1)
 
 
 def run_workloads(
@@ -76,7 +92,8 @@ def run_workloads(
 ) -> Iterator[dict[str, Any]]:
     """Each workload's result, as it finishes. Neighbours share a model and an engine where they can."""
     rng = np.random.default_rng(0)
-    model = llm = weights = kv_dtype = None
+    model = llm = weights = None
+    engine: tuple = ()
     for name, workload in workloads:
         if weights != (
             wanted := (workload.model, workload.quantize, workload.group_size, workload.lora_rank)
@@ -88,14 +105,26 @@ def run_workloads(
                 model = add_lora(model, key, workload.lora_rank)
             jax.block_until_ready(model)
         assert model is not None
-        if kv_dtype != (kv_dtype := workload.kv_dtype) or workload.start != "warm" or workload.pure:
+        before, engine = engine, (workload.kv_dtype, workload.adapters, workload.schema, workload.busiest)
+        if engine != before or workload.start != "warm" or workload.pure:
             llm = None
         if workload.pure:
             figures = _measure_pure(model, workload, rng)
         else:
-            llm = llm or LLM(model, kv_dtype=kv_dtype, progress=False, **llm_options)
+            llm = llm or _engine(model, workload, llm_options)
             figures = _measure(llm, workload, rng)
         yield {"name": name, **dataclasses.asdict(workload), **figures, **_memory(model)}
+
+
+def _engine(model: Model, workload: Workload, options: Mapping[str, Any]) -> LLM:
+    return LLM(
+        skewed(model, workload.busiest) if workload.busiest else model,
+        tokenizer=synthetic_tokenizer(model.config) if workload.schema else None,
+        kv_dtype=workload.kv_dtype,
+        adapters={str(index): add_lora(model, jax.random.key(index)) for index in range(workload.adapters)},
+        progress=False,
+        **options,
+    )
 
 
 def _measure_pure(model: Model, workload: Workload, rng: np.random.Generator) -> dict[str, Any]:
@@ -123,10 +152,15 @@ def _lengths(workload: Workload) -> list[list[int]]:
 def _measure(llm: LLM, workload: Workload, rng: np.random.Generator) -> dict[str, Any]:
     prompt_lengths, new_lengths = _lengths(workload)
     options: dict[str, Any] = {"n": workload.n, "top_p": workload.top_p, "ignore_eos": True}
-    each = [Sampling(max_tokens=length, seed=index, **options) for index, length in enumerate(new_lengths)]
-    whole = (
-        {"sampling": each} if workload.shortest else {"max_tokens": workload.new_tokens, "seed": 0, **options}
-    )
+    if workload.schema:
+        options["json_schema"] = endless_schema(workload.new_tokens)
+    names = itertools.cycle(llm.adapters or [None])
+    each = [
+        Sampling(max_tokens=length, seed=index, adapter=next(names), **options)
+        for index, length in enumerate(new_lengths)
+    ]
+    alike = not (workload.shortest or workload.adapters)
+    whole = {"max_tokens": workload.new_tokens, "seed": 0, **options} if alike else {"sampling": each}
 
     def fresh_prompts(count: int = workload.prompts) -> list[list[int]]:
         return [
@@ -139,9 +173,8 @@ def _measure(llm: LLM, workload: Workload, rng: np.random.Generator) -> dict[str
         # A program's first call loads it. A run that lasts until all prompts are in calls the same ones.
         prompts = min(workload.prompts, llm.limits.max_batch)
         steps = prompts * workload.prompt_tokens // llm.limits.max_batch_tokens + 3
-        llm.generate(
-            fresh_prompts(prompts), max_tokens=min(max(steps, _LONG), workload.new_tokens), **options
-        )
+        short = min(max(steps, _LONG), workload.new_tokens)
+        llm.generate(fresh_prompts(prompts), max_tokens=short, adapter=each[0].adapter, **options)
         compiled, preemptions = llm.stats.programs_compiled, llm.stats.preemptions
     else:
         jax.clear_caches()
@@ -163,6 +196,7 @@ def _measure(llm: LLM, workload: Workload, rng: np.random.Generator) -> dict[str
         "programs_compiled": llm.stats.programs_compiled - compiled,
         "preemptions": llm.stats.preemptions - preemptions,
         "cache_tokens": llm.limits.cache_tokens,
+        **(measure_routing(llm, completions) if routers(llm.model) else {}),
     }
 
 
@@ -199,7 +233,12 @@ def summary(result: Mapping[str, Any]) -> str:
         for key in ("programs_compiled", "preemptions")
         if result.get(key)
     ]
+    if "experts_touched" in result:
+        notes.append(
+            f"{result['experts_touched']:.1f} experts a step ({result['experts_if_uniform']:.1f} if uniform)"
+        )
+        notes.append(f"{result['busiest_share']:.1%} of choices for the busiest")
     return (
-        f"{result['name']:15}{result['tokens_per_second']:10,.1f} tok/s{result['seconds'] * 1e3:11,.1f} ms   "
+        f"{result['name']:20}{result['tokens_per_second']:10,.1f} tok/s{result['seconds'] * 1e3:11,.1f} ms   "
         + ", ".join([f"model {result['model_bytes'] / 1e9:.2f} GB on {result['device']}", *notes])
     )
