@@ -5,7 +5,7 @@ import functools
 import json
 import math
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -54,6 +54,15 @@ class Tensor:
             lambda start, stop: np.array(to_host(array)[start:stop]),
             isinstance(array, jax.Array),
         )
+
+    @classmethod
+    def stack(cls, rows: Sequence["Tensor"]) -> "Tensor":
+        dtype = np.dtype(jnp.result_type(*{row.dtype for row in rows}))
+
+        def read_rows(start: int, stop: int) -> np.ndarray:
+            return np.stack([row.read().astype(dtype, copy=False) for row in rows[start:stop]])
+
+        return cls((len(rows), *rows[0].shape), dtype, read_rows)
 
     def blocks(self) -> list[tuple[int, int]]:
         """Ranges of rows, each of at most BLOCK_BYTES if they can be read apart."""

@@ -16,7 +16,7 @@ from jaxllm.checkpoint.tensors import Tensor
 from jaxllm.model.assembly import place_array, place_linear
 from jaxllm.model.linear import Linear, LinearSpec
 from jaxllm.model.sharding import Axis, Placement
-from jaxllm.model.specs import ArraySpec
+from jaxllm.model.specs import ArraySpec, dimensions
 from jaxllm.progress import progress
 from jaxllm.quantization.rounding import Rounding
 
@@ -58,7 +58,7 @@ def send_floats(
     tensor: Tensor, spec: ArraySpec | LinearSpec, placement: Placement, rounding: Rounding | None = None
 ) -> Callable[[], Any]:
     """The table, or a Linear with no bias."""
-    blocks = [upload(tensor.read_rows(*rows), placement, *spec.axes) for rows in tensor.blocks()]
+    blocks = [upload(tensor.read_rows(*rows), placement, *dimensions(spec)[0]) for rows in tensor.blocks()]
     if len(blocks) == 1 and blocks[0].dtype == placement.param_dtype and rounding is None:
         return lambda: blocks[0] if isinstance(spec, ArraySpec) else spec.linear(blocks[0])
     return _compile_ahead(blocks, spec, placement, rounding)
@@ -66,11 +66,15 @@ def send_floats(
 
 def send_words(host: PackedInts, spec: LinearSpec, placement: Placement) -> Callable[[], Linear]:
     outputs, inputs = spec.axes
+
+    def send(array: Any, *axes: Axis | None) -> Array:
+        return upload(array, placement, *spec.stacked_axes(*axes))
+
     stored = host.replace(
-        words=upload(host.words, placement, *(spec.axes if host.layout == "rows" else (inputs, outputs))),
-        scales=upload(host.scales, placement, outputs),
-        zeros=upload(host.zeros, placement, outputs),
-        order=None if host.order is None else upload(host.order, placement, inputs),
+        words=send(host.words, *(spec.axes if host.layout == "rows" else (inputs, outputs))),
+        scales=send(host.scales, outputs),
+        zeros=send(host.zeros, outputs),
+        order=None if host.order is None else send(host.order, inputs),
     )
     return _compile_ahead(stored, spec, placement, None)
 
@@ -90,7 +94,9 @@ def convert(
     if isinstance(stored, PackedInts):
         assert isinstance(spec, LinearSpec)
         return place_linear(stored.to_codes(spec.shape[1]), spec, placement, order=stored.order)
-    weight = jax.lax.with_sharding_constraint(jnp.concatenate(stored), placement.sharding(*spec.axes))
+    weight = jax.lax.with_sharding_constraint(
+        jnp.concatenate(stored), placement.sharding(*dimensions(spec)[0])
+    )
     if isinstance(spec, ArraySpec):
         return place_array(weight, spec, placement)
     return place_linear(rounding(weight) if rounding else weight, spec, placement)

@@ -17,9 +17,9 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 def _parse_mesh(text: str) -> Any:
     if text == "auto":
         return text
-    if not (match := re.fullmatch(r"(\d+)x(\d+)", text)):
-        raise ValueError(f"{text!r} is neither 'auto' nor DATAxMODEL, such as 1x4")
-    return make_mesh(*map(int, match.groups()))
+    if not (re.fullmatch(r"\d+x\d+(x\d+)?", text)):
+        raise ValueError(f"{text!r} is neither 'auto' nor DATAxMODEL, such as 1x4, nor DATAxMODELxEXPERT")
+    return make_mesh(*map(int, text.split("x")))
 
 
 def _parse_bias(text: str) -> tuple[int, float]:
@@ -49,7 +49,7 @@ load_options = _options(
         expose_value=False,
         help="A TOML file of options; flags override it.",
     ),
-    click.option("--mesh", type=_parse_mesh, metavar="auto|DATAxMODEL", help="Default: one device."),
+    click.option("--mesh", type=_parse_mesh, metavar="auto|DATAxMODEL[xEXPERT]", help="Default: one device."),
     click.option("--dtype", help="bfloat16, float16 or float32."),
     click.option("--quantize", help="int4 or int8 rounds float weights as they are loaded."),
     click.option("--group-size", type=int, help="Inputs that share a scale, with --quantize."),

@@ -24,6 +24,13 @@ EXPERT_NAMES = {
     "ffn.up": "block_sparse_moe.experts.{}.w3",
     "ffn.down": "block_sparse_moe.experts.{}.w2",
 }
+# transformers 5 has Qwen's names in memory, and tools that quantise with it save those.
+RENAMES = {
+    r"\.mlp\.gate\.": ".block_sparse_moe.gate.",
+    r"\.mlp\.experts\.(\d+)\.gate_proj\.": r".block_sparse_moe.experts.\1.w1.",
+    r"\.mlp\.experts\.(\d+)\.up_proj\.": r".block_sparse_moe.experts.\1.w3.",
+    r"\.mlp\.experts\.(\d+)\.down_proj\.": r".block_sparse_moe.experts.\1.w2.",
+}
 
 register_family(
     "mixtral",
@@ -32,6 +39,6 @@ register_family(
         DEFAULTS,
         names={"ffn.router": "block_sparse_moe.gate"},
         expert_names=EXPERT_NAMES,
-        renames={r"\.mlp\.gate\.": ".block_sparse_moe.gate."},
+        renames=RENAMES,
     ),
 )

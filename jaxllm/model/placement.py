@@ -13,8 +13,8 @@ from jax.typing import DTypeLike
 
 from jaxllm.checks import check_choice, check_count, must_be
 from jaxllm.errors import attributed_to
-from jaxllm.model.sharding import DATA, MODEL, RULES, Placement
-from jaxllm.model.specs import whole_axes
+from jaxllm.model.sharding import DATA, EXPERT, MODEL, RULES, Placement
+from jaxllm.model.specs import is_linear, weights, whole_axes
 from jaxllm.model.transformer import Model
 from pallas_kernels.backend import choose_backend
 
@@ -22,15 +22,21 @@ WIDEST_AUTO_SPLIT = 8  # The GPUs of one host, between which an all-reduce is qu
 FLOAT_DTYPES = ("bfloat16", "float16", "float32")
 
 
-def make_mesh(data: int = 1, model: int = 1) -> Mesh:
-    """A mesh of the first `data * model` devices. Sequences go over `data`, weights over `model`."""
-    devices = jax.devices()
-    check_count("data", data)
-    check_count("model", model)
-    if data * model > len(devices):
-        raise ValueError(f"a mesh of data={data} by model={model} does not fit {len(devices)} device(s)")
-    auto = (jax.sharding.AxisType.Auto,) * 2
-    return jax.make_mesh((data, model), (DATA, MODEL), auto, devices=devices[: data * model])
+def make_mesh(data: int = 1, model: int = 1, expert: int = 1) -> Mesh:
+    """A mesh of the first `data * model * expert` devices. Sequences go over `data`, weights over the others.
+
+    `expert` gives each device whole experts, and is an axis of the mesh only if it is more than 1.
+    """
+    devices, sizes = jax.devices(), {DATA: data, EXPERT: expert, MODEL: model}
+    for name, size in sizes.items():
+        check_count(name, size)
+    if expert == 1:
+        del sizes[EXPERT]
+    if (count := math.prod(sizes.values())) > len(devices):
+        wanted = " by ".join(f"{name}={size}" for name, size in sizes.items())
+        raise ValueError(f"a mesh of {wanted} does not fit {len(devices)} device(s)")
+    auto = (jax.sharding.AxisType.Auto,) * len(sizes)
+    return jax.make_mesh(tuple(sizes.values()), tuple(sizes), auto, devices=devices[:count])
 
 
 def place(
@@ -77,7 +83,10 @@ def _resolve_mesh(mesh: Mesh | str | None, blueprint: Model) -> Mesh:
     if mesh == "auto":  # Beyond its KV heads, splitting a model only duplicates its cache.
         kv_heads = (spec.kv_heads for spec in blueprint.cache_specs if spec)
         shards = math.gcd(jax.device_count(), WIDEST_AUTO_SPLIT, *kv_heads)
-        return make_mesh(jax.device_count() // shards, shards)
+        # Whole experts come first: theirs are narrow MLPs, whose columns seldom divide well.
+        counts = [each.experts for each in weights(blueprint).values() if is_linear(each) and each.experts]
+        expert = math.gcd(shards, *counts) if counts else 1
+        return make_mesh(jax.device_count() // shards, shards // expert, expert)
     if not isinstance(mesh, Mesh):
         raise must_be("mesh", "'auto' or a jax.sharding.Mesh", mesh)
     return mesh

@@ -20,8 +20,14 @@ DATA, MODEL, EXPERT = "data", "model", "expert"
 
 Axis = Literal["vocab", "heads", "kv_heads", "mlp", "experts"]
 
-# The mesh axis over which each logical axis of the weights is split. Sequences go over all the others.
-RULES: dict[Axis, str] = {"vocab": MODEL, "heads": MODEL, "kv_heads": MODEL, "mlp": MODEL, "experts": EXPERT}
+# The mesh axes over which each logical axis of the weights is split. Sequences go over all the others.
+RULES: dict[Axis, tuple[str, ...]] = {
+    "vocab": (EXPERT, MODEL),
+    "heads": (EXPERT, MODEL),
+    "kv_heads": (EXPERT, MODEL),
+    "mlp": (MODEL,),
+    "experts": (EXPERT,),
+}
 
 # A user's mesh may call its axes anything. These names say what an axis is for.
 _MODEL_NAMES, _DATA_NAMES = (MODEL, "tensor", "tp", "mp"), (DATA, "batch", "dp", "fsdp", "replica")
@@ -60,19 +66,23 @@ class Placement:
 
     def devices_for(self, axis: Axis) -> int:
         """How many devices the rules give a logical axis, whether or not it divides over them."""
-        return self.mesh.shape.get(self.roles.get(RULES[axis]), 1)
+        return math.prod(self.mesh.shape[name] for name in self._ruled(axis))
 
-    def mesh_axis(self, axis: Axis | None) -> str | None:
-        return self.roles[RULES[axis]] if axis in self.split_axes else None
+    def mesh_axes(self, axis: Axis | None) -> tuple[str, ...]:
+        return self._ruled(axis) if axis in self.split_axes else ()
+
+    def _ruled(self, axis: Axis) -> tuple[str, ...]:
+        names = (self.roles[role] for role in RULES[axis] if role in self.roles)
+        return tuple(name for name in names if self.mesh.shape[name] > 1)
 
     def spec(self, *axes: Axis | None) -> PartitionSpec:
-        return PartitionSpec(*map(self.mesh_axis, axes))
+        return PartitionSpec(*(self.mesh_axes(axis) or None for axis in axes))
 
     def sharding(self, *axes: Axis | None) -> NamedSharding:
         return NamedSharding(self.mesh, self.spec(*axes))
 
     def shards(self, axis: Axis | None) -> int:
-        return self.mesh.shape.get(self.mesh_axis(axis), 1)
+        return self.devices_for(axis) if axis in self.split_axes else 1
 
     def row_axis(self, rows: int) -> tuple[str, ...] | None:
         """The mesh axes for a batch. Every replica computes all of one that does not divide."""
@@ -100,14 +110,14 @@ class Placement:
     # These are for use inside `on_devices`. They do nothing along an axis that is not split.
 
     def all_reduce(self, x: Array, *axes: Axis | None) -> Array:
-        return lax.psum(x, names) if (names := tuple(filter(None, map(self.mesh_axis, axes)))) else x
+        return lax.psum(x, names) if (names := sum(map(self.mesh_axes, axes), ())) else x
 
     def all_gather(self, x: Array, axis: Axis | None) -> Array:
         """Every device's columns of `x`, side by side."""
-        return lax.all_gather(x, name, axis=x.ndim - 1, tiled=True) if (name := self.mesh_axis(axis)) else x
+        return lax.all_gather(x, names, axis=x.ndim - 1, tiled=True) if (names := self.mesh_axes(axis)) else x
 
     def shard_index(self, axis: Axis | None) -> Array | int:
-        return lax.axis_index(name) if (name := self.mesh_axis(axis)) else 0
+        return lax.axis_index(names) if (names := self.mesh_axes(axis)) else 0
 
     def own_columns(self, x: Array, axis: Axis | None) -> Array:
         """The inverse of `all_gather`."""

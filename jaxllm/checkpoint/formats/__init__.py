@@ -26,8 +26,8 @@ class Format(Protocol):
     marker: str  # After a module's name, the tensor that it has only if it is quantised.
     usual: Rounding  # The configured bits and group size, for estimates of memory.
 
-    def open(self, tensors: Tensors, module: str, outputs: int, inputs: int) -> Callable[[], PackedInts]:
-        """Checks the module's tensors, and returns what reads them."""
+    def open(self, tensors: Tensors, module: str, shape: tuple[int, ...]) -> Callable[[], PackedInts]:
+        """Checks the module's tensors against the shape of its float weight, and returns what reads them."""
         ...
 
 

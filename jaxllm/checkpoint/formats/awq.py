@@ -26,7 +26,8 @@ class Awq:
         if q.get("backend") == "llm-awq":
             raise ValueError("AWQ with backend='llm-awq' is not supported")
 
-    def open(self, tensors: Tensors, module: str, outputs: int, inputs: int) -> Callable[[], PackedInts]:
+    def open(self, tensors: Tensors, module: str, shape: tuple[int, ...]) -> Callable[[], PackedInts]:
+        outputs, inputs = shape
         size = inputs if self.group_size == -1 else self.group_size
         groups = cdiv(inputs, size)
         if self.version == "gemm":

@@ -37,7 +37,8 @@ class CompressedTensors:
         first = self.schemes[0] if self.schemes else {}
         self.usual = Rounding(first.get("num_bits", 8), first.get("group_size") or -1)
 
-    def open(self, tensors: Tensors, module: str, outputs: int, inputs: int) -> Callable[[], PackedInts]:
+    def open(self, tensors: Tensors, module: str, shape: tuple[int, ...]) -> Callable[[], PackedInts]:
+        outputs, inputs = shape
         words = tensors.take_words(f"{module}.weight_packed", outputs, None)
         bits = bits_of(f"{module}.weight_packed", words.shape[1], inputs)
         if f"{module}.weight_shape" in tensors:

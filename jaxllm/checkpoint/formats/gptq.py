@@ -41,7 +41,8 @@ class Gptq:
         self.group_sizes = [options["group_size"] for options in (q, *overrides) if "group_size" in options]
         self.by_gptqmodel = "gptqmodel" in str((q.get("meta") or {}).get("quantizer"))
 
-    def open(self, tensors: Tensors, module: str, outputs: int, inputs: int) -> Callable[[], PackedInts]:
+    def open(self, tensors: Tensors, module: str, shape: tuple[int, ...]) -> Callable[[], PackedInts]:
+        outputs, inputs = shape
         words = tensors.take_words(f"{module}.qweight", None, outputs)
         bits = bits_of(f"{module}.qweight", words.shape[0], inputs)
         scales = tensors.take(f"{module}.scales", None, outputs)

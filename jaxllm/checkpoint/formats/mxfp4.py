@@ -28,12 +28,13 @@ class Mxfp4:
     def __init__(self, q: Settings) -> None:
         """It has no settings that the tensors do not show."""
 
-    def open(self, tensors: Tensors, module: str, outputs: int, inputs: int) -> Callable[[], PackedInts]:
-        blocks = _take_bytes(tensors, f"{module}_blocks", outputs, cdiv(inputs, GROUP), GROUP // 2)
-        exponents = _take_bytes(tensors, f"{module}_scales", outputs, cdiv(inputs, GROUP))
+    def open(self, tensors: Tensors, module: str, shape: tuple[int, ...]) -> Callable[[], PackedInts]:
+        rows, groups = shape[:-1], cdiv(shape[-1], GROUP)
+        blocks = _take_bytes(tensors, f"{module}_blocks", *rows, groups, GROUP // 2)
+        exponents = _take_bytes(tensors, f"{module}_scales", *rows, groups)
 
         def read() -> PackedInts:
-            words = blocks.read().reshape(outputs, -1).view(np.uint32)
+            words = blocks.read().reshape(*rows, -1).view(np.uint32)
             scales = (exponents.read().astype(np.uint16) << MANTISSA_BITS).view(jnp.bfloat16)
             return PackedInts(
                 words, scales, np.zeros(scales.shape, np.uint8), "rows", 4, GROUP, None, "mxfp4"

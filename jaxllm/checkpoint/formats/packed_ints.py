@@ -1,5 +1,6 @@
 """A quantised matrix as it travels: still packed in words, which the device unpacks."""
 
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import jax
@@ -19,7 +20,7 @@ Layout = Literal["rows", "columns", "awq"]
 
 
 class PackedInts(struct.PyTreeNode):
-    """A quantised matrix with its values still packed as they were on disk."""
+    """A quantised matrix with its values still packed as they were on disk, or a stack of them."""
 
     words: UInt32[Array | np.ndarray, "_ _"]
     scales: Float[Array | np.ndarray, "outputs groups"]
@@ -33,11 +34,14 @@ class PackedInts(struct.PyTreeNode):
     def select(self, outputs: np.ndarray) -> "PackedInts":
         """These outputs of a fused projection; they come in runs of whole words."""
         index = outputs[::8] // 8 if self.layout == "awq" else outputs
-        words = self.words.take(index, axis=0 if self.layout == "rows" else 1)
-        return self.replace(words=words, scales=self.scales[outputs], zeros=self.zeros[outputs])
+        words = self.words.take(index, axis=-2 if self.layout == "rows" else -1)
+        scales, zeros = (array.take(outputs, axis=-2) for array in (self.scales, self.zeros))
+        return self.replace(words=words, scales=scales, zeros=zeros)
 
     def to_codes(self, inputs: int) -> Codes:
         """With the inputs in `order`, in which each group's are adjacent."""
+        if self.words.ndim > 2:
+            return jax.vmap(lambda one: one.to_codes(inputs))(self)
         words = jnp.asarray(self.words if self.layout == "rows" else self.words.T)
         if self.layout == "awq":
             values = split_lanes(words, 4, AWQ_ORDER).swapaxes(1, 2).reshape(-1, inputs)
@@ -47,6 +51,21 @@ class PackedInts(struct.PyTreeNode):
             values = values[:, self.order]
         scales, zeros = jnp.asarray(self.scales), jnp.asarray(self.zeros)
         return Codes(values, scales, zeros, self.bits, self.group_size, self.encoding)
+
+
+def stack_words(experts: Sequence[PackedInts], names: Sequence[str]) -> PackedInts:
+    """On the host. Each expert keeps its own order."""
+    first = experts[0]
+    for each, name in zip(experts, names, strict=True):
+        if (each.bits, each.group_size) != (first.bits, first.group_size):
+            raise ValueError(
+                f"{name} has {each.bits} bits in groups of {each.group_size}, but {names[0]} has "
+                f"{first.bits} in groups of {first.group_size}; a layer's experts must be stored alike"
+            )
+    if orders := [each.order for each in experts if each.order is not None]:
+        plain = np.arange(len(orders[0]), dtype=np.int32)
+        experts = [each.replace(order=plain) if each.order is None else each for each in experts]
+    return jax.tree.map(lambda *arrays: np.stack(arrays), *experts)
 
 
 def split_rows(words: Any, bits: int, order: tuple[int, ...] | None = None) -> UInt8[Any, "rows values"]:

@@ -6,6 +6,8 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxllm.checkpoint.formats import Format, read_format
+from jaxllm.checkpoint.formats.mxfp4 import Mxfp4
+from jaxllm.checkpoint.hf.projections import is_packed, open_projection
 from jaxllm.checkpoint.hf.slots import Slot, slots_by_path, spellings
 from jaxllm.checkpoint.tensors import Tensor, Tensors
 from jaxllm.checkpoint.transfer import Loader, run_loaders, send_floats, send_words, upload
@@ -30,14 +32,15 @@ def plan_import(
     """Checks the tensors, and gives the loader that reads each weight."""
     config, placement = blueprint.config, blueprint.placement
     format = read_format(config.origin)
-    if format and rounding and any(name.endswith(format.marker) for name in stored):
+    packed = format and any(name.endswith(format.marker) for name in stored)
+    if packed and rounding and not isinstance(format, Mxfp4):  # That leaves all but the experts in floats.
         raise ValueError(ALREADY_QUANTIZED)
     named = {usual: stored[name] for usual, name in spellings(stored, config.family).items()}
     if blueprint.head is None and not _share_head(config, named, format):
         blueprint = blueprint.replace(head=head_spec(config).blueprint())
     tensors = Tensors(named)
     loaders = {
-        path: _array(tensors, slot, slot.spec, placement)
+        path: _array(tensors, slot, slot.spec, format, placement)
         if isinstance(slot.spec, ArraySpec)
         else _linear(tensors, slot, format, placement, None if slot.spec.exact else rounding)
         for path, slot in slots_by_path(blueprint).items()
@@ -69,54 +72,52 @@ def _equal(first: Tensor, second: Tensor) -> bool:
     )
 
 
-def _array(tensors: Tensors, slot: Slot, spec: ArraySpec, placement: Placement) -> Loader:
-    tensor = tensors.take(slot.name, *spec.shape)
+def _array(
+    tensors: Tensors, slot: Slot, spec: ArraySpec, format: Format | None, placement: Placement
+) -> Loader:
     if spec.table:
-        return lambda: send_floats(tensor, spec, placement)
+        table = tensors.take(slot.name, *spec.shape)
+        return lambda: send_floats(table, spec, placement)
+    if format and len(spec.shape) == 2 and is_packed(tensors, slot.module, format):
+        read = _dequantized(tensors, slot, format)
+    else:
+        read = tensors.take(slot.name, *spec.shape).read
 
     def loader() -> Callable[[], Array]:
-        array = upload(tensor.read().astype(spec.dtype) + slot.offset, placement, *spec.axes)
+        array = upload(read().astype(spec.dtype) + slot.offset, placement, *spec.axes)
         return lambda: array
 
     return loader
 
 
+def _dequantized(tensors: Tensors, slot: Slot, format: Format) -> Callable[[], np.ndarray]:
+    """A router that a tool has quantised, perhaps giving it a bias of zeros."""
+    read_words = format.open(tensors, slot.module, slot.spec.shape)
+    if slot.bias in tensors and not tensors.by_name[slot.bias].read().any():
+        tensors.take(slot.bias, slot.outputs)
+
+    def read() -> np.ndarray:
+        words = read_words()
+        matrix = np.asarray(words.to_codes(slot.spec.shape[1]).dequantize(np.float32))
+        return matrix if words.order is None else matrix[:, np.argsort(words.order)]
+
+    return read
+
+
 def _linear(
     tensors: Tensors, slot: Slot, format: Format | None, placement: Placement, rounding: Rounding | None
 ) -> Loader:
-    spec, module = slot.spec, slot.name
+    spec, stored = slot.spec, open_projection(tensors, slot, format)
     assert isinstance(spec, LinearSpec)
-    shape = (slot.outputs, spec.shape[1])
-    if format and f"{module}{format.marker}" in tensors:
-        read_words = format.open(tensors, module, *shape)
-        # AutoGPTQ gave every projection a bias, of zeros where the model has none.
-        biased = spec.bias or f"{module}.bias" in tensors
-    else:
-        read_words, biased = None, spec.bias
-        weight = tensors.take(f"{module}.weight", *(shape[::-1] if slot.transposed else shape))
-    stored_bias = tensors.take(f"{module}.bias", slot.outputs) if biased else None
 
     def loader() -> Callable[[], Linear]:
-        if read_words is None:
-            finish = send_floats(_own_rows(weight, slot), spec, placement, rounding)
+        if isinstance(weight := stored.weight(), Tensor):
+            finish = send_floats(weight, spec, placement, rounding)
         else:
-            finish = send_words(
-                read_words() if slot.rows is None else read_words().select(slot.rows), spec, placement
-            )
+            finish = send_words(weight, spec, placement)
         bias: Array | None = None
-        if stored_bias and ((vector := _vector(stored_bias, slot)).any() or spec.bias):
-            bias = upload(vector, placement, spec.axes[0])
+        if stored.bias and ((values := stored.bias()).any() or spec.bias):
+            bias = upload(values, placement, *spec.stacked_axes(spec.axes[0]))
         return lambda: finish().replace(bias=bias)
 
     return loader
-
-
-def _own_rows(tensor: Tensor, slot: Slot) -> Tensor:
-    if slot.rows is None and not slot.transposed:
-        return tensor
-    matrix = tensor.read().T if slot.transposed else tensor.read()
-    return Tensor.of(matrix if slot.rows is None else matrix[slot.rows])
-
-
-def _vector(tensor: Tensor, slot: Slot) -> np.ndarray:
-    return _own_rows(tensor, slot).read().astype(np.float32)
