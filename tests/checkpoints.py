@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import itertools
 import json
 import re
 import sys
@@ -19,7 +20,12 @@ from jaxllm.checkpoint.configuration import read_blueprint
 
 DATA = Path(__file__).parent / "data"
 CHECKPOINTS = DATA / "checkpoints"
-NAMES = sorted(path.name for path in CHECKPOINTS.iterdir() if path.is_dir())
+SPARSE = ["qwen3-moe", "qwen2-moe", "mixtral", "granite-moe", "gpt-oss", "gpt-oss-mxfp4", "ct-w4-moe"]
+NAMES = sorted(
+    {path.name for path in CHECKPOINTS.iterdir() if path.is_dir()} - set(SPARSE)
+)  # The dense ones.
+# Dense checkpoints of which `with_experts` makes sparse ones, and their families then.
+GIVEN_EXPERTS = {"awq-gemm-g64": "mixtral", "gptq-v1-asym-actorder-g64": "qwen2_moe"}
 LONG_TOKENS = [(37 * n * n + 11 * n + 5) % 251 for n in range(100)]
 TOLERANCE = 2e-3
 ADAPTERS = DATA / "adapters"
@@ -38,8 +44,8 @@ def expected(name):
 
 @functools.cache
 def on_mesh(name, sizes=(1, 1), **options):
-    """The checkpoint on a mesh of data by model devices, by default in float32."""
-    if jax.device_count() < sizes[0] * sizes[1]:
+    """The checkpoint on a mesh of data by model, and perhaps by expert, devices; by default in float32."""
+    if jax.device_count() < np.prod(sizes):
         pytest.skip("needs more devices")
     return jaxllm.load(CHECKPOINTS / name, mesh=jaxllm.make_mesh(*sizes), **{"dtype": "float32"} | options)
 
@@ -65,6 +71,32 @@ def write_variant(folder, base, settings=None, tensors=None, drop_settings=(), d
     stored |= {name: np.ascontiguousarray(tensor) for name, tensor in (tensors or {}).items()}
     safetensors.numpy.save_file(stored, folder / "model.safetensors", {"format": "pt"})
     return folder
+
+
+def with_experts(base, model_type):
+    """Settings and tensors in which each layer of the quantised checkpoint `base` has four experts.
+
+    They are its two layers' MLPs, and two more with the `up` of one layer and the rest of the other.
+    """
+    settings, stored = settings_of(base), tensors_of(base)
+    tensors = {name: tensor for name, tensor in stored.items() if ".mlp." not in name}
+    rng, mixtral = np.random.default_rng(0), model_type == "mixtral"
+    module = "block_sparse_moe" if mixtral else "mlp"
+    spelling = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"} if mixtral else {}
+    for layer in range(2):
+        ffn = f"model.layers.{layer}.{module}"
+        tensors[f"{ffn}.gate.weight"] = rng.normal(0, 0.1, (4, 256)).astype(np.float32)
+        for expert, name in itertools.product(range(4), (name for name in stored if ".0.mlp." in name)):
+            *_, projection, suffix = name.split(".")
+            source = (layer + expert + (expert > 1 and projection == "up_proj")) % 2
+            tensor = stored[name.replace(".0.", f".{source}.")]
+            tensors[f"{ffn}.experts.{expert}.{spelling.get(projection, projection)}.{suffix}"] = tensor
+        if model_type == "qwen2_moe":
+            tensors[f"{ffn}.shared_expert_gate.weight"] = rng.normal(0, 0.1, (1, 256)).astype(np.float32)
+            own = (name for name in stored if name.startswith(ffn))
+            tensors |= {name.replace(".mlp.", ".mlp.shared_expert."): stored[name] for name in own}
+    sizes = dict.fromkeys(("moe_intermediate_size", "shared_expert_intermediate_size"), 384)
+    return settings | sizes | {"model_type": model_type, "num_experts": 4, "num_experts_per_tok": 2}, tensors
 
 
 def write_shards(folder, base):

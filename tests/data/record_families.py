@@ -1,5 +1,6 @@
 """Has transformers write a small checkpoint of each of these families, with its logprobs. Needs PyTorch."""
 
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +23,7 @@ GROUPED = SIZES | {"num_key_value_heads": 2}
 ALTERNATING = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 12}
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 16.0, "original_max_position_embeddings": 16}
 VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+EXPERTS = GROUPED | {"hidden_size": 64, "intermediate_size": 64, "num_experts_per_tok": 2}
 CONFIGS = {
     "gpt-neox": transformers.GPTNeoXConfig(**SIZES),
     "smollm3": transformers.SmolLM3Config(
@@ -39,6 +41,41 @@ CONFIGS = {
         vision_config=VISION | {"model_type": "pixtral", "patch_size": 2, "image_size": 4},
         image_token_index=3,
     ),
+    "qwen3-moe": transformers.Qwen3MoeConfig(
+        **EXPERTS | {"num_hidden_layers": 3, "num_experts_per_tok": 3},
+        head_dim=32,
+        num_experts=8,
+        moe_intermediate_size=32,
+        mlp_only_layers=[1],
+        norm_topk_prob=True,
+    ),
+    "qwen2-moe": transformers.Qwen2MoeConfig(
+        **EXPERTS | {"num_hidden_layers": 4},
+        num_experts=6,
+        moe_intermediate_size=32,
+        shared_expert_intermediate_size=96,
+        decoder_sparse_step=2,
+        use_sliding_window=True,
+        sliding_window=12,
+    ),
+    "mixtral": transformers.MixtralConfig(**EXPERTS, num_local_experts=4, sliding_window=12),
+    "granite-moe": transformers.GraniteMoeConfig(
+        **EXPERTS,
+        num_local_experts=4,
+        embedding_multiplier=3.0,
+        attention_multiplier=0.4,
+        residual_multiplier=0.6,
+        logits_scaling=0.7,
+        tie_word_embeddings=True,
+    ),
+    # A limit of 7 would never be reached.
+    "gpt-oss": transformers.GptOssConfig(
+        **EXPERTS | {"intermediate_size": 96},
+        head_dim=16,
+        num_local_experts=4,
+        sliding_window=12,
+        swiglu_limit=1.5,
+    ),
 }
 
 
@@ -49,8 +86,10 @@ def record(name, config):
     model = kind.from_config(config, dtype=torch.bfloat16)
     for key, weight in model.named_parameters():  # Lively, with norms and biases that would show if mixed up.
         centre = weight.ndim == 1 and key.endswith("weight")
-        weight.normal_(float(centre), 0.2 if weight.ndim == 1 else weight.shape[1] ** -0.5)
-    model.save_pretrained(CHECKPOINTS / name)
+        weight.normal_(float(centre), 0.2 if weight.ndim == 1 else weight.shape[-1] ** -0.5)
+    model.save_pretrained(
+        CHECKPOINTS / name, save_original_format=name != "qwen3-moe"
+    )  # That one is stacked.
     model = kind.from_pretrained(CHECKPOINTS / name, dtype=torch.float32, attn_implementation="eager")
     tokens = torch.randint(4, 256, (48,))
     logprobs = model(input_ids=tokens[None]).logits[0].log_softmax(-1)
@@ -59,5 +98,5 @@ def record(name, config):
 
 if __name__ == "__main__":
     torch.set_grad_enabled(False)
-    for name, config in CONFIGS.items():
-        record(name, config)
+    for name in sys.argv[1:] or CONFIGS:
+        record(name, CONFIGS[name])

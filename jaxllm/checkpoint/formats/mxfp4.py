@@ -10,6 +10,7 @@ from jaxllm.checkpoint.formats.packed_ints import PackedInts
 from jaxllm.checkpoint.tensors import Tensor, Tensors
 from jaxllm.model.config import Origin, Settings
 from jaxllm.quantization.rounding import MXFP4
+from pallas_kernels.matmul import Codes
 from pallas_kernels.padding import cdiv
 
 GROUP = MXFP4.group_size
@@ -41,6 +42,16 @@ class Mxfp4:
             )
 
         return read
+
+
+def mxfp4_tensors(codes: Codes, module: str) -> dict[str, np.ndarray]:
+    """What `Mxfp4.open` reads."""
+    pairs = np.asarray(codes.values).reshape(*codes.scales.shape, GROUP // 2, 2)
+    exponents = np.asarray(codes.scales).view(np.uint16) >> MANTISSA_BITS
+    return {
+        f"{module}_blocks": pairs[..., 0] | pairs[..., 1] << 4,
+        f"{module}_scales": exponents.astype(np.uint8),
+    }
 
 
 def _take_bytes(tensors: Tensors, name: str, *shape: int) -> Tensor:

@@ -79,6 +79,6 @@ def row_words(values: UInt8[Array, "outputs inputs"], bits: int) -> UInt32[Array
 
 
 @jax.jit
-def awq_words(values: UInt8[Array, "outputs inputs"]) -> UInt32[Array, "inputs output_words"]:
-    lanes = values.T.reshape(values.shape[1], -1, 8)
+def awq_words(values: UInt8[Array, "*experts outputs inputs"]) -> UInt32[Array, "*experts inputs words"]:
+    lanes = values.mT.reshape(*values.mT.shape[:-1], -1, 8)
     return join_lanes(lanes[..., np.argsort(AWQ_ORDER)], 4)

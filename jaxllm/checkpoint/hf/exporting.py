@@ -1,5 +1,6 @@
-"""From a model to safetensors that transformers reads: floats, or int4 in AWQ's GEMM layout."""
+"""From a model to safetensors that transformers reads: floats, int4 in AWQ's GEMM layout, or MXFP4."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,13 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from jaxllm.checkpoint.formats.mxfp4 import mxfp4_tensors
 from jaxllm.checkpoint.formats.packed_ints import awq_words
 from jaxllm.checkpoint.hf.slots import Slot, slots_by_path
 from jaxllm.checkpoint.tensors import in_pieces, to_host, write_tensors
+from jaxllm.families.family import FAMILIES
 from jaxllm.hub.files import INDEX, WEIGHTS, write_json
 from jaxllm.model.assembly import unpack_linear
 from jaxllm.model.config import Settings
-from jaxllm.model.linear import Linear, LinearSpec
+from jaxllm.model.linear import Linear
 from jaxllm.model.placement import FLOAT_DTYPES
 from jaxllm.model.specs import ArraySpec, weights
 from jaxllm.model.transformer import Model
@@ -32,34 +35,20 @@ class Export:
     def __init__(self, model: Model, blueprint: Model, settings: Settings) -> None:
         if jax.process_count() > 1:
             raise ValueError("format='hf' is written from one host; across hosts, use format='orbax'")
-        self.model, parts = model, weights(model)
+        self.model, parts, family = model, weights(model), FAMILIES[model.config.family]
         self.modules: dict[str, Members] = {}
-        sizes, floats = [], []
         for path, slot in slots_by_path(blueprint).items():
-            spec, part = slot.spec, parts[path]
-            self.modules.setdefault(slot.name, []).append((slot, part))
-            if not isinstance(spec, LinearSpec):
-                continue
-            if obstacle := _obstacle(path, slot, part):
+            if slot.each_expert and not family.stacked:
+                slot = Slot(slot.spec, slot.each_expert, slot.spec.shape[0], None, False, 0.0)
+            self.modules.setdefault(slot.name, []).append((slot, part := parts[path]))
+            if isinstance(part, Linear) and (obstacle := _obstacle(path, slot, part)):
                 raise ValueError(f"format='hf' cannot hold {path}, which {obstacle}; use format='orbax'")
-            if part.group_size:
-                sizes.append((part.group_size, spec.shape[1]))
-            else:
-                floats.append(slot.name)
         self.dtype = _storage_dtype(model, settings)
         self.settings = {key: value for key, value in settings.items() if key != "torch_dtype"}
         self.settings["dtype"] = self.dtype.name
-        # AWQ has one group size, and it must divide every matrix's inputs. Smaller groups lose nothing.
-        self.group_size = None if all(size >= inputs for size, inputs in sizes) else math.gcd(*sum(sizes, ()))
-        if sizes:
-            self.settings["quantization_config"] = {
-                "quant_method": "awq",
-                "version": "gemm",
-                "bits": 4,
-                "group_size": self.group_size or -1,
-                "zero_point": True,
-                "modules_to_not_convert": sorted(set(floats)) or None,
-            }
+        quantization = _quantization(list(itertools.chain(*self.modules.values())))
+        self.settings |= {"quantization_config": quantization} if quantization else {}
+        self.group_size = quantization.get("group_size", -1)
 
     def write_weights(self, folder: Path) -> None:
         files: dict[str, str] = {}
@@ -76,27 +65,65 @@ class Export:
 
     def _tensors(self) -> Iterator[tuple[str, np.ndarray]]:
         for module in progress(self.modules, "Saving"):
-            for suffix, tensor in self._module_tensors(self.modules[module]).items():
-                yield module + suffix, np.ascontiguousarray(tensor)
+            for name, tensor in self._module_tensors(self.modules[module]).items():
+                numbered = enumerate(tensor) if "{}" in name else [(0, tensor)]  # Experts, one by one.
+                yield from ((name.format(number), np.ascontiguousarray(each)) for number, each in numbered)
 
     def _module_tensors(self, members: Members) -> dict[str, Any]:
         slots, parts = zip(*members, strict=True)
+        slot = slots[0]
 
         def fuse(*arrays: Array) -> np.ndarray:
-            if slots[0].rows is None:
+            if slot.rows is None:
                 return to_host(arrays[0])
-            order = np.argsort(np.concatenate([slot.rows for slot in slots]))
-            return np.concatenate([to_host(array) for array in arrays])[order]
+            order, axis = (
+                np.argsort(np.concatenate([each.rows for each in slots])),
+                1 if slot.each_expert else 0,
+            )
+            return np.concatenate([to_host(array) for array in arrays], axis).take(order, axis)
 
-        if isinstance(spec := slots[0].spec, ArraySpec):
-            return {"": fuse(*parts).astype(self.dtype) if spec.table else fuse(*parts) - slots[0].offset}
-        tensors = {} if parts[0].bias is None else {".bias": fuse(*(part.bias for part in parts))}
+        if isinstance(spec := slot.spec, ArraySpec):
+            return {slot.name: fuse(*parts).astype(self.dtype) if spec.table else fuse(*parts) - slot.offset}
+        tensors = {} if parts[0].bias is None else {slot.bias: fuse(*(part.bias for part in parts))}
         if not parts[0].group_size:
             weight = fuse(*(part.weight for part in parts)).astype(self.dtype)
-            return tensors | {".weight": weight.T if slots[0].transposed else weight}
+            return tensors | {slot.weight: weight.swapaxes(-1, -2) if slot.transposed else weight}
         each = [unpack_linear(part, self.model.placement) for part in parts]
-        codes = jax.tree.map(fuse, *(one.regroup(self.group_size or one.group_size) for one in each))
-        return tensors | _awq_tensors(codes, slots[0].name)
+        codes = jax.tree.map(
+            fuse, *(one if self.group_size == -1 else one.regroup(self.group_size) for one in each)
+        )
+        return tensors | (mxfp4_tensors if codes.encoding == "mxfp4" else _awq_tensors)(codes, slot.module)
+
+
+def _quantization(members: Members) -> Settings:
+    """The quantization_config that describes these weights; empty for floats."""
+    matrices = [(slot, part) for slot, part in members if len(slot.spec.shape) == 2]
+    packed = [(slot, part) for slot, part in matrices if getattr(part, "group_size", None)]
+    floats = [slot for slot, part in matrices if not getattr(part, "group_size", None)]
+    if not packed:
+        return {}
+    unconverted = sorted({_listed_as(slot) for slot in floats if not getattr(slot.spec, "table", False)})
+    if any(part.weight.encoding == "mxfp4" for _, part in packed):
+        if any(slot.each_expert for slot in floats) or not all(slot.each_expert for slot, _ in packed):
+            raise ValueError(
+                "format='hf' has MXFP4 for all the experts and floats for the rest; use format='orbax'"
+            )
+        return {"quant_method": "mxfp4", "modules_to_not_convert": unconverted}
+    # AWQ has one group size, and it must divide every matrix's inputs. Smaller groups lose nothing.
+    sizes = [(part.group_size, slot.spec.shape[1]) for slot, part in packed]
+    return {
+        "quant_method": "awq",
+        "version": "gemm",
+        "bits": 4,
+        "group_size": -1 if all(size >= inputs for size, inputs in sizes) else math.gcd(*sum(sizes, ())),
+        "zero_point": True,
+        "modules_to_not_convert": unconverted or None,
+    }
+
+
+def _listed_as(slot: Slot) -> str:
+    """A layer's experts are listed by what their names begin with."""
+    return slot.module.partition(".{}")[0]
 
 
 def _awq_tensors(codes: Codes, module: str) -> dict[str, np.ndarray]:
@@ -104,9 +131,9 @@ def _awq_tensors(codes: Codes, module: str) -> dict[str, np.ndarray]:
     if not (np.abs(scales) * np.maximum(zeros, 15 - zeros) <= np.finfo(np.float16).max).all():
         raise ValueError(f"the scales of {module} overflow the float16 of AWQ; use format='orbax'")
     return {
-        ".qweight": np.asarray(awq_words(codes.values)).view(np.int32),
-        ".qzeros": np.asarray(awq_words(codes.zeros)).view(np.int32),
-        ".scales": scales.T.astype(np.float16),
+        f"{module}.qweight": np.asarray(awq_words(codes.values)).view(np.int32),
+        f"{module}.qzeros": np.asarray(awq_words(codes.zeros)).view(np.int32),
+        f"{module}.scales": scales.swapaxes(-1, -2).astype(np.float16),
     }
 
 
@@ -114,11 +141,16 @@ def _obstacle(path: str, slot: Slot, linear: Linear) -> str | None:
     if linear.lora:
         raise ValueError("format='hf' holds no adapters: merge_lora(model) first, or use format='peft'")
     obstacles = {}
-    if isinstance(linear.weight, PackedWeight):
+    if isinstance(linear.weight, PackedWeight) and linear.weight.encoding == "mxfp4":
+        obstacles = {
+            "is in MXFP4, where transformers reads that only for gpt-oss": not slot.transposed,
+            "has inputs that do not fill groups of 32": slot.spec.shape[1] % 32 != 0,
+        }
+    elif isinstance(linear.weight, PackedWeight):
         obstacles = {
             "has 8 bits": linear.weight.bits != 4,
             "is in act-order": linear.order is not None,
-            "transformers reads only as floats": path == "head" or slot.transposed,
+            "transformers reads only as floats": path == "head" or slot.transposed or bool(slot.each_expert),
             "has outputs that do not fill words of eight": slot.outputs % 8 != 0,
         }
     return next((obstacle for obstacle, applies in obstacles.items() if applies), None)
@@ -129,7 +161,7 @@ def _storage_dtype(model: Model, settings: Settings) -> np.dtype:
     name = settings.get("dtype") or settings.get("torch_dtype")
     if name in FLOAT_DTYPES and model.placement.param_dtype == jnp.float32:
         floats = [getattr(each, "weight", each) for each in weights(model).values()]
-        matrices = (to_host(each) for each in floats if isinstance(each, jax.Array) and each.ndim == 2)
+        matrices = (to_host(each) for each in floats if isinstance(each, jax.Array) and each.ndim >= 2)
         if all((matrix.astype(jnp.dtype(name)) == matrix).all() for matrix in matrices):
             return jnp.dtype(name)
     return model.placement.param_dtype
