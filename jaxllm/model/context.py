@@ -27,3 +27,7 @@ class Context(struct.PyTreeNode):
     adapters: Bool[Array, "tokens slots"] | None = None  # Each token's, where adapters are stacks of several.
     given_routes: Int32[Array, "tokens top_k"] | None = None
     report_routes: Callable[[Int32[Array, "tokens top_k"]], None] | None = static(None)
+
+    def report(self, routes: Int32[Array, "tokens top_k"]) -> None:
+        if self.report_routes:
+            self.report_routes(routes)

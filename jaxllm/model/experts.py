@@ -36,8 +36,7 @@ class Router(Part):
 
     def __call__(self, x: Float[Array, "tokens hidden"], context: Context) -> Routes:
         routes = route(x, self.operands, context.real, context.given_routes)
-        if context.report_routes:
-            context.report_routes(routes.experts)
+        context.report(routes.experts)
         return routes
 
     @property

@@ -1,5 +1,6 @@
 """A mixture of experts: each token goes through the MLPs that its router chose, and no others are read."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,7 @@ from jax.custom_batching import sequential_vmap
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Float, Float32
 
-from pallas_kernels.backend import Backend
+from pallas_kernels.backend import GPU_BACKENDS, Backend
 from pallas_kernels.experts.composed import Rows, composed
 from pallas_kernels.experts.routing import Router, Routes, route
 from pallas_kernels.experts.weights import ExpertWeights, Glu, Projection
@@ -37,7 +38,31 @@ def routed_experts(
         raise ValueError(f"routes must have a row of experts and one of weights for each of {len(x)} tokens")
     own = (routes.experts >= 0) & (routes.experts < experts.count)
     routes = Routes(routes.experts, jnp.where(own, routes.weights, 0))
+    if (
+        backend in GPU_BACKENDS
+        and x.dtype == jnp.bfloat16
+        and (kernel := _on_gpu(experts, backend, whole_width))
+    ):
+        return _differentiable(kernel, whole_width)(x, routes, experts)
     return _by_reference(x, routes, experts, whole_width)
+
+
+def _on_gpu(experts: ExpertWeights, backend: Backend, whole_width: Callable[[Rows], Rows]) -> Kernel | None:
+    from pallas_kernels.experts.gpu import launch, tiling  # Mosaic GPU is not importable everywhere.
+
+    if launch.fuses_gate(experts, backend):
+        return functools.partial(launch.routed_experts, backend=backend)
+    if not all(
+        tiling.suits_kernel(each.weight, backend) for each in (experts.gate, experts.up, experts.down)
+    ):
+        return None
+
+    def apart(x: Array, routes: Routes, experts: ExpertWeights) -> Array:
+        rows = tiling.group_rows(routes.experts.size, experts.count, backend)
+        multiply = functools.partial(launch.grouped_matmul, backend=backend)
+        return composed(x, routes, experts, whole_width, multiply, rows)
+
+    return apart
 
 
 def _by_reference(

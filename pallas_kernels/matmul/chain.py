@@ -1,7 +1,7 @@
 """Matmuls that each read the one before. For a few tokens, Hopper runs them in one launch."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -35,34 +35,46 @@ def chain(
     `upcoming` is a hint, as for `matmul`. `zero` is the cleared counter in an earlier chain's result.
     """
     check_links(x.shape, links, residual)
-    if zero is not None and (zero.shape, zero.dtype) != ((1,), jnp.int32):
-        raise ValueError("zero must be that of an earlier chain's result")
     one_by_one = functools.partial(_one_by_one, backend=backend)
-    operands = x, tuple(links), residual, tuple(upcoming), jnp.zeros(1, jnp.int32) if zero is None else zero
+    operands = x, tuple(links), residual, tuple(upcoming), cleared_counter(zero)
     if not takes_one_launch(x, links, residual, backend):
         return one_by_one(*operands)
     from pallas_kernels.matmul.gpu.chain import multiply  # Mosaic GPU is not importable everywhere.
 
+    return in_one_launch(multiply, one_by_one)(*operands)
+
+
+def cleared_counter(zero: CompletionCounter | None) -> CompletionCounter:
+    if zero is not None and (zero.shape, zero.dtype) != ((1,), jnp.int32):
+        raise ValueError("zero must be that of an earlier chain's result")
+    return jnp.zeros(1, jnp.int32) if zero is None else zero
+
+
+def in_one_launch(multiply: Callable, one_by_one: Callable) -> Callable:
+    """`multiply`, with the derivative of `one_by_one`."""
     # The examples of a `vmap` would otherwise count their finished blocks together.
     run = jax.custom_jvp(lambda *operands: sequential_vmap(multiply)(*operands))
     run.defjvp(functools.partial(jax.jvp, one_by_one))
-    return run(*operands)
+    return run
 
 
 def takes_one_launch(
     x: Array | Normed, links: Sequence[Link], residual: Array | None, backend: Backend
 ) -> bool:
-    adapters = [adapter for link in links for adapter in link.adapters if adapter]
     packed = any(isinstance(link.weights[0], PackedWeight) for link in links)
-    most = MOST_ADAPTED_TOKENS if adapters else MOST_CHAINED_TOKENS * (1 if packed else 2)
+    adapted = any(any(link.adapters) for link in links)
+    most = MOST_ADAPTED_TOKENS if adapted else MOST_CHAINED_TOKENS * (1 if packed else 2)
     if backend != "hopper" or x.shape[0] > most or x.shape[0] % 8:
         return False
+    return (residual is None or fuses_norm(residual, backend)) and links_suit_kernel(x, links, backend)
+
+
+def links_suit_kernel(x: Array | Normed, links: Sequence[Link], backend: Backend) -> bool:
     from pallas_kernels.matmul.gpu.tiling import kind_of, suits_kernel
 
-    if (isinstance(x, Normed) and not x.partial_norm) or not (
-        residual is None or fuses_norm(residual, backend)
-    ):
+    if isinstance(x, Normed) and not x.partial_norm:
         return False
+    adapters = [adapter for link in links for adapter in link.adapters if adapter]
     return all(len(adapter.a) <= MOST_RANK and adapter.a.shape[1] % 64 == 0 for adapter in adapters) and all(
         suits_kernel(x, weight, backend) and kind_of(weight) == kind_of(link.weights[0])
         for link in links
@@ -86,7 +98,7 @@ def _one_by_one(
             x = products[0]
             continue
         assert residual is not None
-        if any(link.adapters) or link.branch_scale is not None:
+        if any(link.adapters) or link.biases or link.branch_scale is not None:
             (y,) = _products(x, link, hint, backend)
             y = y if link.branch_scale is None else rms_norm(y, link.branch_scale, link.branch_eps)
             stream = Normed.of((residual + y).astype(residual.dtype), link.scale, link.eps, x.dtype, backend)

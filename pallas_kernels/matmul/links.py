@@ -29,7 +29,7 @@ class Link:
     gate: Activation | None = dataclasses.field(default=None, metadata=STATIC)
     scale: Float32[Array, " outputs"] | None = None
     eps: float = dataclasses.field(default=0.0, metadata=STATIC)
-    biases: tuple[Float32[Array, " _"], ...] = ()  # For each weight, where there is no gate and no norm.
+    biases: tuple[Float32[Array, " _"], ...] = ()  # For each weight, where there is no gate.
     adapters: tuple[Adapter | None, ...] = ()  # For each weight, if any has one.
     branch_scale: Float32[Array, " outputs"] | None = None
     branch_eps: float = dataclasses.field(default=0.0, metadata=STATIC)
@@ -56,8 +56,8 @@ def check_links(x: tuple[int, ...], links: Sequence[Link], residual: Array | Non
     for link in links:
         if link.scale is not None and residual is None:
             raise ValueError("a link with a norm needs a residual")
-        if link.biases and (link.gate or link.scale is not None):
-            raise ValueError("a link with a gate or a norm takes no biases")
+        if link.biases and link.gate:
+            raise ValueError("a link with a gate takes no biases")
         if link.biases and [bias.shape for bias in link.biases] != [w.shape[:1] for w in link.weights]:
             raise ValueError("each weight needs a bias with the size of its outputs")
         if link.branch_scale is not None and link.scale is None:

@@ -17,7 +17,7 @@ from pallas_kernels.backend import Backend
 from pallas_kernels.mosaic import WGMMA, WGMMA_ROWS, Index, Ref
 from pallas_kernels.mosaic.threads import instruction
 
-_MMA = """mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32
+MMA = """mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32
     {$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};"""
 
 
@@ -27,6 +27,7 @@ class Factors(NamedTuple):
     left: Array | Ref
     right: Ref
     scales: Float32[Array, " 64"] | None
+    sum: int = 0  # Which of several sums it adds to.
 
 
 def zeros(columns: int) -> Float32[Array, "64 columns"]:
@@ -53,7 +54,7 @@ def warp_product(sums: Any, left: Sequence[ir.Value], right: list[ir.Value]) -> 
     """One warp's `sums + left @ right` of 16 x 16 x 8, on pairs of floats and words of bfloat16."""
     before = [vector.extract(pair, [], [i]) for pair in sums for i in range(2)]
     after = mgpu.utils.inline_ptx(
-        _MMA, *left, *right, *before, result_types=[before[0].type] * 4, convergent=True
+        MMA, *left, *right, *before, result_types=[before[0].type] * 4, convergent=True
     )
     return [vector.from_elements(sums[0].type, list(after[i : i + 2])) for i in (0, 2)]
 
@@ -67,32 +68,33 @@ def sum_products(
     *,
     overlap: bool,
     scaled: bool,
-) -> Float32[Array, "64 columns"]:
-    """The sum of `left @ right` over each step's pairs. `release(step)` follows a step's last read.
+    sums: int = 1,
+) -> list[Float32[Array, "64 columns"]]:
+    """The sums of `left @ right` over each step's pairs. `release(step)` follows a step's last read.
 
     wgmma runs while a generator prepares the next pair; with `overlap`, from one step to the next too.
     Then a step is released during the next, and the last one never. `scaled` pairs wait for each product.
     """
 
-    def visit(step: Index, total: Array) -> Array:
-        for left, right, scales in factors(step):
+    def visit(step: Index, totals: list[Array]) -> list[Array]:
+        for left, right, scales, which in factors(step):
             if scales is None:
-                total = add_product(total, left, right, backend)
+                totals[which] = add_product(totals[which], left, right, backend)
             else:
                 # For eight columns, wgmma takes longer than mma.sync does.
                 product = add_product(zeros(columns), left, right, "mma" if columns == 8 else backend)
-                total += across(scales, total, 0) * product
+                totals[which] += across(scales, product, 0) * product
         release(step)
-        return total
+        return totals
 
-    def run_wgmma(accumulator: Ref) -> Array:
+    def run_wgmma(*accumulators: Ref) -> list[Array]:
         @pl.loop(0, steps)
         def _(step: Index) -> None:
-            for count, (left, right, _) in enumerate(factors(step)):
+            for count, (left, right, _, which) in enumerate(factors(step)):
                 if count == 0 and not isinstance(left, jax.Array):
                     # Mosaic fences only before the loop. In a chain, ptxas then serialises every wgmma.
                     instruction("wgmma.fence.sync.aligned;")
-                plgpu.wgmma(accumulator, left, right)
+                plgpu.wgmma(accumulators[which], left, right)
                 if overlap:
                     plgpu.wgmma_wait(1)
                 if overlap and count == 0:
@@ -101,11 +103,11 @@ def sum_products(
                 plgpu.wgmma_wait(0)
                 release(step)
 
-        return accumulator[...]
+        return [accumulator[...] for accumulator in accumulators]
 
     if backend == "hopper" and not scaled:
-        return pl.run_scoped(run_wgmma, plgpu.ACC((WGMMA_ROWS, columns), jnp.float32))
-    return lax.fori_loop(0, steps, visit, zeros(columns))
+        return pl.run_scoped(run_wgmma, *[plgpu.ACC((WGMMA_ROWS, columns), jnp.float32)] * sums)
+    return lax.fori_loop(0, steps, visit, [zeros(columns)] * sums)
 
 
 def _relabel(matrix: BFloat16[Array, "64 depth"], left_layout: Any) -> BFloat16[Array, "64 depth"]:

@@ -5,8 +5,7 @@ what has been prefetched.
 """
 
 import dataclasses
-import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -31,11 +30,11 @@ _COPY = """{
 
 @dataclasses.dataclass(frozen=True)
 class StreamRing:
-    """One warpgroup's. It reads `sources[which]`, as flat 32-bit words, from `start` on."""
+    """One warpgroup's. It reads `sources[which]`, as flat 32-bit words: each step from `start(step)` on."""
 
     sources: Sequence[Ref]
     which: Index
-    start: Index
+    start: Callable[[Index], Index]
     steps: Index
     stages: int
     slots: Ref
@@ -82,6 +81,6 @@ class StreamRing:
                     _COPY, address(target), source, start.registers.item(), word(4 * words), address(ready)
                 )
 
-        place = jnp.int32(self.which), self.start + step * words
+        place = jnp.int32(self.which), self.start(step)
         refs = self.slots.at[slot], self.ready.at[slot], *self.sources
-        pl.when(step < self.steps)(functools.partial(copy, *place, *refs))
+        pl.when(step < self.steps)(lambda: copy(*place, *refs))

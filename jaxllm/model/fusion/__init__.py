@@ -4,6 +4,7 @@ It takes a block only if the exact type of each of its parts is listed in `branc
 called as it is written. Nothing outside this folder knows of prefetching, counters or the next layer.
 """
 
-from jaxllm.model.fusion.schedule import Carry, fused_block, takes
+from jaxllm.model.fusion.schedule import fused_block, takes
+from jaxllm.model.fusion.stream import Carry
 
 __all__ = ["Carry", "fused_block", "takes"]

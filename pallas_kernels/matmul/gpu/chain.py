@@ -1,22 +1,15 @@
-"""A chain of matmuls in one launch on Hopper.
+"""A chain of matmuls in one launch on Hopper; `mosaic.stages` says how its blocks take turns.
 
-The grid has the blocks of each stage in turn. A link is a stage whose blocks run the ordinary kernel. Its
+A link is a stage whose blocks run the ordinary kernel, and start on their weights before they wait. Its
 adapters' first product is another just before it, and the norm of its branch a small one after it.
 
-A block takes a multiprocessor as soon as one is free and starts on its weights; only then does it wait for
-the earlier stages. Their blocks have all started by then, however few the GPU holds at once, provided that it
-starts blocks in order. NVIDIA's do, although CUDA does not promise it.
-
-Warp roles: those of `kernel`. One thread of a block also polls the completion counter before the block reads
-its inputs, and adds to it after the block's last store. Every block has as many warpgroups as the widest
-stage needs; spare ones only pass the barriers and prefetch.
+Warp roles: those of `kernel`. Every block has as many warpgroups as the widest stage needs; spare ones only
+pass the barriers and prefetch.
 """
 
 import dataclasses
-import functools
-import itertools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -30,27 +23,48 @@ from pallas_kernels.matmul.gpu.kernel import Kernel, Operands
 from pallas_kernels.matmul.gpu.launch import blocks_of, first_operands, output_shapes, streamed
 from pallas_kernels.matmul.gpu.norms import BranchNorm
 from pallas_kernels.matmul.gpu.roles import BlockIndex
-from pallas_kernels.matmul.gpu.tiling import CHAINED_CLUSTER, Problem, choose_tiling
+from pallas_kernels.matmul.gpu.tiling import Problem, choose_tiling
 from pallas_kernels.matmul.layouts.gpu import ROWS, split_outputs
 from pallas_kernels.matmul.links import Chained, CompletionCounter, Link, with_upcoming
 from pallas_kernels.matmul.norm import Normed, PartialNorm
 from pallas_kernels.matmul.weight import Weight
 from pallas_kernels.mosaic import MULTIPROCESSORS, Index, Ref, completion_counter, launcher
+from pallas_kernels.mosaic.stages import CLUSTER, Grid, Stage, block_in_grid, blocks_in_grid
 from pallas_kernels.mosaic.threads import pause
 from pallas_kernels.padding import pad_to, round_up
-
-Stage = Shrink | Kernel | BranchNorm
 
 _BRANCH_NORM_BLOCKS = 16
 _HEAD_START = 1200  # Cycles. Later links' weights would otherwise hold up those of the first.
 
 
-class Stages(NamedTuple):
-    """A link's kernels, operands or outputs. A stage that it lacks has None."""
+class Inputs(NamedTuple):
+    """What a link reads. With `squares`, `x` is the PartialNorm of `residual`, or of the chain's input."""
 
-    shrink: Any
-    product: Any
-    branch_norm: Any
+    x: Ref
+    squares: Ref
+    residual: Ref
+
+
+class Plan(Protocol):
+    """How a link runs. Other operations join a chain with one of their own."""
+
+    @property
+    def stages(self) -> Sequence[Stage]: ...
+
+    @property
+    def warpgroups(self) -> int: ...
+
+    def operands(self) -> Any:
+        """All but its `Inputs`."""
+
+    def output_shapes(self) -> Any: ...
+
+    def place(self, grid: Grid, inputs: Inputs, operands: Any, outputs: Any) -> None: ...
+
+    def result(self, outputs: Any) -> Sequence[Any]:
+        """Of [1, tokens, outputs]; then its PartialNorm, if it is the residual stream."""
+
+    def finish(self, outputs: Any, so_far: Chained) -> Chained: ...
 
 
 @jax.jit
@@ -61,146 +75,148 @@ def multiply(
     upcoming: tuple[Weight, ...],
     cleared: CompletionCounter,
 ) -> Chained:
-    tokens, links = x.shape[0], tuple(map(_with_rounded_adapters, links))
-    chain = ChainKernel(list(_kernels(x, links)))
-    grid = {"clusters": chain.blocks // CHAINED_CLUSTER, "split": CHAINED_CLUSTER}
-    shapes = [_output_shapes(own, link, tokens) for own, link in zip(chain.links, links, strict=True)]
-    run = launcher(chain, "matmul_chain", grid, True, chain.warpgroups, {}, [shapes, jax.typeof(cleared)])
-    own_operands = list(itertools.starmap(_own_operands, with_upcoming(links, upcoming)))
+    plans = list(plan_links(x.shape[0], x.eps if isinstance(x, Normed) else None, links, upcoming))
+    return launch_chain(plans, Inputs(*first_operands(x), residual), cleared)[0]
+
+
+def launch_chain(plans: Sequence[Plan], inputs: Inputs, cleared: CompletionCounter) -> tuple[Chained, list]:
+    """Also all the outputs of each link."""
+    blocks = [sum(map(blocks_in_grid, plan.stages)) for plan in plans]
+
+    def kernel(inputs: Inputs, own: list, counter: Ref, outputs: list, next_counter: Ref) -> None:
+        block, grid = block_in_grid(), Grid(sum(blocks), counter)
+        pl.when(block == 0)(lambda: completion_counter.clear(next_counter))
+        pl.when((block >= blocks[0]) & (block < MULTIPROCESSORS))(lambda: pause(_HEAD_START))
+        for plan, operands, out in zip(plans, own, outputs, strict=True):
+            plan.place(grid, inputs, operands, out)
+            result, *partial_norm = plan.result(out)
+            x, squares = partial_norm or (result.at[0], None)
+            inputs = Inputs(x, squares, result.at[0] if partial_norm else inputs.residual)
+
+    grid = {"clusters": sum(blocks) // CLUSTER, "split": CLUSTER}
+    shapes, warpgroups = [plan.output_shapes() for plan in plans], max(plan.warpgroups for plan in plans)
+    run = launcher(kernel, "matmul_chain", grid, True, warpgroups, {}, [shapes, jax.typeof(cleared)])
+    own_operands = [plan.operands() for plan in plans]
 
     def launch(counter: Ref) -> Any:
         counter[...] = cleared
-        return run(*first_operands(x), residual, own_operands, counter)
+        return run(inputs, own_operands, counter)
 
     # Not `jax.new_ref`, whose effect a `custom_jvp` cannot hold.
     outputs, next_counter = pl.run_scoped(launch, pl.ANY(cleared.shape, cleared.dtype))
-    stream: Normed | None = None
-    products: tuple[Array, ...] = ()
-    for link, stages in zip(links, outputs, strict=True):
-        out, *partial_norm = stages.branch_norm or stages.product
-        if link.scale is None:
-            products = split_outputs(out[0], link.weights[:1] if link.gate else link.weights)
-        else:
-            stream = Normed(out[0], link.scale, PartialNorm(*partial_norm), link.eps, out.dtype)
-    return Chained(stream, products, next_counter)
+    chained = Chained(None, (), next_counter)
+    for plan, out in zip(plans, outputs, strict=True):
+        chained = plan.finish(out, chained)
+    return chained, outputs
 
 
-def _with_rounded_adapters(link: Link) -> Link:
-    return dataclasses.replace(link, adapters=tuple(each and each.rounded() for each in link.adapters))
-
-
-def _kernels(x: Array | Normed, links: Sequence[Link]) -> Iterator[Stages]:
-    tokens, eps = x.shape[0], x.eps if isinstance(x, Normed) else None
-    for link in links:
+def plan_links(
+    tokens: int, eps: float | None, links: Sequence[Link], upcoming: tuple[Weight, ...]
+) -> Iterator["LinkPlan"]:
+    """`eps` is that of a norm before the first."""
+    for link, hint in with_upcoming(links, upcoming) if links else ():
+        link = dataclasses.replace(link, adapters=tuple(each and each.rounded() for each in link.adapters))
         problem = Problem.of(tokens, link.weights, link.gate is not None)._replace(chained=True)
         ranks = sum(len(adapter.a) for adapter in link.adapters if adapter)
-        yield Stages(
+        kernels = Stages(
             Shrink(tokens, ranks) if ranks else None,
-            Kernel.of(link.weights, link.gate, eps, "hopper", choose_tiling(problem, "hopper")),
+            Product(Kernel.of(link.weights, link.gate, eps, "hopper", choose_tiling(problem, "hopper"))),
             None if link.branch_scale is None else BranchNorm(link.branch_eps, _BRANCH_NORM_BLOCKS),
         )
+        yield LinkPlan(link, hint, tokens, kernels)
         eps = link.eps
 
 
-def _output_shapes(kernels: Stages, link: Link, tokens: int) -> Stages:
-    product = output_shapes(kernels.product, tokens, jnp.bfloat16, link.scale is not None)
-    return Stages(kernels.shrink and kernels.shrink.result, product, kernels.branch_norm and product)
+def with_stream(so_far: Chained, result: Sequence[Array], scale: Array, eps: float) -> Chained:
+    out, *partial_norm = result
+    return so_far._replace(stream=Normed(out[0], scale, PartialNorm(*partial_norm), eps, out.dtype))
 
 
-def _own_operands(link: Link, upcoming: tuple[Weight, ...]) -> Stages:
-    """All but what a stage takes from those before it."""
+class Stages(NamedTuple):
+    """A link's kernels, operands or outputs. A stage that it lacks has None."""
 
-    def in_tiles(adapter: Adapter) -> Adapter:
-        outputs, rank = adapter.b.shape
-        return dataclasses.replace(adapter, a=None, b=pad_to(adapter.b, round_up(outputs, ROWS), rank))  # type: ignore[arg-type]
-
-    scale, branch_scale = jax.tree.map(lambda s: s.astype(jnp.float32), (link.scale, link.branch_scale))
-    product = Operands(
-        None,
-        streamed(link.weights),
-        scale=scale if branch_scale is None else branch_scale,
-        upcoming=streamed(upcoming),
-        biases=[pad_to(bias.astype(jnp.float32), round_up(len(bias), ROWS)) for bias in link.biases],
-        adapters=[adapter and in_tiles(adapter) for adapter in link.adapters],
-    )
-    return Stages(
-        [adapter.a for adapter in link.adapters if adapter], product, None if branch_scale is None else scale
-    )
-
-
-def _blocks(kernel: Stage) -> int:
-    """One that only fills a cluster repeats a tile."""
-    blocks = blocks_of(kernel) * kernel.tiling.split if isinstance(kernel, Kernel) else kernel.blocks
-    return round_up(blocks, CHAINED_CLUSTER)
+    shrink: Any
+    product: Any
+    branch_norm: Any
 
 
 @dataclasses.dataclass(frozen=True)
-class ChainKernel:
-    links: list[Stages]
+class Product:
+    """The ordinary kernel as a stage. A block that only fills a cluster repeats a tile."""
+
+    kernel: Kernel
 
     @property
     def blocks(self) -> int:
-        return sum(_blocks(kernel) for stages in self.links for kernel in stages if kernel)
+        return blocks_of(self.kernel) * self.kernel.tiling.split
+
+    def shared_memory(self) -> dict[str, Ref]:
+        return self.kernel.shared_memory()
+
+    def run(self, rank: Index, shared: Ref, *arguments: Any) -> None:
+        split = self.kernel.tiling.split
+        block = BlockIndex(0, lax.div(rank, split), lax.rem(rank, split), rank, blocks_in_grid(self))
+        self.kernel.run(block, shared, *arguments)
+
+
+@dataclasses.dataclass(frozen=True)
+class LinkPlan:
+    link: Link
+    upcoming: tuple[Weight, ...]
+    tokens: int
+    kernels: Stages
+
+    @property
+    def stages(self) -> list[Stage]:
+        return list(filter(None, self.kernels))
 
     @property
     def warpgroups(self) -> int:
-        return max(each.tiling.warpgroups for link in self.links for each in link if isinstance(each, Kernel))
+        return self.kernels.product.kernel.tiling.warpgroups
 
-    def __call__(
-        self,
-        x: Ref,
-        squares: Ref,
-        residual: Ref,
-        own: list[Stages],
-        counter: Ref,
-        outputs: list[Stages],
-        next_counter: Ref,
-    ) -> None:
-        block, first_link = (
-            lax.axis_index(("clusters", "split")),
-            sum(map(_blocks, filter(None, self.links[0]))),
+    def operands(self) -> Stages:
+        def in_tiles(adapter: Adapter) -> Adapter:
+            outputs, rank = adapter.b.shape
+            return dataclasses.replace(adapter, a=None, b=pad_to(adapter.b, round_up(outputs, ROWS), rank))  # type: ignore[arg-type]
+
+        link = self.link
+        scale, branch_scale = jax.tree.map(lambda s: s.astype(jnp.float32), (link.scale, link.branch_scale))
+        product = Operands(
+            None,
+            streamed(link.weights),
+            scale=scale if branch_scale is None else branch_scale,
+            upcoming=streamed(self.upcoming),
+            biases=[pad_to(bias.astype(jnp.float32), round_up(len(bias), ROWS)) for bias in link.biases],
+            adapters=[adapter and in_tiles(adapter) for adapter in link.adapters],
         )
-        pl.when(block == 0)(lambda: completion_counter.clear(next_counter))
-        pl.when((block >= first_link) & (block < MULTIPROCESSORS))(lambda: pause(_HEAD_START))
-        placed = 0
+        factors = [adapter.a for adapter in link.adapters if adapter]
+        return Stages(factors, product, None if branch_scale is None else scale)
 
-        def after_all_so_far() -> Callable[[], None]:
-            return functools.partial(completion_counter.wait, counter, placed)
+    def output_shapes(self) -> Stages:
+        shrink, product, branch_norm = self.kernels
+        shapes = output_shapes(
+            product.kernel.out_tiles, self.tokens, jnp.bfloat16, self.link.scale is not None
+        )
+        return Stages(shrink and shrink.result, shapes, branch_norm and shapes)
 
-        def place(kernel: Stage, *arguments: Any) -> None:
-            nonlocal placed
-            first, placed = placed, placed + _blocks(kernel)
-            _run_if_own(kernel, first, arguments, counter if placed < self.blocks else None)
+    def place(self, grid: Grid, inputs: Inputs, operands: Stages, outputs: Stages) -> None:
+        kernels, await_inputs = self.kernels, grid.all_so_far()
+        product = operands.product._replace(x=inputs.x, squares=inputs.squares)
+        if kernels.shrink:
+            grid.place(kernels.shrink, inputs.x, operands.shrink, outputs.shrink, await_inputs)
+            product = product._replace(shrunk=outputs.shrink)
+        if product.scale is not None and not kernels.branch_norm:
+            product = product._replace(residual=inputs.residual)
+        grid.place(kernels.product, product, outputs.product, await_inputs, grid.all_so_far())
+        if kernels.branch_norm:
+            branch = outputs.product[1:], inputs.residual, operands.branch_norm
+            grid.place(kernels.branch_norm, *branch, outputs.branch_norm, grid.all_so_far())
 
-        for kernels, operands, out in zip(self.links, own, outputs, strict=True):
-            await_inputs, product = after_all_so_far(), operands.product._replace(x=x, squares=squares)
-            if kernels.shrink:
-                place(kernels.shrink, x, operands.shrink, out.shrink, await_inputs)
-                product = product._replace(shrunk=out.shrink)
-            if product.scale is not None and not kernels.branch_norm:
-                product = product._replace(residual=residual)
-            place(kernels.product, product, out.product, await_inputs, after_all_so_far())
-            if kernels.branch_norm:
-                inputs = out.product[1:], residual, operands.branch_norm
-                place(kernels.branch_norm, *inputs, out.branch_norm, after_all_so_far())
-            result, *partial_norm = out.branch_norm or out.product
-            x, squares = partial_norm or (result.at[0], None)
-            residual = result.at[0] if partial_norm else residual
+    def result(self, outputs: Stages) -> Sequence[Any]:
+        return outputs.branch_norm or outputs.product
 
-
-def _run_if_own(kernel: Stage, first: int, arguments: tuple[Any, ...], counter: Ref) -> None:
-    """Without a `counter`, no stage waits for this one."""
-    rank, blocks = lax.axis_index(("clusters", "split")) - first, _blocks(kernel)
-
-    def run(**shared: Ref) -> None:
-        block: BlockIndex | Index = rank
-        if isinstance(kernel, Kernel):
-            split = kernel.tiling.split
-            block = BlockIndex(0, lax.div(rank, split), lax.rem(rank, split), rank, blocks)
-        kernel.run(block, shared, *arguments)  # type: ignore[arg-type]
-        if counter is not None:
-            completion_counter.add_block(counter)
-
-    @pl.when((rank >= 0) & (rank < blocks))
-    def _() -> None:
-        pl.run_scoped(run, collective_axes="warpgroup", **kernel.shared_memory())
+    def finish(self, outputs: Stages, so_far: Chained) -> Chained:
+        link, result = self.link, self.result(outputs)
+        if link.scale is not None:
+            return with_stream(so_far, result, link.scale, link.eps)
+        return so_far._replace(products=split_outputs(result[0][0], link.weights[: 1 if link.gate else None]))

@@ -29,8 +29,8 @@ from pallas_kernels.matmul.adapter import Adapter
 from pallas_kernels.matmul.epilogue import Activation
 from pallas_kernels.matmul.gpu.adapters import Expand
 from pallas_kernels.matmul.gpu.norms import inverse_rms, store_partial_norm
+from pallas_kernels.matmul.gpu.pieces import pieces
 from pallas_kernels.matmul.gpu.registers import (
-    dequantize,
     load_rows,
     load_transposed,
     store_sums,
@@ -38,7 +38,7 @@ from pallas_kernels.matmul.gpu.registers import (
 )
 from pallas_kernels.matmul.gpu.roles import BlockIndex, Role
 from pallas_kernels.matmul.gpu.tiling import Tiling
-from pallas_kernels.matmul.layouts.affine import DEPTH, stored_group
+from pallas_kernels.matmul.layouts.affine import DEPTH
 from pallas_kernels.matmul.layouts.gpu import ROWS, first_tiles
 from pallas_kernels.matmul.norm import MOST_TOKENS, SCRATCH
 from pallas_kernels.matmul.weight import PackedWeight, Weight
@@ -86,6 +86,10 @@ class Kernel:
     ) -> "Kernel":
         packed = weights[0] if isinstance(weights[0], PackedWeight) else None
         return Kernel(first_tiles(weights), packed, gate, eps, backend, tiling)
+
+    @property
+    def out_tiles(self) -> int:
+        return self.first_tiles[-1] // self.tiling.sides
 
     @property
     def record(self) -> int:
@@ -142,7 +146,7 @@ class Kernel:
     ) -> None:
         """It reads nothing but its weights before `await_inputs`."""
         t, role, paired = self.tiling, Role.of(self.tiling, block.split), self.packed is not None
-        side_tiles = self.first_tiles[-1] // t.sides
+        side_tiles = self.out_tiles
         # Spare warpgroups of the last block repeat the last tile.
         tile = lax.min(block.tiles * t.out_tiles + role.out_tile, side_tiles - 1)
         tokens, rows = pl.ds(block.tokens * t.tokens, t.tokens), pl.ds(tile * ROWS, ROWS)
@@ -175,7 +179,7 @@ class Kernel:
                 ring.release(step)
 
         multiply = functools.partial(self._factors, rings, shared)
-        y = sum_products(
+        (y,) = sum_products(
             steps, multiply, release, t.tokens, self.backend, overlap=t.overlap, scaled=t.scales_sums
         )
         expands = list(self._expands(operands.adapters, tile))  # First, or they queue behind the prefetch.
@@ -263,25 +267,20 @@ class Kernel:
         first = functools.reduce(jnp.maximum, [jnp.where(tile >= each, each, 0) for each in self.first_tiles])
         start = (tile - first) * operands.weights[0].shape[1] + span(0, self.record).start
         slots = shared["weights"], shared["w_ready"], wg * t.stages
-        return [StreamRing(operands.weights, which, start, steps, t.stages, *slots), x_ring], steps
+        words = t.records * self.record
+        w_ring = StreamRing(
+            operands.weights, which, lambda step: start + step * words, steps, t.stages, *slots
+        )
+        return [w_ring, x_ring], steps
 
     def _factors(self, rings: list[Ring], shared: Ref, step: Index) -> Iterator[Factors]:
         t, w_smem, x_smem = self.tiling, shared["weights"], shared["tokens_then_boxes"][0]
         w_slot = x_slot = rings[0].wait(step)
-        # With more than two pieces in flight, ptxas serialises them.
-        size = t.records * DEPTH // 2
-        if t.scales_sums:
-            assert self.packed
-            size = stored_group(self.packed.group_size, self.packed.shape[1])
-        for start in range(0, t.records * DEPTH, size):
-            if self.packed:
-                record = w_smem.at[w_slot, pl.ds(start // DEPTH * self.record, self.record)]
-                w, scales = dequantize(record, start % DEPTH, size, self.packed, t.scales_sums)
-            else:
-                w, scales = w_smem.at[w_slot, :, pl.ds(start, size)], None
-            if start == 0 and len(rings) > 1:
+        depth = t.records * DEPTH
+        for inputs, w, scales in pieces(w_smem, w_slot, depth, depth // 2, self.packed, t.scales_sums):
+            if inputs.start == 0 and len(rings) > 1:
                 x_slot = rings[1].wait(step)
-            yield Factors(w, x_smem.at[x_slot, :, pl.ds(start, size)].transpose((1, 0)), scales)
+            yield Factors(w, x_smem.at[x_slot, :, inputs].transpose((1, 0)), scales)
 
     def _load_bias(self, biases: Sequence[Ref], tile: Index) -> Float32[Array, " ROWS"]:
         chosen = None

@@ -52,7 +52,7 @@ def matmul(
         products = split_outputs(functools.reduce(jnp.add, parts)[:tokens], weights)
         return tuple(y.astype(out_dtype) for y in finish(products, residual, gate)), None
 
-    outputs = output_shapes(kernel, padded_tokens, out_dtype, scale is not None)
+    outputs = output_shapes(kernel.out_tiles, padded_tokens, out_dtype, scale is not None)
     padded, squares = first_operands(x)
     operands = Operands(
         padded,
@@ -77,14 +77,11 @@ def first_operands(x: Array | Normed) -> tuple[Array, Array | None]:
 
 def blocks_of(kernel: Kernel) -> int:
     """Along the outputs."""
-    return cdiv(kernel.first_tiles[-1] // kernel.tiling.sides, kernel.tiling.out_tiles)
+    return cdiv(kernel.out_tiles, kernel.tiling.out_tiles)
 
 
-def output_shapes(
-    kernel: Kernel, tokens: int, dtype: DTypeLike, normalizes: bool
-) -> list[jax.ShapeDtypeStruct]:
+def output_shapes(tiles: int, tokens: int, dtype: DTypeLike, normalizes: bool) -> list[jax.ShapeDtypeStruct]:
     """On Hopper: the result, and with a norm its `PartialNorm`."""
-    tiles = kernel.first_tiles[-1] // kernel.tiling.sides
     result = jax.ShapeDtypeStruct((1, tokens, tiles * ROWS), dtype)
     scaled = jax.ShapeDtypeStruct(result.shape[1:], jnp.bfloat16)
     squares = jax.ShapeDtypeStruct((round_up(tiles, ROWS), tokens), jnp.float32)

@@ -11,7 +11,7 @@ from jax.extend.mlir import ir
 from jaxlib.mlir.dialects import arith, memref, vector
 from jaxtyping import Array, BFloat16, Float32
 
-from pallas_kernels.matmul.layouts.affine import DEPTH, stored_group
+from pallas_kernels.matmul.layouts.affine import stored_group
 from pallas_kernels.matmul.layouts.gpu import ROWS, value_words
 from pallas_kernels.matmul.weight import PackedWeight
 from pallas_kernels.mosaic import PER_ROW, READ_ONLY, WGMMA, Ref
@@ -43,8 +43,14 @@ def _dequantize_pair(
     """
     byte, bit = divmod(shift, 8)
     values = arith.andi(arith.shrui(packed, word(8 * byte)), word((2**weight.bits - 1 << bit) * 0x10001))
-    minus_zero = multiply_pairs(ptx("prmt.b32 $0, $1, 0, 0x4040;", affine), _power_of_two(127, negative=True))
-    centred = multiply_pairs(values, _power_of_two(127 - bit), minus_zero)
+    if weight.encoding == "mxfp4":
+        # A product copies the bits to the sign's place and the magnitude's. That is the value * 2**-126.
+        spread = arith.andi(arith.muli(values, word((1 << 12 | 1 << 6) >> bit)), word(0x81C081C0))
+        centred = multiply_pairs(spread, _power_of_two(120))
+    else:
+        zero = ptx("prmt.b32 $0, $1, 0, 0x4040;", affine)
+        minus_zero = multiply_pairs(zero, _power_of_two(127, negative=True))
+        centred = multiply_pairs(values, _power_of_two(127 - bit), minus_zero)
     if unscaled:
         return centred
     scale = multiply_pairs(ptx("prmt.b32 $0, $1, $1, 0x3232;", affine), _power_of_two(6))
@@ -52,6 +58,11 @@ def _dequantize_pair(
         return multiply_pairs(centred, scale)
     remainder = multiply_pairs(ptx(_SCALE_REMAINDER, affine), _power_of_two(6))
     return multiply_pairs(centred, scale, multiply_pairs(centred, remainder))
+
+
+def _from_exponent(exponents: ir.Value, byte: int) -> ir.Value:
+    """The affine word of a scale that is stored as a byte."""
+    return arith.shli(arith.andi(arith.shrui(exponents, word(8 * byte)), word(0xFF)), word(23))
 
 
 def dequantize(
@@ -62,6 +73,7 @@ def dequantize(
     If `unscaled`, they lie in one group, and the product with them has yet to be multiplied by the scales.
     """
     bits, group = weight.bits, stored_group(weight.group_size, weight.shape[1])
+    record_words = record.shape[0]
     operand = plgpu.ShapeDtypeStruct((ROWS, size), jnp.bfloat16, layout=WGMMA)
 
     @plgpu.inline_mgpu(arg_types=(READ_ONLY,), return_type=(operand, _ROW_VALUES))
@@ -74,7 +86,9 @@ def dequantize(
             return [vector.extract(words, [], [i]) for i in range(count)]
 
         row_pair = arith.divui(thread, index(4))
-        affine = [load(2, value_words(bits) + g * ROWS, row_pair) for g in range(DEPTH // group)]
+        affine = [load(2, at, row_pair) for at in range(value_words(bits), record_words, ROWS)]
+        if weight.encoding == "mxfp4":
+            affine = [[_from_exponent(each, byte) for each in pair] for pair in affine for byte in range(4)]
         words = [each for offset in range(0, value_words(bits), 512) for each in load(4, offset, thread)]
         registers = np.empty(mgpu.WGMMA_LAYOUT.registers_shape((ROWS, size)), object)
         for i in range(start // 4, (start + size) // 4):  # The compiler drops the loads that go unused.

@@ -16,13 +16,13 @@ from pallas_kernels.matmul.layouts.gpu import ROWS, first_tiles
 from pallas_kernels.matmul.norm import MOST_TOKENS, SCRATCH, Normed
 from pallas_kernels.matmul.weight import PackedWeight, Weight
 from pallas_kernels.mosaic import MULTIPROCESSORS, SHARED_MEMORY
+from pallas_kernels.mosaic.stages import CLUSTER
 from pallas_kernels.padding import cdiv, round_up
 
 MOST_FLOAT_TOKENS = 64  # Above this, cuBLAS multiplies a float weight faster.
 MOST_SMALL_FLOAT_TOKENS = 256  # With a small one, the launches that the kernel fuses count for more.
 MOST_MMA_TOKENS = 256  # Above this, writing the weight out for cuBLAS costs less than mma.sync loses.
 MOST_TOKENS_TO_PREFETCH = 32  # Above this, memory is not what a matmul waits for.
-CHAINED_CLUSTER = 2  # The blocks of a cluster, for all matmuls of a launch.
 MOST_ACCUMULATORS = 512  # Tokens times warpgroups: half of a multiprocessor's registers.
 
 
@@ -82,7 +82,7 @@ def kind_of(weight: Weight) -> Hashable:
     """Weights of one kind can share a launch."""
     if isinstance(weight, PackedWeight):
         return weight.layout, weight.bits, weight.group_size, weight.scale_dtype, weight.encoding
-    return weight.dtype, _fills_swizzle_tiles(weight)
+    return weight.dtype, fills_swizzle_tiles(weight)
 
 
 def suits_kernel(x: Array | Normed, weight: Weight, backend: Backend) -> bool:
@@ -90,12 +90,12 @@ def suits_kernel(x: Array | Normed, weight: Weight, backend: Backend) -> bool:
         return False
     if isinstance(weight, PackedWeight):
         return weight.layout == "hopper" and (backend == "hopper" or x.shape[0] <= MOST_MMA_TOKENS)
-    streamable = backend == "hopper" and weight.dtype == jnp.bfloat16 and _fills_swizzle_tiles(weight)
+    streamable = backend == "hopper" and weight.dtype == jnp.bfloat16 and fills_swizzle_tiles(weight)
     return streamable and x.shape[0] <= (MOST_SMALL_FLOAT_TOKENS if weight.size < 4e6 else MOST_FLOAT_TOKENS)
 
 
-def _fills_swizzle_tiles(weight: Array) -> bool:
-    return weight.shape[0] % 8 == 0 and weight.shape[1] % 64 == 0
+def fills_swizzle_tiles(weight: Array) -> bool:
+    return weight.shape[-2] % 8 == 0 and weight.shape[-1] % 64 == 0
 
 
 class Problem(NamedTuple):
@@ -111,8 +111,8 @@ class Problem(NamedTuple):
     def of(tokens: int, weights: tuple[Weight, ...], gated: bool) -> "Problem":
         first, record, group = weights[0], 2 * ROWS * DEPTH, None
         if isinstance(first, PackedWeight):
-            record, group = 4 * first.arrays[0].shape[2], stored_group(first.group_size, first.shape[1])
-        depth = cdiv(first.shape[1], DEPTH)
+            record, group = 4 * first.arrays[0].shape[-1], stored_group(first.group_size, first.shape[1])
+        depth = cdiv(first.shape[-1], DEPTH)
         return Problem(tokens, first_tiles(weights)[-1], depth, record, group, gated)
 
 
@@ -133,20 +133,20 @@ def _fill_the_chip(p: Problem) -> Tiling:
     slots = SHARED_MEMORY["mma"] // 2 // (2 * width * DEPTH + p.record)
     records = 2 if p.depth % 2 == 0 and slots >= 6 else 1
     stages = max(2, min(slots // records, 3))
-    return Tiling(width, 1, split, stages, records, scales_sums=_scales_sums(p, width))
+    return Tiling(width, 1, split, stages, records, scales_sums=scales_sums(p, width))
 
 
 def _chained_floats(p: Problem) -> Tiling:
     """Blocks hold so much of their weights while they wait that prefetching more only delays them."""
-    spread = p.tiles * (1 if p.gated else CHAINED_CLUSTER) <= MULTIPROCESSORS
-    tiles, split = (1, CHAINED_CLUSTER) if spread else (1 + p.gated, 1)
+    spread = p.tiles * (1 if p.gated else CLUSTER) <= MULTIPROCESSORS
+    tiles, split = (1, CLUSTER) if spread else (1 + p.gated, 1)
     t = Tiling(p.tokens, tiles, split, 0, 1, 2 // tiles, overlap=True, sides=1 + p.gated, prefetched=0)
     steps = cdiv(p.depth, t.parts)
     deep = (dataclasses.replace(t, stages=stages) for stages in range(min(max(steps, 2), 6), 1, -1))
     return next(t for t in deep if _block_bytes(p, t) <= SHARED_MEMORY["hopper"])
 
 
-def _scales_sums(p: Problem, width: int) -> bool:
+def scales_sums(p: Problem, width: int) -> bool:
     """A group has far fewer sums than weights, unless it is small or the tokens are many."""
     return p.group is not None and p.group >= max(4 * width, 64)
 
@@ -159,8 +159,8 @@ def _candidates(p: Problem) -> Iterator[Tiling]:
     ]
     for width, tiles, split, split_k_groups in itertools.product(widths, *choices):
         overlap = width >= 64 and (bool(p.group) or p.tokens > MOST_FLOAT_TOKENS)
-        t = Tiling(width, tiles, split, 0, 0, split_k_groups, overlap, _scales_sums(p, width), 1 + p.gated)
-        if t.sides > t.sides_together * split or t.senders > 8 or (p.chained and split > CHAINED_CLUSTER):
+        t = Tiling(width, tiles, split, 0, 0, split_k_groups, overlap, scales_sums(p, width), 1 + p.gated)
+        if t.sides > t.sides_together * split or t.senders > 8 or (p.chained and split > CLUSTER):
             continue
         if t.warpgroups > 4 or t.warpgroups * width > MOST_ACCUMULATORS or t.parts > p.depth:
             continue

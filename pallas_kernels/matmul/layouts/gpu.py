@@ -2,7 +2,8 @@
 
 A record holds a tile of ROWS outputs by DEPTH inputs: first its values, in the order in which the
 128 threads of a warpgroup hold a wgmma operand, so that each reads its share in 16-byte loads and
-shuffles nothing; then an affine word (see `affine`) for each row and group.
+shuffles nothing; then an affine word (see `affine`) for each row and group. MXFP4 needs only a scale's
+exponent, so there a row has a word for every four groups.
 
 A thread's two rows of the operand are neighbouring outputs, so that it can store them as one word.
 """
@@ -23,7 +24,7 @@ from pallas_kernels.matmul.layouts.affine import (
     stored_group,
 )
 from pallas_kernels.matmul.weight import Codes, PackedWeight, Weight, join_lanes, split_lanes
-from pallas_kernels.padding import cdiv, pad_to
+from pallas_kernels.padding import cdiv, pad_to, round_up
 
 ROWS = 64  # The outputs of a tile, and the rows of one wgmma instruction.
 
@@ -40,7 +41,7 @@ def value_words(bits: int) -> int:
 
 def first_tiles(weights: Sequence[Weight]) -> list[int]:
     """Where each weight's tiles start when their outputs are laid end to end; then their number."""
-    return [0, *itertools.accumulate(cdiv(weight.shape[0], ROWS) for weight in weights)]
+    return [0, *itertools.accumulate(cdiv(weight.shape[-2], ROWS) for weight in weights)]
 
 
 def split_outputs(out: Float[Array, "tokens tiles*ROWS"], weights: Sequence[Weight]) -> tuple[Array, ...]:
@@ -62,6 +63,9 @@ def pack(codes: Codes) -> PackedWeight:
     packed_ints = join_lanes(values.reshape(tiles, depth, -1, 32 // codes.bits), codes.bits)
 
     affine = pad_to(affine_words(codes), tiles * ROWS, depth * DEPTH // group).reshape(affine_axes)
+    if codes.encoding == "mxfp4":
+        exponents = pad_to((affine >> 23).astype(jnp.uint8), round_up(affine.shape[-1], 4))
+        affine = join_lanes(exponents.reshape(tiles, ROWS, depth, -1, 4), 8)
     affine = affine.transpose(_AFFINE_ORDER).reshape(tiles, depth, -1)
 
     packed = lax.bitcast_convert_type(jnp.concatenate([packed_ints, affine], -1), jnp.int32)
@@ -82,5 +86,8 @@ def unpack(weight: PackedWeight) -> Codes:
     packed_ints, affine = jnp.split(
         lax.bitcast_convert_type(packed, jnp.uint32), [value_words(weight.bits)], -1
     )
+    if weight.encoding == "mxfp4":
+        exponents = split_lanes(affine.reshape(tiles, depth, -1, ROWS), 8, axis=-2, dtype=jnp.uint32)
+        affine = exponents.reshape(tiles, depth, -1, ROWS)[:, :, : DEPTH // group] << 23
     values = restore(split_lanes(packed_ints, weight.bits), value_axes, _VALUE_ORDER)[:, :inputs]
     return codes_from_affine(weight, values, restore(affine, affine_axes, _AFFINE_ORDER), *exact)

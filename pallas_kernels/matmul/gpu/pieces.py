@@ -1,0 +1,30 @@
+"""A slot of weights in shared memory, as left operands of the tensor cores, whatever its encoding."""
+
+from collections.abc import Iterator
+
+from jax.experimental import pallas as pl
+from jaxtyping import Array
+
+from pallas_kernels.matmul.gpu.registers import dequantize
+from pallas_kernels.matmul.layouts.affine import DEPTH, stored_group
+from pallas_kernels.matmul.weight import PackedWeight
+from pallas_kernels.mosaic import Index, Ref
+
+
+def pieces(
+    slots: Ref, slot: Index, inputs: int, size: int, packed: PackedWeight | None, scales_sums: bool
+) -> Iterator[tuple[pl.Slice, Array | Ref, Array | None]]:
+    """Each piece's inputs among the slot's, its weights, and with `scales_sums` the scales of its product.
+
+    A piece has `size` inputs, or then a group. If a step has more than two, ptxas serialises their products.
+    """
+    if scales_sums:
+        assert packed
+        size = stored_group(packed.group_size, packed.shape[1])
+    for start in range(0, inputs, size):
+        if packed:
+            words = packed.arrays[0].shape[-1]
+            record = slots.at[slot, pl.ds(start // DEPTH * words, words)]
+            yield pl.ds(start, size), *dequantize(record, start % DEPTH, size, packed, scales_sums)
+        else:
+            yield pl.ds(start, size), slots.at[slot, :, pl.ds(start, size)], None
