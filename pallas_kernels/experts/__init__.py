@@ -10,7 +10,7 @@ from jax.custom_batching import sequential_vmap
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Float, Float32
 
-from pallas_kernels.backend import GPU_BACKENDS, Backend
+from pallas_kernels.backend import GPU_BACKENDS, SUBLANES, Backend
 from pallas_kernels.experts.composed import Rows, composed
 from pallas_kernels.experts.routing import Router, Routes, route
 from pallas_kernels.experts.weights import ExpertWeights, Glu, Projection
@@ -44,7 +44,19 @@ def routed_experts(
         and (kernel := _on_gpu(experts, backend, whole_width))
     ):
         return _differentiable(kernel, whole_width)(x, routes, experts)
+    if backend == "tpu":
+        return _differentiable(_on_tpu(whole_width), whole_width)(x, routes, experts)
     return _by_reference(x, routes, experts, whole_width)
+
+
+def _on_tpu(whole_width: Callable[[Rows], Rows]) -> Kernel:
+    from pallas_kernels.experts.tpu import kernel  # Other chips need not wait for Pallas to be imported.
+
+    def run(x: Array, routes: Routes, experts: ExpertWeights) -> Array:
+        rows = max(grouped.group_rows(routes.experts.size, experts), SUBLANES)
+        return composed(x, routes, experts, whole_width, kernel.grouped_matmul, rows)
+
+    return run
 
 
 def _on_gpu(experts: ExpertWeights, backend: Backend, whole_width: Callable[[Rows], Rows]) -> Kernel | None:
@@ -68,7 +80,7 @@ def _on_gpu(experts: ExpertWeights, backend: Backend, whole_width: Callable[[Row
 def _by_reference(
     x: Array, routes: Routes, experts: ExpertWeights, whole_width: Callable[[Rows], Rows]
 ) -> Float32[Array, "tokens hidden"]:
-    rows = grouped.group_rows(routes.experts.size, experts.count)
+    rows = grouped.group_rows(routes.experts.size, experts)
     return composed(x, routes, experts, whole_width, grouped.grouped_matmul, rows)
 
 

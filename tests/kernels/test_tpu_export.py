@@ -15,6 +15,7 @@ from tpus import CHIPS, export_for
 
 import jaxllm
 from pallas_kernels.attention import RaggedBatch, Scoring, empty_pages, paged_attention
+from pallas_kernels.experts import ExpertWeights, Glu, Projection, Routes, routed_experts
 from pallas_kernels.matmul import Codes, matmul, pack
 from pallas_kernels.tpu import SMEM_BUDGET, VMEM_BUDGET, vmem_bytes
 
@@ -77,8 +78,34 @@ LAYERS = EXPORTED | {
     "Phi-3-mini": Layer(3072, 8192, 32, 32, 96, group=32),
     "Gemma-7B": Layer(3072, 24576, 16, 16, 256),
 }
+# Experts, those that a token takes, and their hidden size and width.
+MIXTURES = {
+    "Qwen3-30B-A3B": (128, 8, 2048, 768),
+    "gpt-oss-20b": (32, 4, 2880, 2880),
+    "Mixtral-8x22B": (8, 2, 6144, 16384),
+    "Qwen1.5-MoE, split in two": (60, 4, 2048, 704),
+}
+ENCODINGS = {"float": None, "int4": (4, 64, "int"), "int8": (8, 128, "int"), "mxfp4": (4, 32, "mxfp4")}
 # What moves bits about. A v5e can do nothing else to a vector of fewer than 32 bits, bar multiply matrices.
 MOVES = {"get", "swap", "slice", "reshape", "concatenate", "bitcast", "convert_element_type", "dot_general"}
+
+
+def mixture(name, tokens, encoding):
+    experts, top_k, hidden, width = MIXTURES[name]
+
+    def projection(*shape):
+        if encoding == "float":
+            return Projection(Shape((experts, *shape), "bfloat16"))
+        groups = experts, shape[0], -(-shape[1] // ENCODINGS[encoding][1])
+        arrays = Shape((experts, *shape), "uint8"), Shape(groups, "bfloat16"), Shape(groups, "uint8")
+        return Projection(
+            jax.eval_shape(lambda codes: pack(codes, "tpu"), Codes(*arrays, *ENCODINGS[encoding]))
+        )
+
+    up, down = projection(width, hidden), projection(hidden, width)
+    routes = Routes(Shape((tokens, top_k), "int32"), Shape((tokens, top_k), "float32"))
+    operands = Shape((tokens, hidden), "bfloat16"), routes, ExpertWeights(up, up, down, Glu(jax.nn.silu))
+    return lambda *operands: routed_experts(*operands, backend="tpu"), *operands
 
 
 def equations(jaxpr):
@@ -93,7 +120,8 @@ def launches(function, *arguments):
     return [equation.params for equation in equations(jaxpr) if equation.primitive.name == "pallas_call"]
 
 
-def assert_suits_the_chip(launch):
+def assert_suits_the_chip(launch, whole_rows=()):
+    """A block may have `whole_rows` of an array, however long they are."""
     kernel, grid = launch["jaxpr"], launch["grid_mapping"]
     vmem = smem = 0
     for i, ref in enumerate(variable.aval for variable in kernel.invars):
@@ -102,7 +130,7 @@ def assert_suits_the_chip(launch):
         if space == "smem":
             smem += (1 + is_pipelined) * math.prod(ref.shape) * ref.dtype.itemsize
         elif space != "semaphore_mem":
-            assert ref.shape[-1] % 128 == 0
+            assert ref.shape[-1] % 128 == 0 or ref.shape[-1] in whole_rows
             vmem += (space != "any") * (1 + is_pipelined) * vmem_bytes(ref.shape, ref.dtype)
     assert 0 < vmem <= VMEM_BUDGET
     assert smem <= SMEM_BUDGET
@@ -117,6 +145,18 @@ def assert_suits_the_chip(launch):
 @pytest.mark.parametrize("name", EXPORTED)
 def test_matmul_exports(name, tokens, bits, chip):
     assert export_for(chip, *LAYERS[name].products(tokens, bits)).count("@tpu_custom_call") == 3
+
+
+@pytest.mark.parametrize("encoding", ENCODINGS)
+@pytest.mark.parametrize(("chip", "tokens"), [("v5e", 1), ("v6e", 8192)])
+@pytest.mark.parametrize("name", MIXTURES)
+def test_experts_export_and_suit_the_chip(name, chip, tokens, encoding):
+    call = mixture(name, tokens, encoding)
+    assert f'kernel_name = "{encoding}_grouped_matmul"' in export_for(chip, *call)
+    found = launches(*call)
+    assert len(found) == 3
+    for launch in found:
+        assert_suits_the_chip(launch, whole_rows=MIXTURES[name][2:] if encoding == "float" else ())
 
 
 @pytest.mark.parametrize("chip", CHIPS)

@@ -16,13 +16,19 @@ from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array, Float
 
 from pallas_kernels.experts.groups import Groups
+from pallas_kernels.experts.weights import ExpertWeights
 from pallas_kernels.experts.xla import loops
 from pallas_kernels.matmul.weight import PackedWeight, Weight
 
 
-def group_rows(choices: int, experts: int) -> int:
-    """About what an expert gets."""
-    return min(1 << max(choices // experts, 1).bit_length() - 1, 512)
+def group_rows(choices: int, experts: ExpertWeights) -> int:
+    """About what an expert gets. Or twice that, while a group's time goes mostly to reading its weight."""
+    mean = choices // experts.count
+    # One row multiplies the packed integers, at a third of the cost of unpacking them.
+    if mean < (3 if isinstance(experts.gate.weight, PackedWeight) else 1):
+        return 1
+    rows = 1 << mean.bit_length() - 1
+    return 2 * rows if rows < 32 else min(rows, 512)
 
 
 def grouped_matmul(

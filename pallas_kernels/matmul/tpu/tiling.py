@@ -27,16 +27,16 @@ class Tiling:
 
 
 def suits_kernel(x: Array, weight: Weight) -> bool:
-    """XLA's own matmul is as good as any for a float weight."""
-    if x.dtype != jnp.bfloat16 or not isinstance(weight, PackedWeight) or weight.layout != "tpu":
+    """Here and below, the weight may be a stack of experts'."""
+    if x.dtype != jnp.bfloat16 or (isinstance(weight, PackedWeight) and weight.layout != "tpu"):
         return False
     return planned_bytes(Tiling(SUBLANES, 1, False), weight) <= VMEM_BUDGET
 
 
-def choose_tiling(tokens: int, weight: PackedWeight) -> Tiling:
+def choose_tiling(tokens: int, weight: Weight) -> Tiling:
     """The largest block that fits, tokens first: each block of tokens unpacks the weight again."""
-    outputs, inputs = weight.shape
-    slab_groups = DEPTH // stored_group(weight.group_size, inputs)
+    outputs, inputs = weight.shape[-2:]
+    slab_groups = DEPTH // stored_group(weight.group_size, inputs) if isinstance(weight, PackedWeight) else 1
     most_tiles = cdiv(cdiv(outputs, LANES), FEWEST_STEPS)
     for most_tokens, tiles in itertools.product((512, 256, 128, 64, 16), (4, 2)):
         blocks = cdiv(tokens, most_tokens)
@@ -50,11 +50,14 @@ def choose_tiling(tokens: int, weight: PackedWeight) -> Tiling:
     return Tiling(SUBLANES, 1, False)
 
 
-def planned_bytes(tiling: Tiling, weight: PackedWeight) -> int:
+def planned_bytes(tiling: Tiling, weight: Weight) -> int:
     """The VMEM of two of every block, and of a chunk's intermediate values if all of them spill."""
     columns = tiling.tiles * LANES
-    x = vmem_bytes((tiling.tokens, round_up(weight.shape[1], DEPTH)), jnp.bfloat16)
-    packed = sum(vmem_bytes((tiling.tiles, *array.shape[1:]), jnp.int32) for array in weight.arrays[:2])
+    x = vmem_bytes((tiling.tokens, round_up(weight.shape[-1], DEPTH)), jnp.bfloat16)
+    if isinstance(weight, PackedWeight):
+        stored = sum(vmem_bytes((tiling.tiles, *array.shape[-2:]), jnp.int32) for array in weight.arrays[:2])
+    else:
+        stored = vmem_bytes((columns, weight.shape[-1]), weight.dtype)
     sums = vmem_bytes((tiling.tokens, columns), jnp.float32)
     chunk = vmem_bytes((CHUNK_SLABS * DEPTH, columns + tiling.tokens), jnp.float32)
-    return 2 * (x + packed + 2 * sums) + 2 * sums + 2 * chunk
+    return 2 * (x + stored + 2 * sums) + 2 * sums + 2 * chunk
