@@ -30,7 +30,8 @@ def add_lora(
 ) -> Model:
     """The same function and weights, with a float32 adapter beside each layer's projections.
 
-    `targets` chooses among them by their fields' names, such as "q" or "down".
+    `targets` chooses among them by their fields' names, such as "q" or "down", or their parts', such as
+    "mixer". In a mixture, each expert gets an adapter of its own, and the router never does.
     An adapter's product is multiplied by `alpha / rank`, which is 1 by default.
     """
     check_whole(model)
@@ -76,8 +77,9 @@ def _new_adapter(
     def make(key: Array) -> Lora:
         outputs, inputs = spec.shape
         bound = inputs**-0.5  # As PEFT starts, so that its learning rates carry over.
-        a = jax.random.uniform(jax.random.fold_in(key, salt), (rank, inputs), jnp.float32, -bound, bound)
-        return place_lora(Lora(a, jnp.zeros((outputs, rank)), scale), spec, placement.automatic)
+        key = jax.random.fold_in(key, salt)
+        a = jax.random.uniform(key, spec.stacked(rank, inputs), jnp.float32, -bound, bound)
+        return place_lora(Lora(a, jnp.zeros(spec.stacked(outputs, rank)), scale), spec, placement.automatic)
 
     return with_auto_axes(make, placement.mesh, spec.lora_specs(placement, scale))(key)
 
@@ -99,12 +101,12 @@ def _merge(linear: Linear, placement: Placement) -> Linear:
         if isinstance(weight, PackedWeight):
             weight = unpack_linear(linear, placement.automatic).dequantize(jnp.float32)
         if linear.order is not None:
-            weight = weight[:, jnp.argsort(linear.order)]
+            weight = jnp.take_along_axis(weight, jnp.argsort(linear.order)[..., None, :], -1)
         assert linear.lora
         change = jnp.matmul(linear.lora.b, linear.lora.a, precision="highest") * linear.lora.scale
         return place_linear(weight + change, spec, placement.automatic).weight  # type: ignore[return-value]
 
-    layout: PartitionSpec = placement.spec(*spec.axes)
+    layout: PartitionSpec = placement.spec(*spec.stacked_axes(*spec.axes))
     return spec.linear(with_auto_axes(merge, placement.mesh, layout)(linear), bias=linear.bias)
 
 

@@ -40,7 +40,7 @@ class AdapterSlots:
         self.named: dict[str, LoadedAdapter] = {}
         self.stacked: dict[str, Lora] = {}  # On the device, once there has been an adapter.
         self._placement, self._has_own = model.placement, bool(adapters(model))
-        self._specs = adaptable(model)
+        self._specs = {path: spec for path, spec in adaptable(model).items() if not spec.experts}
         self._slots: list[LoadedAdapter | None] = [None] * count
         self._serials = itertools.count()
 
@@ -62,6 +62,11 @@ class AdapterSlots:
             raise ValueError("this model has no adapters")
         factors = {}
         for path, linear in linears.items():
+            if linear.experts:
+                raise ValueError(
+                    f"the adapter is on experts ({path}), so requests cannot choose it: give LLM the model "
+                    "that has it, as load(adapter=) returns it, or adapt only attention"
+                )
             lora: Any = linear.lora
             a, b = np.asarray(lora.a, np.float32), np.asarray(lora.b, np.float32) * lora.scale
             if path not in self._specs or (len(b), a.shape[1]) != self._specs[path].shape:
@@ -112,4 +117,4 @@ class AdapterSlots:
 
 def greatest_rank(models: Mapping[str, Model]) -> int:
     linears = (linear for model in models.values() for linear in adapters(model).values())
-    return max((len(linear.lora.a) for linear in linears if linear.lora), default=0)
+    return max((linear.lora.a.shape[-2] for linear in linears if linear.lora), default=0)

@@ -39,7 +39,7 @@ def with_rounded_adapters(model: Model) -> Model:
     """The same function for many steps: the kernels need not convert its adapters at each."""
 
     def is_lora(node: Any) -> bool:
-        return isinstance(node, Lora)
+        return isinstance(node, Lora) and node.a.ndim == 2  # Those of experts are left to XLA.
 
     if model.kernels != "hopper":
         return model

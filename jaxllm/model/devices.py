@@ -1,6 +1,7 @@
 """What a mesh's devices have, told alike to every host."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,6 +10,10 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxllm.model.sharding import no_context_mesh
+
+# The environment variables for the share of a GPU that JAX may use. JAX refuses to start if both are set.
+MEMORY_FRACTION, _DEPRECATED_FRACTION = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
+_DEFAULT_FRACTION = 0.75
 
 
 @no_context_mesh()
@@ -30,6 +35,18 @@ def device_memory(mesh: Mesh) -> tuple[int, int] | None:
         return None
     free, total = min(from_every_device(mesh, *min(sizes)))
     return total, free
+
+
+def memory_fraction() -> tuple[str, float]:
+    """The variable that sets JAX's share of a GPU, and that share."""
+    name = _DEPRECATED_FRACTION if os.environ.get(_DEPRECATED_FRACTION) else MEMORY_FRACTION
+    return name, float(os.environ.get(name) or _DEFAULT_FRACTION)
+
+
+def set_default_memory_fraction(fraction: float) -> None:
+    """Unless the user has set one. It counts only before JAX's back end starts."""
+    if not os.environ.get(memory_fraction()[0]):
+        os.environ[MEMORY_FRACTION] = str(fraction)
 
 
 @contextlib.contextmanager

@@ -29,7 +29,7 @@ Readers = tuple[str, ...]  # The paths of projections that read one input.
 
 
 def calibrate(model: Model, rows: Int32[np.ndarray, "rows length"], rounding: Rounding, head: bool) -> Model:
-    """A projection that the text does not reach is left in floats."""
+    """Experts, and any projection that the text does not reach, are left as they are."""
     placement, streams, layers = model.placement, [_embed(model, row) for row in rows], []
     for index, layer in enumerate(progress(model.layers, "Calibrating")):
         moments: dict[Readers, Moments] = {}

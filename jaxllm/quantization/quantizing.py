@@ -35,6 +35,7 @@ def quantize(
 
     Weights are rounded to nearest, or chosen by AWQ if there is `calibration`: a text, or a list of texts
     or of lists of token ids. Text is read with `tokenizer`, or else with the model's own.
+    Experts are always rounded to nearest, and those that are quantised already stay as they are.
     """
     check_whole(model)
     rounding = choose_rounding(to or "none", group_size)
@@ -44,8 +45,8 @@ def quantize(
     if head and model.head is None:
         model = model.replace(head=head_spec(model.config).linear(model.embedding))
     chosen = _chosen(model, head)
-    floats = [path for path, linear in chosen.items() if not linear.group_size]
-    if not floats or (calibration is not None and len(floats) < len(chosen)):
+    done = [linear for linear in chosen.values() if linear.group_size]
+    if len(done) == len(chosen) or (calibration is not None and not all(each.experts for each in done)):
         raise ValueError(ALREADY_QUANTIZED)
     if calibration is not None:
         if adapters(model):
