@@ -1,0 +1,7 @@
+"""PEFT's files for a LoRA adapter, read and written."""
+
+from jaxllm.checkpoint.peft.reading import read_adapters
+from jaxllm.checkpoint.peft.settings import read_settings
+from jaxllm.checkpoint.peft.writing import write_adapters
+
+__all__ = ["read_adapters", "read_settings", "write_adapters"]
