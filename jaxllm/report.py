@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 
 from jaxllm.cache.pages import page_bytes
 from jaxllm.checkpoint.configuration import ConfigSource, named_shapes, read_blueprint, read_config
-from jaxllm.checkpoint.footprint import check_fits, stored_rounding, weight_bytes
+from jaxllm.checkpoint.footprint import check_fits, count_parameters, read_bytes, stored_roundings, weight_bytes
 from jaxllm.checkpoint.peft import read_settings
 from jaxllm.checks import check_names
 from jaxllm.engine.limits import EngineOptions, Limits, Speculate
@@ -20,7 +20,7 @@ from jaxllm.hub.sources import find_adapter, find_sources
 from jaxllm.model.config import Config
 from jaxllm.model.devices import device_memory
 from jaxllm.model.placement import place
-from jaxllm.quantization.rounding import ALREADY_QUANTIZED, choose_rounding
+from jaxllm.quantization.rounding import ALREADY_QUANTIZED, choose_rounding, leaves_floats
 from pallas_kernels.backend import Backend, unmet_need
 
 
@@ -34,8 +34,11 @@ class Info:
     kernels: Backend
     unmet_needs: dict[Backend, str]  # Why the other kernels cannot run.
     free_bytes: int | None  # None on CPU.
+    parameters: int  # Of the whole model, without a draft model's.
+    active_parameters: int  # Without the experts that a token does not choose.
     model_bytes: int
-    replicated: list[str]  # What does not divide over the model axis, and so is whole on each device.
+    read_bytes: int  # Of the model's own weights, in a step of one token.
+    replicated: list[str]  # What does not divide over its mesh axis, and so is whole on each device.
     token_bytes: int  # Of the KV cache, while the token is within every window.
     cache_bytes: int
     limits: Limits | None  # What an LLM would choose, or None if `problem` stops it.
@@ -44,12 +47,15 @@ class Info:
     def __repr__(self) -> str:
         free = "" if self.free_bytes is None else f", {self.free_bytes / 1e9:.2f} GB free"
         whole = f"; not split: {', '.join(self.replicated)}" if self.replicated else ""
+        sparse = self.active_parameters < self.parameters
+        active = f", {self.active_parameters / 1e9:.2f} B of them active" if sparse else ""
         lines = [
             ("device", f"{self.device}{free}"),
             ("mesh", ", ".join(f"{name}={size}" for name, size in self.mesh.items())),
             ("kernels", f"{self.kernels}, in {self.dtype}"),
             *(("", f"{backend} needs {need}") for backend, need in self.unmet_needs.items()),
             ("model", f"{self.model_bytes / 1e9:.2f} GB a device{whole}"),
+            ("", f"{self.parameters / 1e9:.2f} B parameters{active}; a token reads {self.read_bytes / 1e9:.2f} GB"),
             ("cache", f"{self.token_bytes / 1e3:,.1f} kB a token on each device"),
         ]
         if limits := self.limits:
@@ -89,22 +95,24 @@ def info(
     check_names("engine option", engine_options, [field.name for field in dataclasses.fields(EngineOptions)])
     options, rounding = EngineOptions(**engine_options), choose_rounding(quantize, group_size)
     config = _configuration(source, revision, adapter)
-    if (stored := stored_rounding(config)) and rounding:
+    stored = stored_roundings(config)
+    if rounding and not leaves_floats(stored):
         raise ValueError(ALREADY_QUANTIZED)
     model = place(read_blueprint(config), mesh, dtype, kernels, param_dtype)
     placement, memory = model.placement, device_memory(model.mesh)
     options.check_against(model)
-    size = weight_bytes(model, stored or rounding)
+    size = weight_bytes(model, *stored, rounding)
+    parameters, active_parameters = count_parameters(model)
     token_bytes = page_bytes(model, options.page_size, options.kv_dtype) // options.page_size
     drafter: Speculate = "ngram" if speculate == "ngram" else None
     if speculate is not None and drafter is None:
         draft = _configuration(speculate, None, None)
         drafter = place(read_blueprint(draft), placement.mesh, placement.dtype, placement.kernels)
-        size += weight_bytes(drafter, stored_rounding(draft))
+        size += weight_bytes(drafter, *stored_roundings(draft))
         token_bytes += page_bytes(drafter, options.page_size, options.kv_dtype) // options.page_size
     limits = problem = None
     try:
-        check_fits(model, stored_rounding(config), rounding, memory)
+        check_fits(model, stored, rounding, memory)
         limits = Limits.choose(model, options, memory and (memory[0], memory[1] - size), drafter)
     except ValueError as error:
         problem = str(error)
@@ -117,7 +125,10 @@ def info(
         kernels=placement.kernels,
         unmet_needs={backend: need for backend, need in needs.items() if need},
         free_bytes=memory[1] if memory else None,
+        parameters=parameters,
+        active_parameters=active_parameters,
         model_bytes=size,
+        read_bytes=read_bytes(model, *stored, rounding),
         replicated=placement.replicated_axes,
         token_bytes=token_bytes,
         cache_bytes=limits.cache_tokens * token_bytes if limits else 0,

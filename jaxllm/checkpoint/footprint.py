@@ -13,41 +13,71 @@ from jaxllm.checkpoint.orbax.manifest import Manifest
 from jaxllm.hub.weight_files import is_native
 from jaxllm.model.assembly import shard_group_size
 from jaxllm.model.config import Config
-from jaxllm.model.devices import total_bytes
+from jaxllm.model.devices import memory_fraction, total_bytes
+from jaxllm.model.experts import expert_shares
+from jaxllm.model.linear import LinearSpec
 from jaxllm.model.placement import imagined_on
 from jaxllm.model.sharding import Placement
 from jaxllm.model.specs import ArraySpec, Spec, describe, dimensions
 from jaxllm.model.transformer import Model
-from jaxllm.quantization.rounding import BITS, Rounding, choose_rounding
+from jaxllm.quantization.rounding import BITS, Rounding, choose_rounding, leaves_floats
 from pallas_kernels.matmul import pack
 
 _SHARE_FOR_WEIGHTS = 0.85  # What is suggested must leave room for a cache.
 _WIDER_SPLITS = (2, 4, 8, 16, 32, 64)
+_LARGER_SHARES = {0.9: 0.9, 0.95: 0.97}  # Of a GPU for JAX, each with the most of that which weights may take.
 
 
-def stored_rounding(config: Config) -> Rounding | None:
-    """The bits and groups of most of a quantised checkpoint's projections."""
+Roundings = tuple[Rounding | None, ...]  # A projection takes the first that covers it.
+
+
+def stored_roundings(config: Config) -> tuple[Rounding, ...]:
+    """The bits and groups of most of a quantised checkpoint's projections, after MXFP4 if it has that."""
     if config.folder and is_native(config.folder):
-        first = next(iter(Manifest.read(config.folder).quantized.values()), None)
-        return Rounding(first["bits"], first["group_size"]) if first else None
+        return Manifest.read(config.folder).roundings
     format = read_format(config.origin)
-    return format.usual if format else None
+    return (format.usual,) if format else ()
 
 
-def weight_bytes(blueprint: Model, rounding: Rounding | None) -> int:
+def weight_bytes(blueprint: Model, *roundings: Rounding | None) -> int:
     """On each device."""
     placement = blueprint.placement
-    return sum(_bytes(spec, placement, rounding) for spec in describe(blueprint, placement).values())
+    return sum(_bytes(spec, placement, roundings) for spec in describe(blueprint, placement).values())
+
+
+def read_bytes(blueprint: Model, *roundings: Rounding | None) -> int:
+    """What a step of one token reads of the weights on each device, on average over its choices."""
+    placement, shares = blueprint.placement, expert_shares(blueprint)
+    looked_up = {"position_embedding", *(() if blueprint.head is None else ("embedding",))}
+    return round(
+        sum(
+            _bytes(spec, placement, roundings) * shares.get(path, 1)
+            for path, spec in describe(blueprint, placement).items()
+            if path not in looked_up
+        )
+    )
+
+
+def count_parameters(blueprint: Model) -> tuple[int, int]:
+    """All of them, and all but those of the experts that a token does not choose."""
+    shares = expert_shares(blueprint)
+    sizes = {path: _parameters(spec) for path, spec in describe(blueprint, blueprint.placement).items()}
+    return sum(sizes.values()), round(sum(size * shares.get(path, 1) for path, size in sizes.items()))
+
+
+def _parameters(spec: Spec) -> int:
+    shape = dimensions(spec)[1]
+    return math.prod(shape) + (math.prod(shape[:-1]) if isinstance(spec, LinearSpec) and spec.bias else 0)
 
 
 @functools.lru_cache(maxsize=256)
-def _bytes(spec: Spec, placement: Placement, rounding: Rounding | None) -> int:
+def _bytes(spec: Spec, placement: Placement, roundings: Roundings) -> int:
     axes, shape = dimensions(spec)
     shard = placement.sharding(*axes).shard_shape(shape)
     if isinstance(spec, ArraySpec):
         return math.prod(shard) * spec.held_as(placement).itemsize
     bias = 4 * math.prod(shard[:-1]) if spec.bias else 0
-    if rounding is None or not rounding.covers(spec):
+    if not (rounding := next((each for each in roundings if each and each.covers(spec)), None)):
         return math.prod(shard) * placement.param_dtype.itemsize + bias
     group = shard_group_size(rounding.group_for(spec.shape[1]), spec, placement)
     on_shard = dataclasses.replace(rounding, group_size=group)
@@ -57,7 +87,7 @@ def _bytes(spec: Spec, placement: Placement, rounding: Rounding | None) -> int:
 
 def check_fits(
     blueprint: Model,
-    stored: Rounding | None,
+    stored: tuple[Rounding, ...],
     rounding: Rounding | None,
     memory: tuple[int, int] | None,
 ) -> None:
@@ -65,9 +95,11 @@ def check_fits(
     if memory is None:
         return
     free = memory[1]
-    if (needed := weight_bytes(blueprint, stored or rounding)) <= free:
+    if (needed := weight_bytes(blueprint, *stored, rounding)) <= free:
         return
     fitting: dict[str, str] = {}
+    if blueprint.mesh.devices.flat[0].platform != "tpu" and (setting := _larger_share(needed, *memory)):
+        fitting["share"] = f"{setting} in the environment before JAX starts"
     for kind, change, size in _smaller(blueprint, stored, rounding):
         if size <= _SHARE_FOR_WEIGHTS * free:
             fitting.setdefault(kind, f"{change} ({size / 1e9:.1f} GB)")
@@ -78,8 +110,17 @@ def check_fits(
     )
 
 
+def _larger_share(needed: int, total: int, free: int) -> str | None:
+    """The setting, if any, that gives JAX enough of a GPU."""
+    name, now = memory_fraction()
+    for share, for_weights in _LARGER_SHARES.items():
+        if share > now and needed <= for_weights * (free + total * (share / now - 1)):
+            return f"{name}={share}"
+    return None
+
+
 def _smaller(
-    blueprint: Model, stored: Rounding | None, rounding: Rounding | None
+    blueprint: Model, stored: tuple[Rounding, ...], rounding: Rounding | None
 ) -> Iterator[tuple[str, str, int]]:
     """Ways to take less memory, the mildest of each kind first: the kind, the option and the bytes."""
     if (placement := blueprint.placement).param_dtype == jnp.float32:
@@ -88,10 +129,10 @@ def _smaller(
         yield (
             "dtype",
             f"a 16-bit {option}",
-            weight_bytes(blueprint.replace(placement=halved), stored or rounding),
+            weight_bytes(blueprint.replace(placement=halved), *stored, rounding),
         )
-    for name in () if stored else reversed(BITS):
-        yield "quantize", f"quantize={name!r}", weight_bytes(blueprint, choose_rounding(name, None))
+    for name in reversed(BITS) if leaves_floats(stored) else ():
+        yield "quantize", f"quantize={name!r}", weight_bytes(blueprint, *stored, choose_rounding(name, None))
     for shards in _WIDER_SPLITS:
-        size = weight_bytes(imagined_on(blueprint, shards), stored or rounding)
+        size = weight_bytes(imagined_on(blueprint, shards), *stored, rounding)
         yield "mesh", f"mesh=make_mesh(model={shards})", size

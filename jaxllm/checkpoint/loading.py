@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Key
 
 from jaxllm.checkpoint.configuration import ConfigSource, read_blueprint, read_config
-from jaxllm.checkpoint.footprint import check_fits, stored_rounding
+from jaxllm.checkpoint.footprint import check_fits, stored_roundings
 from jaxllm.checkpoint.formats.mxfp4 import declares_mxfp4
 from jaxllm.checkpoint.hf.importing import import_model
 from jaxllm.checkpoint.orbax.weights import read_model
@@ -55,12 +55,10 @@ def init(
     config = remember_companions(read_config(config))
     blueprint = place(read_blueprint(config), mesh, dtype, kernels, param_dtype)
     rounding = choose_rounding(quantize, group_size)
-    stored = MXFP4 if declares_mxfp4(config.origin) else None
-    if stored and rounding:
-        raise ValueError("the configuration's experts are in MXFP4 already, so leave out quantize=")
+    stored = (MXFP4,) if declares_mxfp4(config.origin) else ()
     if not isinstance(jax.random.key_data(key) + 0, jax.core.Tracer):  # A trace takes no memory.
         check_fits(blueprint, stored, rounding, device_memory(blueprint.mesh))
-    return placed(random_model(_automatic(blueprint), key, stored or rounding), blueprint.placement)
+    return placed(random_model(_automatic(blueprint), key, *stored, rounding), blueprint.placement)
 
 
 @no_context_mesh()
@@ -106,7 +104,7 @@ def load(
         if isinstance(source, Mapping):
             model = import_model(blueprint, _from_arrays(source), rounding)
         else:
-            check_fits(blueprint, stored_rounding(config), rounding, device_memory(blueprint.mesh))
+            check_fits(blueprint, stored_roundings(config), rounding, device_memory(blueprint.mesh))
             model = _from_files(fetch_weights(base.name, base.folder), blueprint, rounding)
     if rounding:
         check_finite(model)

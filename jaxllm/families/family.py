@@ -83,6 +83,7 @@ class Family:
     stacked: bool = False  # Its experts are published stacked, and so are exported that way.
     # A fused stack has a gate's output and an up's in turn, and floats are [experts, inputs, outputs].
     interleaved_stacks: bool = False
+    experts_module: str = "mlp.experts"  # Holds the stacks in transformers' memory, and so in PEFT's files.
 
 
 FAMILIES: dict[str, Family] = {}

@@ -38,5 +38,6 @@ register_family(
         renames=RENAMES,
         config=config,
         stacked=True,
+        experts_module="block_sparse_moe.experts",
     ),
 )

@@ -22,11 +22,11 @@ class Quantizer(Protocol):
     def __call__(self, weight: Array) -> Codes: ...
 
 
-def random_model(blueprint: Model, key: Key[Array, ""], quantizer: Quantizer | None) -> Model:
-    """The same weights on every mesh."""
+def random_model(blueprint: Model, key: Key[Array, ""], *quantizers: Quantizer | None) -> Model:
+    """The same weights on every mesh. A projection takes the first of the quantizers that covers it."""
 
     def make(path: str, spec: Spec, _: Any) -> Any:
-        return _random_weight(key, salt_of(path), spec, blueprint.placement, quantizer)
+        return _random_weight(key, salt_of(path), spec, blueprint.placement, quantizers)
 
     return map_weights(make, blueprint, blueprint.placement)
 
@@ -38,7 +38,7 @@ def salt_of(path: str) -> int:
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4))
 def _random_weight(
-    key: Key[Array, ""], salt: int, spec: Spec, placement: Placement, quantizer: Quantizer | None
+    key: Key[Array, ""], salt: int, spec: Spec, placement: Placement, quantizers: tuple[Quantizer | None, ...]
 ) -> Any:
     if isinstance(spec, ArraySpec) and spec.initial != "normal":
         return place_array(jnp.full(spec.shape, spec.initial == "ones"), spec, placement)
@@ -48,5 +48,5 @@ def _random_weight(
     if isinstance(spec, ArraySpec):
         return place_array(weight, spec, placement)
     bias = jnp.zeros(shape[:-1]) if spec.bias else None
-    values = quantizer(weight) if quantizer and quantizer.covers(spec) else weight
+    values = next((each(weight) for each in quantizers if each and each.covers(spec)), weight)
     return place_linear(values, spec, placement, bias)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Iterable
 
 import jax
 import jax.numpy as jnp
@@ -43,6 +44,11 @@ class Rounding:
 
 
 MXFP4 = Rounding(4, 32, "mxfp4")
+
+
+def leaves_floats(stored: Iterable[Rounding]) -> bool:
+    """Whether a checkpoint that is stored so has anything for `quantize=` to round."""
+    return all(each.encoding == "mxfp4" for each in stored)
 
 
 def choose_rounding(quantize: str | None, group_size: int | None) -> Rounding | None:

@@ -1,11 +1,14 @@
 """jaxllm.json, in every version that has been released."""
 
+import collections
 import dataclasses
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from jaxllm.hub.files import MANIFEST, read_json, write_json
+from jaxllm.quantization.rounding import Rounding
+from pallas_kernels.matmul.weight import Encoding
 
 FORMAT_VERSION = 2
 
@@ -23,7 +26,7 @@ _VERSION_1_FIELDS = {
 @dataclasses.dataclass(frozen=True)
 class Manifest:
     pieces: int
-    quantized: dict[str, dict[str, int]]  # The bits and group_size, by path.
+    quantized: dict[str, dict[str, Any]]  # The bits, the group_size and any encoding but "int", by path.
     lora_scales: dict[str, float]
     structure: dict[str, Any] | None = None  # Where the parts are not those that config.json gives.
     format_version: int = FORMAT_VERSION
@@ -45,7 +48,21 @@ class Manifest:
             {_path(version, path): value for path, value in stored.get(key, {}).items()}
             for key in ("quantized", "lora_scales")
         )
+        for path, own in quantized.items():
+            if own.get("encoding", "int") not in get_args(Encoding):
+                raise ValueError(f"{folder} has {path} in {own['encoding']!r}, which this jaxllm cannot read")
         return Manifest(stored["pieces"], quantized, scales, stored.get("structure"), version)
+
+    def rounding(self, path: str) -> Rounding | None:
+        own = self.quantized.get(path)
+        return Rounding(own["bits"], own["group_size"], own.get("encoding", "int")) if own else None
+
+    @property
+    def roundings(self) -> tuple[Rounding, ...]:
+        """The commonest of each encoding, with that of integers last."""
+        common = collections.Counter(filter(None, map(self.rounding, self.quantized))).most_common()
+        by_encoding = {each.encoding: each for each, _ in reversed(common)}
+        return tuple(sorted(by_encoding.values(), key=lambda each: each.encoding == "int"))
 
     def locate(self, path: str, name: str) -> tuple[str, str]:
         """Today's path and name of a stored array. In version 1 a norm was one entry, like a projection."""

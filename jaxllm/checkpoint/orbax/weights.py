@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxllm.checkpoint.formats.packed_ints import PackedInts, row_words
@@ -22,12 +23,12 @@ from jaxllm.checkpoint.transfer import convert, fitting_sharding
 from jaxllm.hub.files import MANIFEST, ORBAX_FOLDER
 from jaxllm.lora import adapters
 from jaxllm.model.assembly import unpack_linear
-from jaxllm.model.linear import Linear, Lora
-from jaxllm.model.sharding import Placement
-from jaxllm.model.specs import ArraySpec, Spec, describe, weights, with_weights
+from jaxllm.model.linear import Linear, LinearSpec, Lora
+from jaxllm.model.sharding import Axis, Placement
+from jaxllm.model.specs import ArraySpec, Spec, describe, dimensions, weights, with_weights
 from jaxllm.model.transformer import Model
 from jaxllm.progress import progress
-from jaxllm.quantization.rounding import ALREADY_QUANTIZED, Rounding
+from jaxllm.quantization.rounding import ALREADY_QUANTIZED, Rounding, leaves_floats
 from pallas_kernels.matmul import PackedWeight
 
 Arrays = dict[str, Array]
@@ -55,6 +56,7 @@ def write_weights(model: Model, folder: Path) -> Manifest:
             checkpointer.wait_until_finished()
     quantized = {
         path: {"bits": each.weight.bits, "group_size": each.group_size}
+        | ({} if each.weight.encoding == "int" else {"encoding": each.weight.encoding})
         for path, each in own.items()
         if isinstance(each, Linear) and isinstance(each.weight, PackedWeight) and each.group_size
     }
@@ -77,18 +79,19 @@ def _to_arrays(weight: Any, placement: Placement) -> Arrays:
 @functools.partial(jax.jit, static_argnums=1)
 def _to_packed_ints(linear: Linear, placement: Placement) -> dict[str, Any]:
     codes = unpack_linear(linear, placement)
-    return {"words": row_words(codes.values, codes.bits), "scales": codes.scales, "zeros": codes.zeros}
+    words = jnp.vectorize(functools.partial(row_words, bits=codes.bits), signature="(o,i)->(o,w)")
+    return {"words": words(codes.values), "scales": codes.scales, "zeros": codes.zeros}
 
 
 def read_model(folder: Path, blueprint: Model, rounding: Rounding | None) -> Model:
     manifest, placement = Manifest.read(folder), blueprint.placement
-    if manifest.quantized and rounding:
+    if rounding and not leaves_floats(manifest.roundings):
         raise ValueError(ALREADY_QUANTIZED)
     specs, restored = describe(blueprint, placement), {}
     with _open_pieces(folder, blueprint) as pieces:
         for restore in progress(pieces, "Loading"):
             for path, arrays in _by_path(restore(), manifest).items():
-                weight = _from_arrays(arrays, specs[path], manifest.quantized.get(path), placement, rounding)
+                weight = _from_arrays(arrays, specs[path], manifest.rounding(path), placement, rounding)
                 if "lora_a" in arrays:
                     if path not in manifest.lora_scales:
                         raise ValueError(f"{folder / MANIFEST} is damaged")
@@ -153,23 +156,34 @@ def _target(
     """Where one of a weight's arrays is to be restored."""
     if path not in specs:
         raise ValueError(f"the checkpoint has {path}, for which its configuration has no place")
-    shape, axes = specs[path].shape, specs[path].axes
-    wanted = {"weight": shape, "order": shape[1:], "lora_a": (*stored.shape[:1], *shape[1:])}.get(
-        name, shape[:1]
-    )
-    if tuple(stored.shape[: len(wanted)]) != wanted:
-        raise ValueError(
-            f"{path}.{name} has shape {list(stored.shape)}, but the configuration needs {list(shape)}"
-        )
-    along = {"weight": axes, "words": axes, "order": axes[1:], "lora_a": (None, *axes[1:])}
-    sharding = fitting_sharding(stored.shape, placement, *along.get(name, axes[:1]))
+    spec = specs[path]
+    sizes, axes = dimensions(spec)[::-1] if isinstance(spec, ArraySpec) else _dimensions_of(name, spec)
+    fits = (size in (None, found) for size, found in zip(sizes, stored.shape, strict=True))
+    if len(sizes) != len(stored.shape) or not all(fits):
+        needed = list(dimensions(spec)[1])
+        raise ValueError(f"{path}.{name} has shape {list(stored.shape)}, but the configuration needs {needed}")
+    sharding = fitting_sharding(stored.shape, placement, *axes)
     return jax.ShapeDtypeStruct(stored.shape, stored.dtype, sharding=sharding)
+
+
+def _dimensions_of(name: str, spec: LinearSpec) -> tuple[tuple[int | None, ...], tuple[Axis | None, ...]]:
+    """The sizes of one of a projection's arrays, where the spec fixes them, and its logical axes."""
+    (outputs, inputs), free = zip(spec.shape, spec.axes, strict=True), (None, None)
+    known: dict[str, list[Any]] = {
+        "weight": [outputs, inputs],
+        "words": [outputs, (None, spec.axes[1])],
+        "bias": [outputs],
+        "order": [inputs],
+        "lora_a": [free, inputs],
+    }
+    sizes, axes = zip(*known.get(name, [outputs, free]), strict=True)
+    return spec.stacked(*sizes), spec.stacked_axes(*axes)
 
 
 def _from_arrays(
     arrays: Arrays,
     spec: Spec,
-    quantized: dict[str, int] | None,
+    quantized: Rounding | None,
     placement: Placement,
     rounding: Rounding | None,
 ) -> Any:
@@ -177,9 +191,8 @@ def _from_arrays(
         return convert([arrays["weight"]], spec, placement, None) if spec.table else arrays["weight"]
     if quantized:
         packed = arrays["words"], arrays["scales"], arrays["zeros"]
-        linear = convert(
-            PackedInts(*packed, "rows", quantized["bits"], quantized["group_size"]), spec, placement, None
-        )
+        stored = PackedInts(*packed, "rows", quantized.bits, quantized.group_size, encoding=quantized.encoding)
+        linear = convert(stored, spec, placement, None)
     else:
         linear = convert([arrays["weight"]], spec, placement, None if spec.exact else rounding)
     return linear.replace(bias=arrays.get("bias"), order=arrays.get("order"))
