@@ -1,6 +1,7 @@
 """`info`, and the refusal of a model that cannot fit."""
 
 import json
+import os
 import shutil
 import types
 
@@ -9,12 +10,15 @@ import jax
 import pytest
 from checkpoints import CHECKPOINTS
 from click.testing import CliRunner
+from jaxlib.xla_client import generate_pjrt_gpu_plugin_options
 
 import jaxllm
+from jaxllm.__main__ import run
 from jaxllm.cli import main
 from pallas_kernels.backend import choose_backend
 
 T4 = (11_250_000_000, 11_250_000_000)
+H100_BYTES = 85_000_000_000
 
 
 @pytest.fixture
@@ -91,3 +95,47 @@ def test_random_weights_that_cannot_fit_are_refused_too(hub_requests):
     with pytest.raises(ValueError, match=r"takes 16\.1 GB on each device"):
         jaxllm.init("llama-3.1-8b", key := jax.random.key(0), dtype="bfloat16")
     assert len(jax.eval_shape(lambda: jaxllm.init("llama-3.1-8b", key)).layers) == 32
+
+
+@pytest.fixture
+def h100(monkeypatch):
+    """Its kernels' layout, and as much of its memory as the environment gives JAX."""
+
+    def memory(mesh):
+        return (int(H100_BYTES * float(os.environ.get("XLA_CLIENT_MEM_FRACTION", 0.75))),) * 2
+
+    monkeypatch.setattr(os, "environ", {k: v for k, v in os.environ.items() if "MEM_FRACTION" not in k})
+    monkeypatch.setattr("jaxllm.model.placement.choose_backend", lambda *_: "hopper")
+    for module in ("jaxllm.checkpoint.loading", "jaxllm.report"):
+        monkeypatch.setattr(f"{module}.device_memory", memory)
+
+
+def test_a_mixtures_figures_are_those_of_its_model_card(h100):
+    found = jaxllm.info("qwen3-30b-a3b", dtype="bfloat16", quantize="int4")
+    assert (found.parameters // 10**8, found.active_parameters // 10**8) == (305, 33)
+    assert found.model_bytes <= 17.5e9 and "3.35 B of them active" in repr(found)
+    packed = 2048 * (2 * 4096 + 2 * 512) + 8 * 3 * 2048 * 768  # At 4.25 bits, beside the router and the head.
+    assert found.read_bytes == pytest.approx(48 * (packed * 4.25 / 8 + 128 * 2048 * 4) + 151936 * 4096, 1e-3)
+    dense = jaxllm.info("qwen3-0.6b", dtype="bfloat16")  # Its embedding is its head.
+    assert (dense.active_parameters, dense.read_bytes) == (dense.parameters, dense.model_bytes)
+
+
+def test_a_refusal_names_the_setting_that_gives_jax_more_of_the_gpu(h100):
+    with pytest.raises(ValueError, match=r"would fit with XLA_CLIENT_MEM_FRACTION=0\.9 in the environment"):
+        jaxllm.init("gpt-oss-120b", jax.random.key(0), dtype="bfloat16")
+    assert "FRACTION" not in jaxllm.info("llama-3.1-70b", dtype="bfloat16").problem
+    os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = "0.75"  # JAX refuses the two together.
+    assert "XLA_PYTHON_CLIENT_MEM_FRACTION=0.9 " in jaxllm.info("gpt-oss-120b", dtype="bfloat16").problem
+
+
+@pytest.mark.parametrize("given", [None, "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"])
+def test_the_command_makes_room_for_gpt_oss_120b_unless_the_user_set_a_share(given, h100, monkeypatch, capsys):
+    os.environ |= {given: "0.5"} if given else {}
+    monkeypatch.setattr(main, "callback", None)
+    monkeypatch.setattr("jaxllm.__main__.hidden_packages", set())
+    monkeypatch.setattr("sys.argv", ["jaxllm", "info", "--model=gpt-oss-120b", "--dtype=bfloat16", "--json"])
+    with pytest.raises(SystemExit):
+        run()
+    assert generate_pjrt_gpu_plugin_options()["memory_fraction"] == (0.5 if given else 0.9)
+    found = json.loads(capsys.readouterr().out)
+    assert found["problem"] if given else found["limits"]["max_len"] > 50_000
