@@ -9,7 +9,13 @@ from jax.typing import DTypeLike
 
 from jaxllm.cache.pages import page_bytes
 from jaxllm.checkpoint.configuration import ConfigSource, named_shapes, read_blueprint, read_config
-from jaxllm.checkpoint.footprint import check_fits, count_parameters, read_bytes, stored_roundings, weight_bytes
+from jaxllm.checkpoint.footprint import (
+    check_fits,
+    count_parameters,
+    read_bytes,
+    stored_roundings,
+    weight_bytes,
+)
 from jaxllm.checkpoint.peft import read_settings
 from jaxllm.checks import check_names
 from jaxllm.engine.limits import EngineOptions, Limits, Speculate
@@ -55,7 +61,10 @@ class Info:
             ("kernels", f"{self.kernels}, in {self.dtype}"),
             *(("", f"{backend} needs {need}") for backend, need in self.unmet_needs.items()),
             ("model", f"{self.model_bytes / 1e9:.2f} GB a device{whole}"),
-            ("", f"{self.parameters / 1e9:.2f} B parameters{active}; a token reads {self.read_bytes / 1e9:.2f} GB"),
+            (
+                "",
+                f"{self.parameters / 1e9:.2f} B parameters{active}; a token reads {self.read_bytes / 1e9:.2f} GB",
+            ),
             ("cache", f"{self.token_bytes / 1e3:,.1f} kB a token on each device"),
         ]
         if limits := self.limits:

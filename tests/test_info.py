@@ -129,7 +129,9 @@ def test_a_refusal_names_the_setting_that_gives_jax_more_of_the_gpu(h100):
 
 
 @pytest.mark.parametrize("given", [None, "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"])
-def test_the_command_makes_room_for_gpt_oss_120b_unless_the_user_set_a_share(given, h100, monkeypatch, capsys):
+def test_the_command_makes_room_for_gpt_oss_120b_unless_the_user_set_a_share(
+    given, h100, monkeypatch, capsys
+):
     os.environ |= {given: "0.5"} if given else {}
     monkeypatch.setattr(main, "callback", None)
     monkeypatch.setattr("jaxllm.__main__.hidden_packages", set())

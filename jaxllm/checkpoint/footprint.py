@@ -25,7 +25,10 @@ from pallas_kernels.matmul import pack
 
 _SHARE_FOR_WEIGHTS = 0.85  # What is suggested must leave room for a cache.
 _WIDER_SPLITS = (2, 4, 8, 16, 32, 64)
-_LARGER_SHARES = {0.9: 0.9, 0.95: 0.97}  # Of a GPU for JAX, each with the most of that which weights may take.
+_LARGER_SHARES = {
+    0.9: 0.9,
+    0.95: 0.97,
+}  # Of a GPU for JAX, each with the most of that which weights may take.
 
 
 Roundings = tuple[Rounding | None, ...]  # A projection takes the first that covers it.

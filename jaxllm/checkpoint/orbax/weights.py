@@ -161,7 +161,9 @@ def _target(
     fits = (size in (None, found) for size, found in zip(sizes, stored.shape, strict=True))
     if len(sizes) != len(stored.shape) or not all(fits):
         needed = list(dimensions(spec)[1])
-        raise ValueError(f"{path}.{name} has shape {list(stored.shape)}, but the configuration needs {needed}")
+        raise ValueError(
+            f"{path}.{name} has shape {list(stored.shape)}, but the configuration needs {needed}"
+        )
     sharding = fitting_sharding(stored.shape, placement, *axes)
     return jax.ShapeDtypeStruct(stored.shape, stored.dtype, sharding=sharding)
 
@@ -191,7 +193,9 @@ def _from_arrays(
         return convert([arrays["weight"]], spec, placement, None) if spec.table else arrays["weight"]
     if quantized:
         packed = arrays["words"], arrays["scales"], arrays["zeros"]
-        stored = PackedInts(*packed, "rows", quantized.bits, quantized.group_size, encoding=quantized.encoding)
+        stored = PackedInts(
+            *packed, "rows", quantized.bits, quantized.group_size, encoding=quantized.encoding
+        )
         linear = convert(stored, spec, placement, None)
     else:
         linear = convert([arrays["weight"]], spec, placement, None if spec.exact else rounding)

@@ -45,14 +45,16 @@ class _File:
             for name, tensor in open_file(folder / ADAPTER_WEIGHTS).items()
         }
         self._names = spellings(stored, family)
-        self._stacks = [name for name in stacks if is_among(name, self._settings.get("target_parameters") or [])]
+        self._stacks = [
+            name for name in stacks if is_among(name, self._settings.get("target_parameters") or [])
+        ]
         self.tensors = Tensors({usual: stored[name] for usual, name in self._names.items()})
 
     def adapter(self, target: Target) -> Any:
-        if target.each_expert is None:
+        if not target.spec.experts:
             lora = self._module(target.name, target.outputs, target.spec.shape[1])
         elif not (lora := self._stack(target)):
-            modules = map(target.each_expert.format, range(target.spec.experts or 0))
+            modules = map(target.each_expert.format, range(target.spec.experts))
             return _stacked([self._module(module, *target.spec.shape) for module in modules])
         return lora and lora.replace(b=lora.b[..., target.rows, :])
 

@@ -24,7 +24,11 @@ def write_adapters(loras: Mapping[str, Lora], blueprint: Model, folder: Path) ->
     members: dict[str, list[tuple[Target, Lora]]] = {}
     for path, lora in loras.items():
         target = targets[path]
-        name = target.name.replace("model.", "model.language_model.", 1) if config.origin.wrapped else target.name
+        name = (
+            target.name.replace("model.", "model.language_model.", 1)
+            if config.origin.wrapped
+            else target.name
+        )
         members.setdefault(name, []).append((target, jax.tree.map(np.asarray, lora)))
     fused = {name: _fused(parts) for name, parts in members.items()}
     stacks = sorted(name for name, parts in members.items() if parts[0][0].spec.experts)
