@@ -61,10 +61,8 @@ class Info:
             ("kernels", f"{self.kernels}, in {self.dtype}"),
             *(("", f"{backend} needs {need}") for backend, need in self.unmet_needs.items()),
             ("model", f"{self.model_bytes / 1e9:.2f} GB a device{whole}"),
-            (
-                "",
-                f"{self.parameters / 1e9:.2f} B parameters{active}; a token reads {self.read_bytes / 1e9:.2f} GB",
-            ),
+            ("", f"{self.parameters / 1e9:.2f} B parameters{active}"),
+            ("", f"{self.read_bytes / 1e9:.2f} GB a device read in a step of one token"),
             ("cache", f"{self.token_bytes / 1e3:,.1f} kB a token on each device"),
         ]
         if limits := self.limits:

@@ -17,7 +17,7 @@ CALIBRATION = np.random.default_rng(1).integers(0, 256, (2, 256))
 
 
 def encodings(model):
-    """By the last two names in each projection's path."""
+    """Of the quantised projections, by their paths in the layer."""
     own = {path: getattr(each, "weight", None) for path, each in weights(model.layers[0]).items()}
     return {path: each.encoding for path, each in own.items() if hasattr(each, "encoding")}
 
@@ -96,7 +96,7 @@ def test_saved_mxfp4_does_not_depend_on_the_kernels_layout(tmp_path, monkeypatch
 def test_an_encoding_from_a_later_release_is_refused(tmp_path):
     jaxllm.save(mixture("mxfp4"), tmp_path)
     (file := tmp_path / "jaxllm.json").write_text(file.read_text().replace("mxfp4", "nvfp4"))
-    with pytest.raises(ValueError, match=r"layers\.0\.ffn\.gate in 'nvfp4'"):
+    with pytest.raises(ValueError, match=r"layers\.0\.ffn\.down in 'nvfp4'"):
         jaxllm.load(tmp_path)
 
 

@@ -1,6 +1,5 @@
 """jaxllm.json, in every version that has been released."""
 
-import collections
 import dataclasses
 import re
 from pathlib import Path
@@ -59,9 +58,9 @@ class Manifest:
 
     @property
     def roundings(self) -> tuple[Rounding, ...]:
-        """The commonest of each encoding, with that of integers last."""
-        common = collections.Counter(filter(None, map(self.rounding, self.quantized))).most_common()
-        by_encoding = {each.encoding: each for each, _ in reversed(common)}
+        """Of each encoding, that with the largest groups: a narrow matrix has less. Integers come last."""
+        found = sorted(filter(None, map(self.rounding, self.quantized)), key=lambda each: each.group_size)
+        by_encoding = {each.encoding: each for each in found}
         return tuple(sorted(by_encoding.values(), key=lambda each: each.encoding == "int"))
 
     def locate(self, path: str, name: str) -> tuple[str, str]:
