@@ -29,6 +29,7 @@ GIVEN_EXPERTS = {"awq-gemm-g64": "mixtral", "gptq-v1-asym-actorder-g64": "qwen2_
 LONG_TOKENS = [(37 * n * n + 11 * n + 5) % 251 for n in range(100)]
 TOLERANCE = 2e-3
 ADAPTERS = DATA / "adapters"
+EXPERT_ADAPTERS = DATA / "expert-adapters"
 GRADIENT_LENGTHS = {"qwen3": 1100, "gemma3": 40}  # Three blocks of attention, and one.
 
 

@@ -60,3 +60,9 @@ def assert_routes(routes, tokens, source=None):
     """Those of a generated sequence, whose last token never passed through the layers."""
     np.testing.assert_array_equal(routes[: len(tokens) - 1], expected_routes(tokens, source)[:-1])
     assert (routes[len(tokens) - 1 :] == -1).all()
+
+
+def with_trained_adapters(model, rank=4, **options):
+    trainable, frozen = jaxllm.split(jaxllm.add_lora(model, jax.random.key(0), rank, alpha=6, **options))
+    rng = np.random.default_rng(0)
+    return jaxllm.combine(jax.tree.map(lambda x: x + rng.normal(0, 0.05, x.shape), trainable), frozen)

@@ -1,12 +1,13 @@
 """Mixtures of experts are quantised, saved and sized."""
 
+import functools
 import json
 
 import jax
 import numpy as np
 import pytest
 from checkpoints import log_softmax
-from mixtures import KEY, TOKENS, assert_same_bits, config_of, mixture, with_trained_adapters
+from mixtures import with_trained_adapters
 
 import jaxllm
 from jaxllm.model import Experts, register
@@ -14,6 +15,39 @@ from jaxllm.model.assembly import for_inference, unpack_linear
 from jaxllm.model.specs import weights, with_weights
 
 CALIBRATION = np.random.default_rng(1).integers(0, 256, (2, 256))
+KEY = jax.random.key(0)
+TOKENS = np.random.default_rng(0).integers(256, size=(2, 12))
+SIZES = {
+    "vocab_size": 256,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+}
+CONFIGS = {
+    "shared": {"model_type": "qwen2_moe", "moe_intermediate_size": 96, "shared_expert_intermediate_size": 32},
+    "mxfp4": {"model_type": "gpt_oss", "quantization_config": {"quant_method": "mxfp4"}},
+}
+
+
+def config_of(name):
+    return SIZES | CONFIGS[name]
+
+
+@functools.cache
+def mixture(name, **options):
+    return jaxllm.init(config_of(name), KEY, **options)
+
+
+def assert_same_bits(first, second):
+    def equal(ours, theirs):
+        assert ours.dtype == theirs.dtype and np.asarray(ours).tobytes() == np.asarray(theirs).tobytes()
+
+    jax.tree.map(equal, *((each.layers, each.embedding, each.head) for each in (first, second)))
 
 
 def encodings(model):
