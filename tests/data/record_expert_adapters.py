@@ -1,4 +1,4 @@
-"""Writes expert-adapters/: PEFT's adapters on experts, and its logprobs. Needs torch, transformers and peft."""
+"""Writes expert-adapters/: PEFT's adapters on experts, and its logprobs. Needs PyTorch and PEFT."""
 
 import shutil
 import sys

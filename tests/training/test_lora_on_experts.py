@@ -171,6 +171,6 @@ def test_requests_choose_adapters_beside_experts_but_not_on_them():
         llm.generate(tiny.prompts(9) * 2, sampling=sampling), (adapted, base), strict=True
     ):
         tiny.assert_right([completion], source=source)
-    with pytest.raises(ValueError, match=r"is on experts \(layers\.0\.ffn\.gate\)"):
+    with pytest.raises(ValueError, match=r"is on experts \(layers\.1\.ffn\.gate\)"):
         llm.add_adapter("b", EXPERT_ADAPTERS / "qwen2-moe.stacked")
     assert llm.adapters == ["a"]
