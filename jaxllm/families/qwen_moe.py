@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from jaxllm.checks import must_be
 from jaxllm.families.builders import attention, experts, linear, mlp, rms_norm, slides, window_and_rope
 from jaxllm.families.family import Family, register_family
 from jaxllm.model.block import Block
@@ -25,7 +26,9 @@ def qwen2_block(s: Settings, index: int) -> Block:
 
 
 def _ffn(s: Settings, index: int, **shared: Any) -> Part:
-    if index in (s["mlp_only_layers"] or ()) or (index + 1) % s["decoder_sparse_step"]:
+    if not isinstance(dense := s["mlp_only_layers"] or [], list | tuple):
+        raise must_be("mlp_only_layers in the configuration", "a list of layers' indices", dense)
+    if index in dense or (index + 1) % s["decoder_sparse_step"]:
         return mlp(s)
     return experts(s, size=s["moe_intermediate_size"], normalize=s["norm_topk_prob"], **shared)
 

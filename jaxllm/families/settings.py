@@ -134,7 +134,10 @@ def _check(s: Settings, family: Family) -> None:
     sparse = "num_experts" in family.defaults
     for key in () if sparse else ("num_local_experts", "num_experts"):
         if s.get(key):
-            raise ValueError(f"the configuration has {key}={s[key]!r}, but {s['model_type']} has no experts")
+            raise ValueError(
+                f"the configuration has {key}={s[key]!r}, which is not supported: "
+                f"the family {s['model_type']} has no num_experts among its defaults"
+            )
     optional = OPTIONAL_SIZES + (EXPERT_SIZES if sparse else ())
     for key in (*SIZES, *(key for key in optional if s.get(key) is not None)):
         check_count(f"{key} in the configuration", s[key])

@@ -11,7 +11,7 @@ from jaxtyping import Array, Key
 from jaxllm.model.assembly import place_array, place_linear
 from jaxllm.model.linear import LinearSpec
 from jaxllm.model.sharding import Placement
-from jaxllm.model.specs import ArraySpec, Spec, dimensions, map_weights
+from jaxllm.model.specs import ArraySpec, Spec, dimensions, is_linear, map_weights, weights
 from jaxllm.model.transformer import Model
 from pallas_kernels.matmul import Codes
 
@@ -24,11 +24,26 @@ class Quantizer(Protocol):
 
 def random_model(blueprint: Model, key: Key[Array, ""], *quantizers: Quantizer | None) -> Model:
     """The same weights on every mesh. A projection takes the first of the quantizers that covers it."""
+    gains = _gains(blueprint)
 
     def make(path: str, spec: Spec, _: Any) -> Any:
-        return _random_weight(key, salt_of(path), spec, blueprint.placement, quantizers)
+        return _random_weight(key, salt_of(path), gains.get(path, 1), spec, blueprint.placement, quantizers)
 
     return map_weights(make, blueprint, blueprint.placement)
+
+
+def _gains(blueprint: Model) -> dict[str, float]:
+    """Factors on the usual size of some weights, with which tokens choose their experts evenly.
+
+    Random attention gives a sequence's tokens much the same output. Over many layers that would drown their
+    embeddings, and they would all go to the same few experts.
+    """
+    linears = {path: each for path, each in weights(blueprint).items() if is_linear(each)}
+    if not any(each.experts for each in linears.values()):
+        return {}
+    gains = {path: len(blueprint.layers) ** -0.5 for path, each in linears.items() if each.axes[1] == "heads"}
+    tied = blueprint.head is None  # The logits would grow with the embedding.
+    return gains if tied else gains | {"embedding": blueprint.config.hidden_size**0.5}
 
 
 def salt_of(path: str) -> int:
@@ -36,14 +51,19 @@ def salt_of(path: str) -> int:
     return zlib.crc32(path.encode()) >> 1
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3, 4))
+@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5))
 def _random_weight(
-    key: Key[Array, ""], salt: int, spec: Spec, placement: Placement, quantizers: tuple[Quantizer | None, ...]
+    key: Key[Array, ""],
+    salt: int,
+    gain: float,
+    spec: Spec,
+    placement: Placement,
+    quantizers: tuple[Quantizer | None, ...],
 ) -> Any:
     if isinstance(spec, ArraySpec) and spec.initial != "normal":
         return place_array(jnp.full(spec.shape, spec.initial == "ones"), spec, placement)
     axes, shape = dimensions(spec)
-    weight = jax.random.normal(jax.random.fold_in(key, salt), shape) * (1, *shape)[-1] ** -0.5
+    weight = jax.random.normal(jax.random.fold_in(key, salt), shape) * (gain * (1, *shape)[-1] ** -0.5)
     weight = jax.lax.with_sharding_constraint(weight, placement.sharding(*axes))
     if isinstance(spec, ArraySpec):
         return place_array(weight, spec, placement)

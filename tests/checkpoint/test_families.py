@@ -231,6 +231,7 @@ def test_gemma_3_inside_its_multimodal_wrapper(prefix):
         ("qwen3-8b", 8_190_735_360),
         ("qwen3-0.6b", 596_049_920),
         ("qwen2.5-1.5b", 1_543_714_304),
+        ("qwen3-30b-a3b", 30_532_122_624),
     ],
 )
 def test_named_shapes_have_the_published_number_of_parameters(name, parameters):

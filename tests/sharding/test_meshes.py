@@ -101,7 +101,14 @@ def test_heads_that_do_not_divide_give_the_same_logits_and_gradients(settings, d
 
 
 @pytest.mark.parametrize(
-    ("name", "sizes"), [("llama-3.1-70b", (1, 8)), ("qwen2.5-7b", (2, 4)), (shape(9, 3, 64), (8, 1))]
+    ("name", "sizes"),
+    [
+        ("llama-3.1-70b", (1, 8)),
+        ("qwen2.5-7b", (2, 4)),
+        (shape(9, 3, 64), (8, 1)),
+        ("qwen3-30b-a3b", (2, 4, 1)),
+        ("gpt-oss-120b", (1, 8, 1)),
+    ],
 )
 def test_auto_splits_a_model_as_far_as_its_kv_heads(name, sizes):
     assert place(blueprint_of(name), "auto").mesh.axis_sizes == sizes
