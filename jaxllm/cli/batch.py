@@ -44,7 +44,7 @@ def run_lines(
             return
         own_id = {} if line.id is None else {"id": line.id}
         columns = {} if line.columns is None else {"columns": line.columns}
-        whole = as_json or completion.top_logprobs is not None
+        whole = as_json or completion.top_logprobs is not None or completion.routes is not None
         fields = all_fields(completion) if whole else {field: getattr(completion, field) for field in shown}
         emit({"index": line.index, **own_id, "sample": sample, **fields, **columns})
 
@@ -54,7 +54,9 @@ def run_lines(
 
 def all_fields(completion: Completion) -> dict[str, Any]:
     tops = completion.top_logprobs
-    return {name: value for name, value in vars(completion).items() if name != "said"} | {
+    routes = {} if completion.routes is None else {"routes": completion.routes.tolist()}
+    return {name: value for name, value in vars(completion).items() if name not in ("said", "routes")} | {
+        **routes,
         "logprobs": list(map(for_json, completion.logprobs)),
         "sampling_logprobs": list(map(for_json, completion.sampling_logprobs)),
         "top_logprobs": tops and [{token: for_json(value) for token, value in top.items()} for top in tops],

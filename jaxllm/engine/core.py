@@ -16,6 +16,7 @@ from jaxllm.engine.step_lock import StepLock
 from jaxllm.engine.weights import Signature, not_donated
 from jaxllm.model.assembly import for_inference, placed
 from jaxllm.model.devices import device_memory, from_every_device, out_of_memory
+from jaxllm.model.replay import RoutesShape, routes_shape
 from jaxllm.model.transformer import Model
 
 _NO_ROOM_FOR_THE_POOL = "delete other arrays to make room for the KV cache, or lower cache_tokens"
@@ -50,6 +51,7 @@ class Engine:
         self._step_lock, self._updating = StepLock(), threading.Lock()
         self._pinned: list[int] = []  # See `same_weights`.
         self._loop: Loop | None = None
+        self._routes_shape: RoutesShape | None = None
 
     @property
     def model(self) -> Model:
@@ -71,6 +73,12 @@ class Engine:
             if mine:
                 self._inbox.read(loop.replicas)
             return loop.stats
+
+    def routes_shape(self) -> RoutesShape:
+        """It raises for a model that has none."""
+        if self._routes_shape is None:
+            self._routes_shape = routes_shape(self.model.layers, "return_routes")
+        return self._routes_shape
 
     def random_seed(self) -> int:
         """The same on every host."""

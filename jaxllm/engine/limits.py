@@ -21,6 +21,7 @@ Speculate = Literal["ngram"] | Model | None
 _GIB = 2**30
 _CPU_POOL_BYTES = _GIB // 2
 _SHARE_OF_FREE_MEMORY = 0.9
+_PADDED_GROUPS = 1.3
 
 # A step's tokens are padded to powers of two, and to the midpoints from where padding costs real time.
 BUCKETS = (1, 4, 8, 16, 32, 64, 128, *(size << shift for shift in range(16) for size in (256, 384)))
@@ -36,6 +37,13 @@ def verify_sizes(max_batch: int, max_batch_tokens: int) -> dict[int, int]:
         for tokens, sequences in _VERIFY_SIZES.items()
         if tokens // 2 < min(max_batch * (MAX_DRAFTS + 1), max_batch_tokens)
     }
+
+
+def _activation_bytes(model: Model) -> int:
+    """Of one token in a layer. Experts hold copies of it, in groups that are padded to whole tiles."""
+    hidden = model.config.hidden_size
+    routed = max((choice.activations for choice in model.choices()), default=0)
+    return max(64 * hidden, 16 * hidden + int(_PADDED_GROUPS * routed * model.dtype.itemsize))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -192,7 +200,7 @@ class Limits:
         else:
             # Several copies of the logits and the penalties' tables, and one layer's activations.
             rows = max([batch, *(verify_sizes(batch, batch_tokens) if speculate else ())])
-            workspace = 32 * rows * config.vocab_size + 64 * batch_tokens * config.hidden_size
+            workspace = 32 * rows * config.vocab_size + batch_tokens * _activation_bytes(model)
             pages = int(_SHARE_OF_FREE_MEMORY * (memory[1] - workspace)) // one_page
             # Rounded, so that a few bytes more or less in use do not miss the compilation cache.
             pages -= pages % 2 ** max(pages.bit_length() - 6, 0)

@@ -91,7 +91,8 @@ class Loop:
             compiler.compile(shapes.all())
         elif self.speculator:  # Its steps depend on the tokens, so they cannot be rehearsed.
             masked = any(each.constraint for each in requests)
-            compiler.compile(shapes.generating({each.features for each in requests}, *sizes, masked=masked))
+            kinds, routes = {each.features for each in requests}, {bool(each.routes) for each in requests}
+            compiler.compile(shapes.generating(kinds, *sizes, masked=masked, routes=routes))
         else:
             steps = rehearse_call(Replicas(self.limits, self.replicas.costs), stretch, batches)
             compiler.compile(program for step in steps for program in shapes.needed(step))

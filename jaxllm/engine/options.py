@@ -61,6 +61,7 @@ class Sampling:
     grammar: str | None = None
     allowed_token_ids: Sequence[int] | None = None
     adapter: str | None = None
+    return_routes: bool = False
 
     def __post_init__(self) -> None:
         check_integer("max_tokens", self.max_tokens, 1, MAX_TOKENS)
@@ -75,7 +76,7 @@ class Sampling:
         check_number("repetition_penalty", self.repetition_penalty, 1e-6, 1e6)
         check_number("presence_penalty", self.presence_penalty, -2, 2)
         check_number("frequency_penalty", self.frequency_penalty, -2, 2)
-        for name in ("include_stop_str_in_output", "skip_special_tokens", "ignore_eos"):
+        for name in ("include_stop_str_in_output", "skip_special_tokens", "ignore_eos", "return_routes"):
             check_flag(name, getattr(self, name))
 
         # Copies, so that a caller who reuses a list cannot change a running request.

@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 from jaxllm.engine.request import FinishReason
+from jaxllm.engine.routes import Routes
 from jaxllm.tokenizer.replies.reader import Said, ToolCall
 
 _IMPOSSIBLE = -9999.0  # What OpenAI writes for a logprob of minus infinity.
@@ -24,6 +25,8 @@ class Completion:
     stop_reason: int | str | None  # The stop id or string; None for the checkpoint's EOS.
     # A chat's reply, sorted; None if it is all answer.
     said: Said | None = dataclasses.field(default=None, compare=False)
+    # With `return_routes`: the experts of each token of the prompt and of `tokens`, and -1 for the last.
+    routes: Routes | None = dataclasses.field(default=None, compare=False)
 
     @property
     def content(self) -> str:

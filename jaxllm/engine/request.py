@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple
 from jaxllm.engine.adapters import LoadedAdapter
 from jaxllm.engine.constraints import Constraint
 from jaxllm.engine.options import Features, Sampling
+from jaxllm.engine.routes import RouteLog
 from jaxllm.errors import InputError
 from jaxllm.model.rope import Stretch
 from jaxllm.tokenizer.detokenizer import Detokenizer
@@ -43,6 +44,7 @@ class Request:
         self.pause_length = max_length  # Here it ends, or must be computed again with other frequencies.
         self.salt = b""  # Names those frequencies, since keys rotated by others cannot be shared.
         self.adapter: LoadedAdapter | None = None
+        self.routes: RouteLog | None = None  # If it wants them.
         self.tokens = list(prompt)  # Those that the host knows.
         self.length = len(prompt)  # Also counts drawn tokens that are still on the device.
         self.cached = 0  # Tokens computed once the steps launched so far have run.
@@ -89,12 +91,14 @@ class Request:
     def digest(self, page: int, page_size: int) -> bytes:
         """A name for everything that decides the keys and values in a full page."""
         while (known := len(self._digests)) <= page:
-            previous = (
-                self._digests[-1] if known else self.salt + (self.adapter.salt if self.adapter else b"")
-            )
+            previous = self._digests[-1] if known else self._root()
             tokens = array("i", self.tokens[known * page_size : (known + 1) * page_size])
             self._digests.append(hashlib.sha256(previous + tokens.tobytes()).digest())
         return self._digests[page]
+
+    def _root(self) -> bytes:
+        """Only the pages of requests that want routes come with theirs."""
+        return self.salt + (self.adapter.salt if self.adapter else b"") + (b" routes" if self.routes else b"")
 
     def finish(self, error: Exception | None = None) -> None:
         self.finished, self.error = True, error

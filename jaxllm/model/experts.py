@@ -11,7 +11,7 @@ from jaxllm.model.activations import IN_KERNELS, silu
 from jaxllm.model.context import Context
 from jaxllm.model.linear import Linear, disagreeing_axes, project
 from jaxllm.model.mlp import MLP
-from jaxllm.model.part import Part, parameter, register, static, walk
+from jaxllm.model.part import Choice, Part, parameter, register, static, walk
 from jaxllm.model.sharding import Axis, Placement
 from pallas_kernels import experts as kernels
 from pallas_kernels.experts import ExpertWeights, Glu, Projection, Routes, route, routed_experts
@@ -97,6 +97,12 @@ class Experts(Part):
         glu = Glu(self.activation, self.limit, self.up_offset, self.activation in IN_KERNELS)
         return ExpertWeights(gate, up, down, glu)
 
+    def choices(self) -> list[Choice]:
+        """A router that does not state its `top_k` is taken to choose every expert."""
+        experts, (width, hidden) = self.up.experts or 1, self.up.weight.shape[-2:]
+        top_k = getattr(self.router, "top_k", experts)
+        return [Choice((self.gate, self.up, self.down), top_k, experts, top_k * (2 * hidden + width))]
+
     def whole_axes(self, shards: int) -> set[Axis]:
         return disagreeing_axes(self.gate, self.down) | disagreeing_axes(self.up, self.down)
 
@@ -104,7 +110,7 @@ class Experts(Part):
 def expert_shares(tree: Any) -> dict[str, float]:
     """The share of each stack of experts that one token chooses, by the stack's path."""
     return {
-        f"{path}.{name}": getattr(part.router, "top_k", stack.experts) / stack.experts
+        f"{path}.{name}": part.choices()[0].top_k / stack.experts
         for path, part, _ in walk(tree, lambda node: isinstance(node, Experts))
         if isinstance(part, Experts)
         for name, stack in vars(part).items()

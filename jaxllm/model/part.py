@@ -68,6 +68,15 @@ class Fold(NamedTuple):
     head_dim: int | None = None  # Each head of the source feeds several neighbouring heads of the readers.
 
 
+class Choice(NamedTuple):
+    """`weights` are stacks of `experts`, of which a token reads `top_k`. It reads all of any other weight."""
+
+    weights: Any
+    top_k: int
+    experts: int
+    activations: int  # The values that a token has on its way through them.
+
+
 @dataclass_transform(field_specifiers=(parameter,))
 class Part(struct.PyTreeNode):
     """A frozen dataclass of arrays, other parts and `static` settings. `replace` makes a changed copy."""
@@ -91,6 +100,10 @@ class Part(struct.PyTreeNode):
     def whole_axes(self, shards: int) -> set[Axis]:
         """The logical axes that it cannot have split over this many devices, even if their sizes divide."""
         return set()
+
+    def choices(self) -> list[Choice]:
+        """For estimating a step's time and memory: those of the parts within it."""
+        return [choice for part in _inner_parts(self) for choice in part.choices()]
 
     def folds(self) -> list[Fold]:
         """Where AWQ may move scales. A subclass computes something else, so it must say this again."""

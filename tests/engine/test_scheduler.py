@@ -280,7 +280,10 @@ def simulate(seed, speculate, windows):
             Ngrams(),
         ][seed % 3]
         costs = SimpleNamespace(
-            step=lambda tokens, attention: 1 + tokens / 100, attention=lambda step: 0, wait=min(seed % 4, 1)
+            step=lambda tokens, *_: 1 + tokens / 100,
+            experts=lambda tokens: 0,
+            attention=lambda step: 0,
+            wait=min(seed % 4, 1),
         )
         speculator = Speculator(drafter, replicas, device.shapes, costs)
     stems = [rng.choices(range(1, 7), k=32 if windows else 14) for _ in range(2)]

@@ -116,3 +116,18 @@ def test_what_cannot_be_replayed_is_refused_by_name():
     silent = with_routers(model, lambda _, router: SilentRouter(**vars(router)))
     with pytest.raises(ValueError, match=r"must call context\.report_routes once"):
         jaxllm.forward(silent, TOKENS, return_routes=True)
+
+
+@pytest.mark.slow
+def test_replicas_replay_their_own_rows_under_a_hook_that_changes_the_routes():
+    def steer(state, layer, x, positions):
+        return x[..., ::-1], state
+
+    model = mixtures.model(jaxllm.make_mesh(data=2, model=2))
+    out, _ = jaxllm.generate(model, TOKENS, LENGTHS, KEY, max_tokens=5, return_routes=True, hook=steer)
+    sequences, lengths = np.asarray(out.sequences), LENGTHS + np.asarray(out.lengths)
+    _, expected, _ = jaxllm.score(mixtures.model(), sequences, lengths - 1, return_routes=True, hook=steer)
+    np.testing.assert_array_equal(out.routes, expected)
+    _, taken = jaxllm.score(model, sequences, lengths - 1, routes=out.routes, return_routes=True)
+    _, free = jaxllm.score(model, sequences, lengths - 1, return_routes=True)
+    assert (taken == out.routes).all() and (free != out.routes).any()

@@ -10,6 +10,7 @@ from jaxllm.cache.groups import CacheGroup
 from jaxllm.engine.cache.pool import Name, PagePool
 from jaxllm.engine.limits import Limits
 from jaxllm.engine.request import PageTable, Request
+from jaxllm.engine.routes import Span
 from pallas_kernels.padding import cdiv
 
 Copies = list[tuple[int, int]]  # From a page to a page.
@@ -69,11 +70,11 @@ class Full:
         """Up to this position, neither `slide` nor `reserve` has anything more to do."""
         return self.capacity(table)
 
-    def commit(self, table: PageTable, place: int, digest: bytes) -> None:
+    def commit(self, table: PageTable, place: int, digest: bytes, routes: Span | None) -> None:
         """Offers a full place to the prefix cache."""
         if place >= table.first:
             for column, name in zip(self._columns(table, place), self._names(digest), strict=True):
-                self._pool.publish(table.pages[column], name)
+                self._pool.publish(table.pages[column], name, routes)
 
     def release(self, table: PageTable) -> None:
         self._pool.release(table.pages)

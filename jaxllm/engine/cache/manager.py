@@ -50,6 +50,11 @@ class CacheManager:
             return False
         request.tables = [group.fork(table) for group, table in found]
         request.cached, request.published = places * size, places
+        if request.routes:
+            # The last page brings the routes of all before it, whose pages a window may have freed.
+            prefix = pool.notes[request.tables[0].pages[-1]] if places else None
+            has_drawn = len(request.tokens) > len(request.prompt)
+            request.routes = request.routes.restarted(prefix, len(request.tokens) if has_drawn else 0)
         return self.extend(request, request.length, [])
 
     def reserve(self, request: Request, end: int, copies: Copies) -> bool:
@@ -87,14 +92,15 @@ class CacheManager:
         known = len(request.tokens) - 1 if request.finished else len(request.tokens)
         size, end = self.limits.page_size, min(request.cached, known)
         while (request.published + 1) * size <= end and self.limits.prefix_cache:
+            digest, routes = request.digest(request.published, size), request.routes
             for group, table in self._tables(request):
-                group.commit(table, request.published, request.digest(request.published, size))
+                group.commit(table, request.published, digest, routes.last if routes else None)
             request.published += 1
 
     def fork(self, parent: Request, child: Request) -> None:
         """Starts `child` on its parent's pages. Whoever writes to a shared one first copies it."""
         child.tables = [group.fork(table) for group, table in self._tables(parent)]
-        child.cached, child.published = parent.cached, parent.published
+        child.cached, child.published, child.routes = parent.cached, parent.published, parent.routes
         parent.settled_until = child.settled_until = 0
 
     def release(self, request: Request) -> None:

@@ -3,6 +3,7 @@
 import copy
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable, Sequence
+from typing import Any
 
 Name = Hashable  # Stands for all that a full page's contents depend on.
 
@@ -17,6 +18,7 @@ class PagePool:
         self._idle: OrderedDict[int, None] = OrderedDict()  # Published and unused, least recently used first.
         self._page_of: dict[Name, int] = {}
         self._name_of: dict[int, Name] = {}
+        self.notes: dict[int, Any] = {}  # What some pages were published with.
 
     def __deepcopy__(self, memo: object) -> "PagePool":
         """Ids and names never change, so copying the containers is enough, and many times quicker."""
@@ -44,6 +46,7 @@ class PagePool:
         else:
             page, _ = self._idle.popitem(last=False)
             del self._page_of[self._name_of.pop(page)]
+            self.notes.pop(page, None)
         self.references[page] = 1
         return page
 
@@ -62,11 +65,13 @@ class PagePool:
                 else:
                     self._empty.append(page)
 
-    def publish(self, page: int, name: Name) -> None:
+    def publish(self, page: int, name: Name, note: Any = None) -> None:
         """Offers a full page for reuse."""
         if name not in self._page_of:
             self._page_of[name] = page
             self._name_of[page] = name
+            if note is not None:
+                self.notes[page] = note
 
     def forget(self) -> None:
         """Empties the prefix cache."""
@@ -74,3 +79,4 @@ class PagePool:
         self._idle.clear()
         self._page_of.clear()
         self._name_of.clear()
+        self.notes.clear()

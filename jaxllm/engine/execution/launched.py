@@ -2,12 +2,13 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Array, Float32, Int32
 
+from jaxllm.engine.execution.programs import Routed
 from jaxllm.engine.request import GenerationRequest, Request, ScoreRequest
 from jaxllm.engine.scheduling.plan import Chunk, Plan, Step
 from jaxllm.errors import InputError, NotFiniteError
@@ -24,6 +25,7 @@ class Launched(NamedTuple):
     results: Int32[Array, "*steps replicas*rows columns"] | None
     scored: list[Chunk]  # With their rows in `scores`.
     scores: Float32[Array, "replicas*rows 3"] | None
+    routed: Sequence[Routed] = ()  # Of each layer group, if any request wants routes.
     draw_later: Callable[[], Int32[Array, "replicas*rows columns"]] | None = (
         None  # In the place of `results`.
     )
@@ -35,6 +37,8 @@ class Launched(NamedTuple):
 
     def deliver(self) -> Iterator[Request]:
         """Waits for the step and gives out its results. Yields a request each time that it takes one."""
+        if self.routed:
+            self._deliver_routes()
         for plan, results in self._by_replica():
             for request, drafts in plan.drafts.items():
                 del request.unconfirmed[: len(drafts)]
@@ -69,6 +73,18 @@ class Launched(NamedTuple):
                         start, logprobs.tolist(), best.astype(int).tolist(), best_logprobs.tolist()
                     )
                 yield scoring
+
+    def _deliver_routes(self) -> None:
+        """Also to a request that has ended: others may have started on its pages."""
+        experts = np.concatenate([np.asarray(each.experts) for each in self.routed], -2)
+        positions, replicas = np.asarray(self.routed[0].positions), len(self.step)
+        positions = positions.reshape(-1, replicas, positions.shape[-1] // replicas)  # By step, replica, row.
+        experts = experts.reshape(*positions.shape, *experts.shape[-2:])
+        for replica, plan in enumerate(self.step):
+            for request, _, size, row in plan.chunks:
+                if span := plan.spans.get(request):
+                    own = np.s_[:, replica, row : row + size]
+                    span.fill(positions[own], experts[own])
 
     def _by_replica(self) -> Iterator[tuple[Plan, Int32[np.ndarray, "rows columns"]]]:
         if self.results is not None:

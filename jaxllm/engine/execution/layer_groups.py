@@ -7,13 +7,14 @@ that follow one another hide this, but a first token waits for it. Groups are al
 import itertools
 import operator
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 from jaxtyping import ArrayLike
 
 from jaxllm.cache.groups import CacheGroup, place_layers
 from jaxllm.cache.pages import Pages
-from jaxllm.engine.execution.programs import Hidden, Leaves, Previous
+from jaxllm.engine.execution.programs import Hidden, Leaves, Previous, Routed
 from jaxllm.model.transformer import Model
 from pallas_kernels.backend import GPU_BACKENDS
 
@@ -68,11 +69,14 @@ class GroupedLayers:
 
     def __call__(
         self, weights: Leaves, pages: Leaves, hidden: Hidden, previous: Previous, packed: ArrayLike
-    ) -> tuple[Leaves, Hidden]:
+    ) -> tuple[Any, ...]:
+        """The pages, the hidden states, and each group's routes."""
         size = len(pages) // len(self._weights_of)
+        routed: list[Routed | None] = []
         for weights_of in self._weights_of:
-            written, hidden, packed = self._program(
+            written, hidden, packed, own = self._program(
                 weights_of(weights), pages[:size], hidden, previous, packed
             )
             pages = pages[size:] + written  # After the last group they are in order again.
-        return pages, hidden
+            routed.append(own)
+        return pages, hidden, *routed

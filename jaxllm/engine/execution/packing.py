@@ -28,6 +28,7 @@ class ForwardShape(NamedTuple):
     shares_pages: bool = False  # Attention reads a common prefix once for all its sequences.
     short: bool = False
     adapters: int = 0  # The slots that its sequences choose among; with none, it runs the base model.
+    routes: bool = False  # It returns the experts that its tokens took.
 
     @staticmethod
     def of(limits: Limits, tokens: int, decode: bool = False, short_batch: int = 0) -> "ForwardShape":

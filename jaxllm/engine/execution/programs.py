@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.sharding import PartitionSpec
-from jaxtyping import Array, Bool, Float, Float32, Int32
+from jaxtyping import Array, Bool, Float, Float32, Int16, Int32
 
 from jaxllm.cache.groups import place_layers
 from jaxllm.cache.pages import PagedCaches, Pages, copy_pages, pages_spec
@@ -26,6 +26,7 @@ from jaxllm.engine.execution.penalties import History, adjust, record
 from jaxllm.engine.execution.shapes import MultiStepShape, SampleShape
 from jaxllm.engine.options import Features
 from jaxllm.engine.scheduling.multi_step import MOST_STEPS
+from jaxllm.model.replay import NOT_ROUTED, ROUTES_DTYPE, Replay, routes_shape
 from jaxllm.model.sharding import Placement
 from jaxllm.model.transformer import Model, on_shards, unembed
 from jaxllm.sampling import best_tokens, draw, token_logprobs
@@ -51,6 +52,13 @@ class Hidden(NamedTuple):
     positions: Int32[Array, " max_batch_tokens"]
 
 
+class Routed(NamedTuple):
+    """For the host, if a shape asks for `routes`. A row with no token has position -1."""
+
+    positions: Int32[Array, "*steps replicas*tokens"]
+    experts: Int16[Array, "*steps replicas*tokens layers top_k"]
+
+
 class _Sequences(NamedTuple):
     rope_lengths: Int32[Array, " sequences"]
     adapters: Bool[Array, "sequences slots"] | None
@@ -62,6 +70,7 @@ class _Loop(NamedTuple):
     pages: Leaves
     history: History | None
     results: Int32[Array, "steps replicas*rows columns"]
+    routed: Routed | None
 
 
 def without_layers(model: Model) -> Model:
@@ -79,30 +88,32 @@ def forward(
     previous: Previous,
     packed: Int32[Array, "1 size"],
     resumes: Bool[Array, ""] | None = None,
-) -> tuple[Leaves, Hidden]:
+) -> tuple[Leaves, Hidden, Routed | None]:
     """Writes the pages, and every token over the first rows of `hidden`.
 
     If it `resumes`, those rows are also its input, in place of the tokens' embeddings.
-    It returns nothing new. XLA keeps the layers' intermediates in a new array too, and has to update its
-    CUDA graph whenever that array's address changes.
+    It returns nothing new but the routes, if asked. XLA keeps the layers' intermediates in a new array too,
+    and has to update its CUDA graph whenever that array's address changes.
     """
 
     def run(
         model: Model, pages: Leaves, hidden: Hidden, previous: Array, packed: Array, resumes: Array | None
-    ) -> tuple[Leaves, Hidden]:
+    ) -> tuple[Leaves, Hidden, Routed | None]:
         def first_input(embedded: Array) -> Array:
             if resumes is None:
                 return embedded
             return jnp.where(resumes, pad_to(hidden.states[: shape.tokens], *embedded.shape), embedded)
 
         tokens, batch, sequences = _inputs(shape, packed, previous)
-        pages, rows = _run_layers(shape, model, trees[1], pages, tokens, batch, sequences, first_input)
+        pages, rows, routed = _run_layers(
+            shape, model, trees[1], pages, tokens, batch, sequences, first_input
+        )
         write = functools.partial(lax.dynamic_update_slice_in_dim, start_index=0, axis=0)
-        return pages, jax.tree.map(write, hidden, rows)
+        return pages, jax.tree.map(write, hidden, rows), routed
 
     model = trees[0].unflatten(weights)
     pool, own = _specs(model.placement)
-    run = on_shards(run, model, (pool, own, own, own, PartitionSpec()), (pool, own))
+    run = on_shards(run, model, (pool, own, own, own, PartitionSpec()), (pool, own, PartitionSpec()))
     return run(pages, hidden, previous, packed, resumes)
 
 
@@ -127,13 +138,18 @@ def _run_layers(
     batch: RaggedBatch,
     sequences: _Sequences,
     first_input: Callable[[Array], Array] = lambda embedded: embedded,
-) -> tuple[Leaves, Hidden]:
+) -> tuple[Leaves, Hidden, Routed | None]:
     places = place_layers(model.cache_specs, shape.groups)
     caches = PagedCaches(pages_tree.unflatten(pages), _by_table(shape, batch), places, model.kernels)
+    replay = Replay(record=shape.routes)
     states = ragged_step(
-        model, caches, tokens, batch, sequences.rope_lengths, None, first_input, sequences.adapters
+        model, caches, tokens, batch, sequences.rope_lengths, None, first_input, sequences.adapters, replay
     )
-    return tuple(jax.tree.leaves(caches.pools)), Hidden(states, locate_rows(batch, len(tokens)).position)
+    rows, routed = locate_rows(batch, len(tokens)), None
+    if (experts := replay.recorded(len(tokens))) is not None:
+        own = jnp.where(rows.used, rows.position, -1), experts
+        routed = Routed(*(_for_every_host(each, model.placement) for each in own))
+    return tuple(jax.tree.leaves(caches.pools)), Hidden(states, rows.position), routed
 
 
 def _by_table(shape: ForwardShape, batch: RaggedBatch) -> list[RaggedBatch]:
@@ -162,10 +178,10 @@ def forward_layer_group(
     hidden: Hidden,
     previous: Previous,
     packed: Int32[Array, "1 size"],
-) -> tuple[Leaves, Hidden, Int32[Array, "1 size"]]:
+) -> tuple[Leaves, Hidden, Int32[Array, "1 size"], Routed | None]:
     """`forward` for some of the layers. It sets the last word of `packed`, so that the next resumes."""
-    pages, hidden = forward(shape, trees, weights, pages, hidden, previous, packed, packed[0, -1] > 0)
-    return pages, hidden, packed.at[0, -1].set(1)
+    pages, hidden, routed = forward(shape, trees, weights, pages, hidden, previous, packed, packed[0, -1] > 0)
+    return pages, hidden, packed.at[0, -1].set(1), routed
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=3)
@@ -200,7 +216,7 @@ def multi_step(
     previous: Previous,
     packed: Int32[Array, "1 size"],
     draws: Int32[Array, "rows fields"],
-) -> tuple[Leaves, History | None, Previous, Int32[Array, "steps replicas*rows columns"]]:
+) -> tuple[Leaves, History | None, Previous, Int32[Array, "steps replicas*rows columns"], Routed | None]:
     """`forward` and `sample` in turn, until every sequence has taken its steps or drawn a stop token.
 
     A sequence that has stopped keeps that token in `previous`, so it stays stopped in the next launch.
@@ -219,30 +235,48 @@ def multi_step(
                 cached=first.cached + jnp.minimum(loop.done, first.new),
                 new=going(loop).astype(jnp.int32),
             )
-            pages, rows = _run_layers(
+            pages, rows, routed = _run_layers(
                 shape.forward, model, trees[1], loop.pages, loop.tokens, batch, sequences
             )
             # Between barriers, the draw is fused as in its own program, and so rounds and sums alike.
             inputs = lax.optimization_barrier((loop.history, rows, draws))
             history, drawn, results = lax.optimization_barrier(_draw(shape.sample, model, *inputs))
             newest = jnp.where(going(loop), drawn[: len(tokens), 0], loop.tokens)
-            return _Loop(loop.done + 1, newest, pages, history, loop.results.at[loop.done].set(results))
+            done = loop.done + 1
+            kept = jax.tree.map(
+                lambda steps, own: steps.at[loop.done].set(own),
+                (loop.results, loop.routed),
+                (results, routed),
+            )
+            return _Loop(done, newest, pages, history, *kept)
 
         size = MOST_STEPS, model.placement.replicas * shape.sample.rows, 3 + 2 * shape.sample.top
-        start = _Loop(jnp.int32(0), tokens, pages, history, jnp.zeros(size, jnp.int32))
+        start = _Loop(
+            jnp.int32(0), tokens, pages, history, jnp.zeros(size, jnp.int32), _no_routes(shape, model)
+        )
         end = lax.while_loop(lambda loop: _for_every_host(going(loop), model.placement).any(), step, start)
         return (
             end.pages,
             end.history,
             jnp.zeros_like(previous).at[: len(tokens), 0].set(end.tokens),
             end.results,
+            end.routed,
         )
 
     model = trees[0].unflatten(weights)
     pool, own = _specs(model.placement)
-    sharded = on_shards(run, model, (pool, own, own, own, own), (pool, own, own, PartitionSpec()))
-    pages, history, previous, results = sharded(pages, history, previous, packed, draws)
-    return pages, history, previous, _delivered(shape.sample, results)
+    whole = PartitionSpec()
+    sharded = on_shards(run, model, (pool, own, own, own, own), (pool, own, own, whole, whole))
+    pages, history, previous, results, routed = sharded(pages, history, previous, packed, draws)
+    return pages, history, previous, _delivered(shape.sample, results), routed
+
+
+def _no_routes(shape: MultiStepShape, model: Model) -> Routed | None:
+    if not shape.forward.routes:
+        return None
+    layers, top_k, _ = routes_shape(model.layers, "return_routes")
+    rows = MOST_STEPS, model.placement.replicas * shape.forward.tokens
+    return Routed(jnp.full(rows, -1, jnp.int32), jnp.full((*rows, layers, top_k), NOT_ROUTED, ROUTES_DTYPE))
 
 
 def _delivered(shape: SampleShape, results: Array) -> Array:

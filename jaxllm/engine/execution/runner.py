@@ -116,13 +116,17 @@ class Runner:
         if multi_step:
             history, draws = self._before_drawing(step, multi_step.sample)
             program = self.compiler[multi_step]
-            self._pages, *drawn = program(weights, self._pages, history, self._previous, packed, draws)
-            return Launched(step, self._after_drawing(multi_step.sample, *drawn), [], None)
+            self._pages, *drawn, own = program(weights, self._pages, history, self._previous, packed, draws)
+            results = self._after_drawing(multi_step.sample, *drawn)
+            return Launched(step, results, [], None, jax.copy_to_host_async([own]) if forward.routes else ())
         state = self._pages, self._hidden, self._previous
-        self._pages, self._hidden = self.compiler[forward](weights, *state, packed)
+        self._pages, self._hidden, *by_group = self.compiler[forward](weights, *state, packed)
+        routed = jax.copy_to_host_async(by_group) if forward.routes else ()
         if sample and sample.masked:
-            return Launched(step, None, *self._score(step), functools.partial(self._draw, step, sample))
-        return Launched(step, self._draw(step, sample) if sample else None, *self._score(step))
+            return Launched(
+                step, None, *self._score(step), routed, functools.partial(self._draw, step, sample)
+            )
+        return Launched(step, self._draw(step, sample) if sample else None, *self._score(step), routed)
 
     @no_context_mesh()
     def _take_weights(self, model: Model) -> Model:

@@ -89,7 +89,7 @@ class Shapes:
         shape = _smallest(shapes, max(tokens, step[0].fewest_rows) if shapes is self._decode else tokens)
         if shape in self._sharing and any(plan.shares_page(self._shared_column) for plan in step):
             shape = self._sharing[shape]
-        return self._for_adapters_of(step, shape)
+        return self._for_requests_of(step, shape)
 
     def sample(self, step: Step) -> SampleShape | None:
         drawn: list[GenerationRequest] = []
@@ -128,13 +128,13 @@ class Shapes:
         continuing = [[r for r in plan.draws if r.length < r.max_length] for plan in step]
         if not any(continuing):
             return []
-        return [self._for_adapters_of(step, _smallest(self._decode, max(map(len, continuing))))]
+        return [self._for_requests_of(step, _smallest(self._decode, max(map(len, continuing))))]
 
     def smaller(self, step: Step) -> Iterator[Program]:
         """What the sequences of a decoding step need as they stop one by one."""
         size, sample = self.forward(step).tokens, self.sample(step)
         for plain in reversed(self._decode):
-            shape = self._for_adapters_of(step, plain)
+            shape = self._for_requests_of(step, plain)
             if sample and shape.tokens < size:
                 own = self._sample(shape.tokens, sample.features, masked=sample.masked)
                 if self._loops and not own.masked and shape.tokens <= MOST_SEQUENCES:
@@ -164,6 +164,7 @@ class Shapes:
         tokens: int = sys.maxsize,
         *,
         masked: bool = False,
+        routes: Iterable[bool] = (False,),
     ) -> list[Program]:
         """Whatever these kinds of draws can need, with no more sequences and tokens than these."""
 
@@ -181,12 +182,16 @@ class Shapes:
             for masks in {False, masked}
             for shape in decode + verifying
         ]
-        forwards = self._also_adapted([*decode, *leading(self._mixed, tokens), *verifying, *sharing])
+        plain = [*decode, *leading(self._mixed, tokens), *verifying, *sharing]
+        forwards = self._also_adapted([shape._replace(routes=wanted) for wanted in routes for shape in plain])
         return [*forwards, *samples, *get_args(Chore)]
 
-    def _for_adapters_of(self, step: Step, shape: ForwardShape) -> ForwardShape:
+    def _for_requests_of(self, step: Step, shape: ForwardShape) -> ForwardShape:
         if self.adapter_slots and any(chunk.request.adapter for plan in step for chunk in plan.chunks):
-            return shape._replace(adapters=self.adapter_slots)
+            shape = shape._replace(adapters=self.adapter_slots)
+        for plan in step:
+            if plan.spans:
+                return shape._replace(routes=True)
         return shape
 
     def _also_adapted(self, shapes: Sequence[ForwardShape | MultiStepShape]) -> list[Program]:

@@ -14,11 +14,12 @@ from jaxllm.engine.limits import Limits
 from jaxllm.engine.options import Sampling, sampling_per_prompt
 from jaxllm.engine.outputs import Completion, Piece
 from jaxllm.engine.request import GenerationRequest, Update
+from jaxllm.engine.routes import RouteLog
 from jaxllm.errors import InputError
 from jaxllm.tokenizer.detokenizer import Detokenizer, whole_text
 from jaxllm.tokenizer.vocabulary import Vocabulary
 
-Resolved = tuple[LoadedAdapter | None, Constraint | None]
+Resolved = tuple[LoadedAdapter | None, Constraint | None, RouteLog | None]
 
 
 class Generations:
@@ -70,9 +71,10 @@ class Generations:
                     if options.constraint:
                         grammars = grammars_for(self._vocabulary, engine.vocab, engine.eos)
                         constraint = grammars.constraint(options)
+                    routes = RouteLog(engine.routes_shape()) if options.return_routes else None
                 except InputError as error:
                     raise InputError.in_prompt(index, str(error), error.field) from None
-                found[id(options)] = adapter, constraint
+                found[id(options)] = adapter, constraint, routes
         return [found[id(options)] for options in per_prompt]
 
     def completions(self) -> Generator[list[tuple[int, Completion]], None, None]:
@@ -126,6 +128,7 @@ class Generations:
             cached_tokens=request.reused or 0,
             finish_reason=request.finish_reason,
             stop_reason=request.stop_reason,
+            routes=request.routes.gather(len(request.tokens)) if request.routes else None,
         )
 
 
@@ -139,7 +142,7 @@ def _batches(
     """The samples that prefill; the others are their forks. No engine is held here, to make no cycle."""
     batch: list[GenerationRequest] = []
     places = itertools.count()
-    for index, (prompt, options, (adapter, constraint), seed) in enumerate(work):
+    for index, (prompt, options, (adapter, constraint, routes), seed) in enumerate(work):
         if len(batch) >= limits.prompts_at_once:
             yield batch
             batch = []
@@ -156,7 +159,7 @@ def _batches(
                 streamed=streamed,
                 constraint=constraint,
             )
-            request.adapter = adapter
+            request.adapter, request.routes = adapter, routes
             # Samples start together from one prefill, as many as fit in a batch.
             (batch[-1].forks if sample % limits.max_batch else batch).append(request)
     yield batch

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from jaxllm.engine.cache.groups import Copies
 from jaxllm.engine.limits import MAX_DRAFTS
 from jaxllm.engine.request import GenerationRequest, Request, ScoreRequest
+from jaxllm.engine.routes import Span
 
 Drafts = dict[GenerationRequest, list[int]]  # Proposals for the tokens that follow those known.
 
@@ -34,6 +35,7 @@ class Plan:
     chunks: list[Chunk] = dataclasses.field(default_factory=list)
     draws: dict[GenerationRequest, int] = dataclasses.field(default_factory=dict)
     drafts: Drafts = dataclasses.field(default_factory=dict)
+    spans: dict[Request, Span] = dataclasses.field(default_factory=dict)  # For the routes that are wanted.
     tokens: int = 0
     fewest_rows: int = 0  # In a decoding step's first plan: its shapes must hold this many sequences.
     steps: int = 1  # With more, each chunk's one token is followed by those that it draws.

@@ -8,6 +8,7 @@ from collections import OrderedDict
 from jaxllm.engine.cache.manager import CacheManager
 from jaxllm.engine.limits import BUCKETS, Limits
 from jaxllm.engine.request import Beam, Request
+from jaxllm.engine.routes import Span
 from jaxllm.engine.scheduling.plan import Plan
 
 _STEP_IN_TOKENS = 80  # Reading the weights, which every step does, takes about as long as this many tokens.
@@ -137,6 +138,9 @@ class Scheduler:
     def _place(self, request: Request, plan: Plan) -> None:
         size = min(request.length - request.cached, self.limits.max_batch_tokens - plan.tokens)
         plan.add(request, request.cached, size)
+        if request.routes:
+            plan.spans[request] = Span(request.routes.last)
+            request.routes = request.routes._replace(last=plan.spans[request])
         request.cached += size
         self.cache.commit(request)
         complete = request.cached == request.length

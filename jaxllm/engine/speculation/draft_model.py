@@ -61,7 +61,8 @@ class Shadow(GenerationRequest):
         """Takes on the request's length and RoPE frequencies. Pages made with other frequencies go."""
         if self.salt != request.salt:
             cache.release(self)
-        self.salt, self.rope_length, self._digests = request.salt, request.rope_length, request._digests
+            self._digests = []
+        self.salt, self.rope_length = request.salt, request.rope_length
         self.length = len(self.tokens)
 
     def give_up(self, cache: CacheManager) -> None:

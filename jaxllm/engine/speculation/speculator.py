@@ -100,17 +100,24 @@ class Speculator:
         ]
         if not any(offers):
             return []
-        attention = self._costs.attention(step)
-        plain = self._shapes.forward(step)
-        plain_seconds = self._costs.step(plain.tokens, 0 if plain.shares_pages else attention)
+        costs, most = self._costs, max(sizes)
+        attention, plain = costs.attention(step), self._shapes.forward(step)
+        plain_seconds = costs.step(plain.tokens, 0 if plain.shares_pages else attention, most)
         best, chosen = _LEAST_SPEEDUP, []
         for shape in shapes:
-            seconds = self._costs.step(shape.tokens, attention) + self.waits * self._costs.wait
+            seconds = costs.step(shape.tokens, attention, most) + self.waits * costs.wait
+            # A shape's rows cost the same whether or not they are used, but a draft brings its own experts.
+            each_draft = (costs.experts(shape.tokens) - costs.experts(most)) / (shape.tokens - most)
+            worthwhile = [
+                [each for each in own if each.gain >= most * each_draft / seconds] for own in offers
+            ]
             for depth, price in self.drafter.prices(step, shape.tokens).items():
                 taken = [
                     [offer for offer in own if offer.depth <= depth][: shape.tokens - size]
-                    for own, size in zip(offers, sizes, strict=True)
+                    for own, size in zip(worthwhile, sizes, strict=True)
                 ]
+                rows = max(size + len(own) for own, size in zip(taken, sizes, strict=True))
+                price += costs.experts(rows) - costs.experts(most)
                 tokens = math.exp(sum(offer.gain for own in taken for offer in own) / sum(sizes))
                 if (speedup := tokens * plain_seconds / (seconds + price)) > best:
                     best, chosen = speedup, taken
