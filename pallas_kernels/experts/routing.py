@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Float32, Int32
+from jaxtyping import Array, BFloat16, Bool, Float, Float32, Int32
 
 from pallas_kernels.matmul.weight import STATIC
 from pallas_kernels.matmul.xla import reference
@@ -37,13 +37,33 @@ def route(
 ) -> Routes:
     """Only `real` rows choose. A token takes the experts `given` to it, unless they are -1."""
     x = x if real is None else jnp.where(real[:, None], x, 0)  # Or a NaN there would reach the gradient.
-    (logits,) = reference.matmul(x.astype(jnp.float32), (router.weight,), None, None, jnp.float32)
+    logits = (_by_terms if x.dtype == jnp.bfloat16 else _in_float32)(x, router.weight)
     logits = logits if router.bias is None else logits + router.bias
     experts = _best(logits, router.top_k)
     experts = experts if given is None else jnp.where(given[:, :1] < 0, experts, given)
     chosen = jnp.take_along_axis(logits, experts, axis=1)
     weights = jnp.exp(chosen - jax.nn.logsumexp(chosen if router.normalize else logits, 1, keepdims=True))
     return Routes(experts if real is None else jnp.where(real[:, None], experts, -1), weights)
+
+
+def _in_float32(x: Float[Array, "tokens hidden"], weight: Array) -> Float32[Array, "tokens experts"]:
+    return reference.matmul(x.astype(jnp.float32), (weight,), None, None, jnp.float32)[0]
+
+
+@jax.custom_jvp
+def _by_terms(x: BFloat16[Array, "tokens hidden"], weight: Array) -> Float32[Array, "tokens experts"]:
+    """The same on the tensor cores, where it is far faster: a float32 is the sum of three bfloat16s."""
+    terms, left = [], weight.astype(jnp.float32)
+    for _ in range(3):
+        terms.append(jax.lax.reduce_precision(left, exponent_bits=8, mantissa_bits=7))
+        left -= terms[-1]
+    (products,) = reference.matmul(x, (jnp.concatenate(terms).astype(x.dtype),), None, None, jnp.float32)
+    return products.reshape(len(x), 3, -1).sum(1)
+
+
+_by_terms.defjvp(
+    lambda operands, tangents: (_by_terms(*operands), jax.jvp(_in_float32, operands, tangents)[1])
+)
 
 
 def _best(logits: Float32[Array, "tokens experts"], count: int) -> Int32[Array, "tokens count"]:

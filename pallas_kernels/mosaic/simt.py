@@ -3,7 +3,8 @@
 Every thread of a warp must call the `warp_` functions together.
 """
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -89,6 +90,11 @@ def packed(values: Sequence[Float]) -> list[Word]:
     """Rounded to bfloat16."""
     pairs = zip(values[::2], values[1::2], strict=True)
     return [inline("cvt.rn.bf16x2.f32 $0, $2, $1;", [jnp.int32], *pair)[0] for pair in pairs]
+
+
+def total(values: Iterable[Scalar]) -> Scalar:
+    """In order, and without the zero that `sum` starts from."""
+    return functools.reduce(jnp.add, values)
 
 
 def count_ones(word: Word) -> Word:

@@ -17,7 +17,7 @@ from jax.extend.mlir import ir
 from jaxlib.mlir.dialects import arith
 
 from pallas_kernels.mosaic import READ_ONLY, Index, Ref, barriers
-from pallas_kernels.mosaic.threads import SCALAR, address, effect, warpgroup_barrier, word
+from pallas_kernels.mosaic.threads import SCALAR, address, effect, index, warpgroup_barrier, word
 
 _COPY = """{
     .reg .b64 policy, source;
@@ -30,11 +30,13 @@ _COPY = """{
 
 @dataclasses.dataclass(frozen=True)
 class StreamRing:
-    """One warpgroup's. It reads `sources[which]`, as flat 32-bit words: each step from `start(step)` on."""
+    """One warpgroup's. Each of a step's `reads` is which of `sources`, and its first 32-bit word there.
+
+    With n reads, slot s is the rows of `slots` from n * s on.
+    """
 
     sources: Sequence[Ref]
-    which: Index
-    start: Callable[[Index], Index]
+    reads: Callable[[Index], Sequence[tuple[Index, Index]]]
     steps: Index
     stages: int
     slots: Ref
@@ -64,23 +66,21 @@ class StreamRing:
 
     def _start(self, step: Index) -> None:
         words, slot = self.slots.shape[1], self._slot(step)
+        reads = [[jnp.int32(which), start] for which, start in self.reads(step)]
 
         @plgpu.inline_mgpu(
-            arg_types=(SCALAR, SCALAR, *[plgpu.RefType()] * 2, *[READ_ONLY] * len(self.sources))
+            arg_types=([[SCALAR] * 2] * len(reads), *[plgpu.RefType()] * 2, *[READ_ONLY] * len(self.sources))
         )
-        def copy(
-            _: Any, which: Any, start: Any, target: ir.Value, ready: ir.Value, *sources: ir.Value
-        ) -> None:
-            source = address(sources[0])
-            for number, other in enumerate(sources[1:], 1):
-                chosen = arith.cmpi(arith.CmpIPredicate.eq, which.registers.item(), word(number))
-                source = arith.select(chosen, address(other), source)
+        def copy(_: Any, reads: Any, targets: ir.Value, ready: ir.Value, *sources: ir.Value) -> None:
             with mgpu.single_thread(mgpu.ThreadSubset.WARPGROUP):
-                barriers.expect(ready, word(4 * words))
-                effect(
-                    _COPY, address(target), source, start.registers.item(), word(4 * words), address(ready)
-                )
+                barriers.expect(ready, word(4 * words * len(reads)))
+                for row, (which, start) in enumerate(reads):
+                    source = address(sources[0])
+                    for number, other in enumerate(sources[1:], 1):
+                        chosen = arith.cmpi(arith.CmpIPredicate.eq, which.registers.item(), word(number))
+                        source = arith.select(chosen, address(other), source)
+                    target, size = address(targets, [index(row)]), word(4 * words)
+                    effect(_COPY, target, source, start.registers.item(), size, address(ready))
 
-        place = jnp.int32(self.which), self.start(step)
-        refs = self.slots.at[slot], self.ready.at[slot], *self.sources
-        pl.when(step < self.steps)(lambda: copy(*place, *refs))
+        refs = self.slots.at[pl.ds(slot * len(reads), len(reads))], self.ready.at[slot], *self.sources
+        pl.when(step < self.steps)(lambda: copy(reads, *refs))

@@ -1,4 +1,4 @@
-"""A mixture of experts as a link of a chain on Hopper: five stages, from its norm to the next one."""
+"""A mixture of experts as a link of a chain on Hopper: its stages, from its norm to the next one."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -8,10 +8,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, BFloat16, Float32, Int32
 
+from pallas_kernels.experts.gpu.choose import Choose
 from pallas_kernels.experts.gpu.combine import Combine
 from pallas_kernels.experts.gpu.dispatch import Dispatch, Own
 from pallas_kernels.experts.gpu.grouped import Grouped
 from pallas_kernels.experts.gpu.logits import Logits, RouterOperands
+from pallas_kernels.experts.gpu.lookahead import Lookahead
 from pallas_kernels.experts.gpu.tiling import MOST_CHAINED_ROWS, WARPGROUPS, group_rows
 from pallas_kernels.experts.mixture import Mixture
 from pallas_kernels.matmul.gpu.chain import Inputs, Plan, launch_chain, plan_links, with_stream
@@ -20,13 +22,15 @@ from pallas_kernels.matmul.layouts.gpu import ROWS
 from pallas_kernels.matmul.links import Chained, CompletionCounter, Link
 from pallas_kernels.matmul.norm import Normed
 from pallas_kernels.matmul.weight import Weight
-from pallas_kernels.mosaic.stages import Grid
+from pallas_kernels.mosaic import MULTIPROCESSORS
+from pallas_kernels.mosaic.stages import Grid, Stage, block_in_grid
 
 
 class Stages(NamedTuple):
     """Their kernels, operands or outputs."""
 
     logits: Any
+    choose: Any  # None where one block has a warp for each token: `dispatch` then chooses.
     dispatch: Any
     up: Any
     down: Any
@@ -60,7 +64,7 @@ class MixturePlan:
     mixture: Mixture
     scale: Float32[Array, " hidden"] | None  # Of the norm before.
     upcoming: tuple[Weight, ...]
-    stages: Stages
+    kernels: Stages
     warpgroups: int = WARPGROUPS
 
     @staticmethod
@@ -72,14 +76,20 @@ class MixturePlan:
         rows = min(group_rows(tokens * router.top_k, count, "hopper"), MOST_CHAINED_ROWS)
         # The shortest step is most often one token and padding.
         groups = round(experts.count * (1 - (1 - router.top_k / count) ** (tokens if tokens > 8 else 1)))
+        choose = Choose(tokens, router.top_k, router.normalize)
         stages = Stages(
             Logits(tokens, count, eps),
-            Dispatch(tokens, router.top_k, router.normalize, experts.count, rows, eps),
+            choose if choose.blocks > 1 else None,
+            Dispatch(choose, experts.count, rows, eps),
             Grouped.of(experts.gate, experts.glu, rows, max(groups, 1), "hopper"),
             Grouped.of(experts.down, None, rows, max(groups, 1), "hopper"),
             Combine(tokens, hidden),
         )
         return MixturePlan(mixture, scale, upcoming, stages)
+
+    @property
+    def stages(self) -> list[Stage]:
+        return list(filter(None, self.kernels))
 
     def operands(self) -> Stages:
         m, experts = self.mixture, self.mixture.experts
@@ -88,16 +98,18 @@ class MixturePlan:
         own = jax.tree.map(lambda array: array.astype(jnp.int32).reshape(-1), Own(m.real, m.first_expert))
         return Stages(
             (RouterOperands(*router), streamed(self.upcoming)),
+            None,
             own,
-            self.stages.up.stacks(experts.gate, experts.up),
-            self.stages.down.stacks(experts.down),
+            self.kernels.up.stacks(experts.gate, experts.up),
+            self.kernels.down.stacks(experts.down),
             next_scale,
         )
 
     def output_shapes(self) -> Stages:
-        logits, dispatch, up, down, combine = self.stages
+        logits, choose, dispatch, up, down, combine = self.kernels
         return Stages(
             logits.result,
+            choose and choose.result,
             dispatch.result(combine.hidden),
             up.result(dispatch.groups),
             down.result(dispatch.groups),
@@ -107,16 +119,24 @@ class MixturePlan:
         )
 
     def place(self, grid: Grid, inputs: Inputs, operands: Stages, outputs: Stages) -> None:
-        logits, dispatch, up, down, combine = self.stages
+        logits, choose, dispatch, up, down, combine = self.kernels
         x, (router, upcoming) = inputs.x if inputs.squares is None else inputs.residual, operands.logits
-        routes, await_inputs = outputs.dispatch, grid.all_so_far()
-        grid.place(logits, x, router, upcoming, outputs.logits, await_inputs)
-        choosing = x, router.scale, outputs.logits, operands.dispatch
-        grid.place(dispatch, *choosing, routes, await_inputs, grid.all_so_far())
-        await_routes, following = grid.all_so_far(), (down, operands.down)
-        grid.place(
-            up, routes.rows, operands.up, routes.table, outputs.up, await_routes, lambda: None, following
-        )
+        own, routes, await_inputs = operands.dispatch, outputs.dispatch, grid.all_so_far()
+        grid.place(logits, x, router, outputs.logits, await_inputs)
+        await_logits, logits_end = grid.all_so_far(), grid.placed
+        if choose:
+            grid.place(choose, outputs.logits, own.real, outputs.choose, await_logits)
+        chosen = outputs.logits, outputs.choose, own
+        grid.place(dispatch, x, router.scale, *chosen, routes, await_inputs, grid.all_so_far())
+        await_routes, first_block = grid.all_so_far(), grid.placed
+        lookahead = Lookahead(dispatch.choose, MULTIPROCESSORS - first_block + logits_end)
+
+        def look_ahead_and_await() -> None:
+            ahead = upcoming, outputs.logits, own, operands.up.weights
+            lookahead.run(block_in_grid() - first_block, *ahead, await_inputs, await_logits)
+            await_routes()
+
+        grid.place(up, routes.rows, operands.up, routes.table, outputs.up, look_ahead_and_await)
         grid.place(
             down, outputs.up, operands.down, routes.table, outputs.down, await_routes, grid.all_so_far()
         )

@@ -70,6 +70,5 @@ class Combine:
             lambda: simt.store_words(simt.packed(list(map(jnp.multiply, y, scales))), scaled, token, column)
         )
 
-        @pl.when(mine & (lax.rem(column, ROWS) == 0))
-        def _() -> None:
-            squares[lax.div(column, ROWS), token] = total
+        opens_tile = mine & (lax.rem(column, ROWS) == 0)
+        pl.when(opens_tile)(lambda: squares.__setitem__((lax.div(column, ROWS), token), total))

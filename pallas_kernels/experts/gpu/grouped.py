@@ -11,7 +11,7 @@ inputs, the first adds up their parts in a fixed order. It then adds the biases,
 import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,22 +23,19 @@ from pallas_kernels.backend import Backend
 from pallas_kernels.experts.gpu.tiling import Tiling, choose_tiling
 from pallas_kernels.experts.weights import Glu, Projection
 from pallas_kernels.matmul.gpu.kernel import Ring, Sums
-from pallas_kernels.matmul.gpu.pieces import pieces
+from pallas_kernels.matmul.gpu.pieces import finished, pieces
 from pallas_kernels.matmul.gpu.registers import load_rows, store_transposed
 from pallas_kernels.matmul.gpu.tiling import Problem
 from pallas_kernels.matmul.layouts.gpu import ROWS
 from pallas_kernels.matmul.weight import PackedWeight
-from pallas_kernels.mosaic import Index, Ref, barriers, tiled
+from pallas_kernels.mosaic import Index, Ref, barriers, simt, tiled
 from pallas_kernels.mosaic.mailbox import Mailbox
-from pallas_kernels.mosaic.prefetch import prefetch
 from pallas_kernels.mosaic.products import Factors, across, sum_products
 from pallas_kernels.mosaic.rings import Copy, CpAsyncRing, TmaRing
 from pallas_kernels.mosaic.stages import Wait
 from pallas_kernels.mosaic.stream import StreamRing
 from pallas_kernels.mosaic.threads import warpgroup_barrier
 from pallas_kernels.padding import cdiv, pad_to
-
-_MOST_PREFETCHED = 110e3  # Bytes of a block: about its share of what memory delivers between two stages.
 
 
 class Stacks(NamedTuple):
@@ -53,6 +50,12 @@ class Table(NamedTuple):
 
     used: Ref
     experts: Ref
+
+
+class Item(NamedTuple):
+    group: Index
+    expert: Index  # Anything, if the group is not in use.
+    tiles: list[Index]  # For each of a warpgroup's sums.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,7 +110,7 @@ class Grouped:
             return slots
         return slots | {
             "boxes": Mailbox.shared_memory(*t.mailbox) if t.parts > 1 else None,
-            "w_ready": barriers.shared_memory(t.sums * w_slots)
+            "w_ready": barriers.shared_memory(w_slots)
             if self.packed
             else plgpu.Barrier(num_arrivals=t.sums, num_barriers=w_slots),
             "x_ready": plgpu.Barrier(num_barriers=x_slots),
@@ -124,26 +127,26 @@ class Grouped:
         out: Ref,
         await_table: Wait = lambda: None,
         await_inputs: Wait = lambda: None,
-        upcoming: tuple["Grouped", Stacks] | None = None,
     ) -> None:
         """It reads nothing but `table` and its weights before `await_inputs`."""
         t = self.tiling
         await_table()
-        # This is `used`. The first expert is loaded beside it, or the copies would wait for both in turn.
-        first_group = lax.min(lax.div(block, self.group_items), table.experts.shape[0] - 1)
-        used = lax.max(table.used[0], lax.min(table.experts[first_group], 0))
-        items = lax.div(used * self.group_items - block + self.blocks - 1, self.blocks)
-        *w_rings, x_ring = rings = self._rings(block, items * self.item_steps, shared, x, stacks, table)
+        first = self._items_from(block, 0, table)  # Loaded beside `used`, so the first copies wait only once.
+        used = simt.warp_reduce("max", table.used[0])  # Tells the compiler that all threads have the same.
+        count = lax.div(used * self.group_items - block + self.blocks - 1, self.blocks)
+        rings_of = functools.partial(self._rings, count * self.item_steps, shared, x, stacks)
+        *w_rings, x_ring = rings_of(first, 0)
         for ring in w_rings:
             ring.fill()
         await_inputs()
         x_ring.fill()
 
-        @pl.loop(0, items)
-        def _(item: Index) -> None:
-            group, tiles = self._item(block, item)
-            biases = self._load_biases(stacks, table.experts[group], tiles)
-            sums = self._multiply(rings, shared, item * self.item_steps)
+        @pl.loop(0, count)
+        def _(number: Index) -> None:
+            items, first_step = self._items_from(block, number, table), number * self.item_steps
+            group, expert, tiles = items[0]
+            biases = self._load_biases(stacks, expert, tiles)
+            sums = self._multiply(rings_of(items, first_step), shared, first_step)
             store = functools.partial(self._store, biases, out.at[pl.ds(group * t.rows, t.rows)], tiles)
             if t.parts == 1:
                 store(sums)
@@ -157,83 +160,70 @@ class Grouped:
 
             pl.when(part == 0)(lambda: store([total(box) for box in range(t.sums)]))
 
-        if upcoming:
-            upcoming[0].prefetch_first_item(block, upcoming[1], used, table)
-
-    def prefetch_first_item(self, block: Index, stacks: Stacks, used: Index, table: Table) -> None:
-        """For a block that cannot start until the caller's has left the multiprocessor."""
-        (weights,), count = stacks.weights, min(self.tiling.item_tiles, self.tiles)
-        group, first = _divmod(block, self.group_items)
-
-        def ask() -> None:
-            own = weights.at[table.experts[group], pl.ds(lax.min(first * count, self.tiles - count), count)]
-            wanted = _MOST_PREFETCHED if 4 * own.size > _MOST_PREFETCHED else None
-            prefetch([own], lax.axis_index("warpgroup"), lax.axis_size("warpgroup"), wanted)
-
-        if self.packed:
-            pl.when(group < used)(ask)
-
-    def _item(self, block: Index, item: Index) -> tuple[Index, list[Index]]:
-        """Its group, and the tile of each of this warpgroup's sums. Spare ones repeat the last tile."""
-        t = self.tiling
-        group, place = _divmod(block + item * self.blocks, self.group_items)
-        first = (place * t.readers + _role(t)[1]) * t.own_tiles
-        return group, [lax.min(first + each % t.own_tiles, self.tiles - 1) for each in range(t.sums)]
+    def _items_from(self, block: Index, first: Index, table: Table) -> list[Item]:
+        """As many of this block's as the rings can reach into. Spare tiles repeat the last."""
+        t, items = self.tiling, []
+        for ahead in range(1 + cdiv(t.stages, self.item_steps)):
+            group, place = _divmod(block + (first + ahead) * self.blocks, self.group_items)
+            tile = (place * t.readers + _role(t)[1]) * t.own_tiles
+            tiles = [lax.min(tile + each % t.own_tiles, self.tiles - 1) for each in range(t.sums)]
+            items.append(Item(group, table.experts[lax.min(group, table.experts.shape[0] - 1)], tiles))
+        return items
 
     def _rings(
-        self, block: Index, steps: Index, shared: Ref, x: Ref, stacks: Stacks, table: Table
+        self, steps: Index, shared: Ref, x: Ref, stacks: Stacks, items: list[Item], first_step: Index
     ) -> Sequence[Ring]:
-        """The last is that of `x`, and on "mma" of the weights too."""
+        """For the steps of these `items`. The last is that of `x`, and on "mma" of the weights too."""
         t, wg, (part, _) = self.tiling, lax.axis_index("warpgroup"), _role(self.tiling)
-        weights = stacks.weights * (t.sums // len(stacks.weights))
+        sources = [which % len(stacks.weights) for which in range(t.sums)]
 
-        def locate(step: Index) -> tuple[Index, list[Index], Index]:
-            item, depth = _divmod(step, self.item_steps)
-            return *self._item(block, item), part * self.item_steps + depth
+        def locate(step: Index, of_items: list[Any]) -> tuple[Any, Index]:
+            """What belongs to a step's item, and how many steps of all parts come before it there."""
+            depth, own = step - first_step, of_items[0]
+            for later in of_items[1:]:
+                beyond = depth >= self.item_steps
+                own, depth = jax.tree.map(
+                    functools.partial(jnp.where, beyond), (later, depth - self.item_steps), (own, depth)
+                )
+            return own, part * self.item_steps + depth
 
         def fetch_x(step: Index, slot: Index, copy: Copy) -> None:
-            group, _, depth = locate(step)
-            copy(x.at[pl.ds(group * t.rows, t.rows), pl.ds(depth * t.inputs, t.inputs)], shared["x"].at[slot])
+            row, depth = locate(step, [item.group * t.rows for item in items])
+            copy(
+                x.at[pl.ds(pl.multiple_of(row, t.rows), t.rows), pl.ds(depth * t.inputs, t.inputs)],
+                shared["x"].at[slot],
+            )
 
         def fetch_w(step: Index, slot: Index, copy: Copy) -> None:
-            group, tiles, depth = locate(step)
-            for which, (stack, tile) in enumerate(zip(weights, tiles, strict=True)):
+            (_, expert, tiles), depth = locate(step, items)
+            for which, (source, tile) in enumerate(zip(sources, tiles, strict=True)):
                 floats = pl.ds(tile * ROWS, ROWS), pl.ds(depth * t.inputs, t.inputs)
-                source = stack.at[table.experts[group], *((tile, depth) if self.packed else floats)]
-                copy(source, shared["weights"].at[self._first_slot(which) + slot])
+                own = stacks.weights[source].at[expert, *((tile, depth) if self.packed else floats)]
+                copy(own, shared["weights"].at[slot * t.sums + which])
 
         def fetch_both(step: Index, slot: Index, copy: Copy) -> None:
             fetch_w(step, slot, copy)
             fetch_x(step, slot, copy)
 
-        def first_word(which: int, step: Index) -> Index:
-            (group, tiles, depth), (_, _, records, words) = locate(step), weights[which].shape
-            # Only a group in use is read, but the last steps look further ahead.
-            expert = table.experts[lax.min(group, table.experts.shape[0] - 1)]
-            return ((expert * self.tiles + tiles[which]) * records + lax.min(depth, records - 1)) * words
+        def reads(step: Index) -> list[tuple[Index, Index]]:
+            records, words = stacks.weights[0].shape[2:]
+            firsts = [[(item.expert * self.tiles + tile) * records for tile in item.tiles] for item in items]
+            own, depth = locate(step, firsts)
+            depth = lax.min(depth, records - 1) if records % t.parts else depth
+            return [(source, (first + depth) * words) for source, first in zip(sources, own, strict=True)]
 
         if self.backend == "mma":
             return [CpAsyncRing(fetch_both, steps, t.stages)]
         x_ring = TmaRing(
             fetch_x, steps, t.stages, shared["x_ready"], shared["x_free"], part * t.stages, t.readers
         )
-        if not self.packed:
+        ready, slot = shared["w_ready"], wg * t.stages
+        if self.packed:
             return [
-                TmaRing(fetch_w, steps, t.stages, shared["w_ready"], None, wg * t.stages, read_once=True),
+                StreamRing(stacks.weights, reads, steps, t.stages, shared["weights"], ready, slot),
                 x_ring,
             ]
-        slots = steps, t.stages, shared["weights"], shared["w_ready"]
-        w_rings = [
-            StreamRing(
-                [stack], 0, functools.partial(first_word, i), *slots, self._first_slot(i) + wg * t.stages
-            )
-            for i, stack in enumerate(weights)
-        ]
-        return [*w_rings, x_ring]
-
-    def _first_slot(self, which: int) -> int:
-        """Of the weights of a sum."""
-        return which * self.tiling.warpgroups * self.tiling.stages
+        return [TmaRing(fetch_w, steps, t.stages, ready, first_slot=slot, read_once=True), x_ring]
 
     def _multiply(self, rings: Sequence[Ring], shared: Ref, first_step: Index) -> list[Sums]:
         t = self.tiling
@@ -243,7 +233,7 @@ class Grouped:
         def factors(step: Index) -> Iterator[Factors]:
             slots = [ring.wait(first_step + step) for ring in rings]
             for which in range(t.sums):
-                slot = self._first_slot(which) + slots[0]
+                slot = slots[0] * t.sums + which
                 for inputs, w, scales in pieces(
                     shared["weights"], slot, t.inputs, size, self.packed, t.scales_sums
                 ):
@@ -256,10 +246,11 @@ class Grouped:
 
         overlap = self.backend == "hopper" and t.rows >= 64
         options = {"overlap": overlap, "scaled": t.scales_sums}
-        sums = sum_products(self.item_steps, factors, release, t.rows, self.backend, sums=t.sums, **options)
+        backend = "mma" if t.rows == 8 and self.packed else self.backend  # wgmma is slower for so few.
+        sums = sum_products(self.item_steps, factors, release, t.rows, backend, sums=t.sums, **options)
         if overlap:
             release(self.item_steps - 1)
-        return sums
+        return [finished(each, self.packed) for each in sums]
 
     def _load_biases(self, stacks: Stacks, expert: Index, tiles: list[Index]) -> list[jax.Array | None]:
         biases, paired = stacks.biases * (len(tiles) // len(stacks.biases)), self.packed is not None

@@ -5,12 +5,12 @@ import functools
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, BFloat16, Float32
+from jaxtyping import Array, BFloat16, Float32, Int32
 
 from pallas_kernels.backend import Backend
 from pallas_kernels.experts.gpu.grouped import Grouped, Table
 from pallas_kernels.experts.gpu.tiling import group_rows, suits_kernel
-from pallas_kernels.experts.groups import Groups, gather_tokens, sort_choices, take_rows, weighted_sum
+from pallas_kernels.experts.groups import Groups, sort_choices, take_rows, weighted_sum
 from pallas_kernels.experts.routing import Routes
 from pallas_kernels.experts.weights import ExpertWeights, Glu, Projection
 from pallas_kernels.matmul.gpu.tiling import kind_of
@@ -35,7 +35,7 @@ def routed_experts(
     """For experts of which `fuses_gate` is true."""
     rows = group_rows(routes.experts.size, experts.count, backend)
     groups, places = sort_choices(routes.experts, experts.count, rows)
-    tokens = gather_tokens(x, groups, places.shape[1])
+    tokens = _gather(x, jnp.maximum(groups.choices, 0) // places.shape[1])
     activations = _multiply(tokens, (experts.gate, experts.up), experts.glu, groups, backend)
     results = _multiply(activations, (experts.down,), None, groups, backend)
     results = take_rows(results.reshape(-1, results.shape[2]), places)
@@ -46,6 +46,10 @@ def routed_experts(
 def grouped_matmul(x: Rows, weight: Weight, groups: Groups, backend: Backend) -> Rows:
     """The rows of a group that is not in use may be anything."""
     return _multiply(x, (Projection(weight),), None, groups, backend)[..., : weight.shape[-2]]
+
+
+def _gather(x: BFloat16[Array, "tokens hidden"], tokens: Int32[Array, "groups rows"]) -> Rows:
+    return x.at[tokens].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def _multiply(

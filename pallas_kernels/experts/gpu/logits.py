@@ -8,7 +8,7 @@ Warp roles: all warps take chunks of the inputs in turn. The first threads then 
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import jax
@@ -18,15 +18,13 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.mosaic import Index, Ref, simt
-from pallas_kernels.mosaic.prefetch import prefetch
 from pallas_kernels.mosaic.simt import Float, Word
-from pallas_kernels.mosaic.stages import Wait, blocks_in_grid
+from pallas_kernels.mosaic.stages import Wait
 from pallas_kernels.mosaic.threads import block_barrier
 from pallas_kernels.padding import cdiv
 
 TOKENS, EXPERTS = 16, 8  # The sides of mma's result.
 CHUNK = 32  # The inputs that a warp multiplies at a time: eight for each of four threads.
-_PREFETCHED = 12e6  # Bytes. Memory is idle until the experts are known.
 
 
 class RouterOperands(NamedTuple):
@@ -59,7 +57,6 @@ class Logits:
         shared: Ref,
         x: Ref,
         router: RouterOperands,
-        upcoming: Sequence[Ref],
         out: Ref,
         await_inputs: Wait,
     ) -> None:
@@ -72,12 +69,6 @@ class Logits:
         )
 
         self._multiply(x, router, first_token, first_expert, parts, await_inputs)
-        blocks = blocks_in_grid(self)
-        worker, workers = lax.axis_index("warpgroup") * blocks + block, lax.axis_size("warpgroup") * blocks
-        if sum(ref.size * ref.dtype.itemsize for ref in upcoming) <= _PREFETCHED:
-            prefetch(upcoming, worker, workers)
-        else:
-            prefetch(upcoming, worker, workers, _PREFETCHED)
         block_barrier()
 
         token, expert = first_token + own_token, first_expert + own_expert

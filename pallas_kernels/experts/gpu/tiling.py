@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Iterator
 
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ from pallas_kernels.mosaic import MULTIPROCESSORS, SHARED_MEMORY
 from pallas_kernels.padding import cdiv
 
 WARPGROUPS = 4  # Of a block on Hopper, unless their sums would not fit the registers.
+WARPS = 4 * WARPGROUPS
 MOST_CHAINED_ROWS = 32  # Of a group, with that many warpgroups.
 _MOST_STAGES = 4
 _SMALL_BUFFERS = 6 * 1024  # Barriers, each of which Pallas gives a kilobyte.
@@ -95,8 +97,11 @@ def _block_bytes(p: Problem, t: Tiling) -> int:
 
 
 def _microseconds(p: Problem, t: Tiling, groups: int) -> float:
-    """Of the busiest block, if memory kept up with it."""
-    items = cdiv(groups * cdiv(p.tiles // (1 + p.gated), t.item_tiles), t.blocks)
+    """Of the busiest block. With many items it waits for memory, and then for the last of them."""
+    items = groups * cdiv(p.tiles // (1 + p.gated), t.item_tiles) / t.blocks
     record = 0.1 + 0.0019 * t.rows if p.group else 0.25
     step = t.warpgroups * (t.sums * record + 0.03) + 0.003 * t.rows * t.parts + 0.1 * (t.stages < 3)
-    return items * (cdiv(p.depth, t.parts) * step + 0.3 * (1 + (t.parts > 1)))
+    item = cdiv(p.depth, t.parts) * step + 0.3 * (1 + (t.parts > 1))
+    if items <= 2:
+        return math.ceil(items) * item
+    return max(items * item, groups * p.tiles * p.depth * p.record / 2.9e6) + 0.5 * item

@@ -29,7 +29,7 @@ from pallas_kernels.matmul.adapter import Adapter
 from pallas_kernels.matmul.epilogue import Activation
 from pallas_kernels.matmul.gpu.adapters import Expand
 from pallas_kernels.matmul.gpu.norms import inverse_rms, store_partial_norm
-from pallas_kernels.matmul.gpu.pieces import pieces
+from pallas_kernels.matmul.gpu.pieces import finished, pieces
 from pallas_kernels.matmul.gpu.registers import (
     load_rows,
     load_transposed,
@@ -182,6 +182,7 @@ class Kernel:
         (y,) = sum_products(
             steps, multiply, release, t.tokens, self.backend, overlap=t.overlap, scaled=t.scales_sums
         )
+        y = finished(y, self.packed)
         expands = list(self._expands(operands.adapters, tile))  # First, or they queue behind the prefetch.
         worker = lax.axis_index("warpgroup") * block.peers + block.rank
         if t.prefetched:
@@ -269,7 +270,7 @@ class Kernel:
         slots = shared["weights"], shared["w_ready"], wg * t.stages
         words = t.records * self.record
         w_ring = StreamRing(
-            operands.weights, which, lambda step: start + step * words, steps, t.stages, *slots
+            operands.weights, lambda step: [(which, start + step * words)], steps, t.stages, *slots
         )
         return [w_ring, x_ring], steps
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from jax.experimental import pallas as pl
 from jaxtyping import Array
 
-from pallas_kernels.matmul.gpu.registers import dequantize
+from pallas_kernels.matmul.gpu.registers import E2M1_HEADROOM, dequantize
 from pallas_kernels.matmul.layouts.affine import DEPTH, stored_group
 from pallas_kernels.matmul.weight import PackedWeight
 from pallas_kernels.mosaic import Index, Ref
@@ -28,3 +28,8 @@ def pieces(
             yield pl.ds(start, size), *dequantize(record, start % DEPTH, size, packed, scales_sums)
         else:
             yield pl.ds(start, size), slots.at[slot, :, pl.ds(start, size)], None
+
+
+def finished(sums: Array, packed: PackedWeight | None) -> Array:
+    """The true sums, from those of the pieces' products."""
+    return sums * 2.0**E2M1_HEADROOM if packed and packed.encoding == "mxfp4" else sums

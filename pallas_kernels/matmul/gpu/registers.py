@@ -1,5 +1,6 @@
 """Moving the matmul's operands into registers and its result out, a thread at a time."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,11 +9,11 @@ import numpy as np
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
-from jaxlib.mlir.dialects import arith, memref, vector
+from jaxlib.mlir.dialects import arith, llvm, memref, vector
 from jaxtyping import Array, BFloat16, Float32
 
 from pallas_kernels.matmul.layouts.affine import stored_group
-from pallas_kernels.matmul.layouts.gpu import ROWS, value_words
+from pallas_kernels.matmul.layouts.gpu import E2M1_MOVES, ROWS, value_words
 from pallas_kernels.matmul.weight import PackedWeight
 from pallas_kernels.mosaic import PER_ROW, READ_ONLY, WGMMA, Ref
 from pallas_kernels.mosaic.threads import first_column, index, multiply_pairs, ptx, thread_in_warpgroup, word
@@ -25,6 +26,12 @@ _SCALE_REMAINDER = """{
     sub.f32 whole, whole, high;
     cvt.rn.bf16x2.f32 $0, whole, whole;
 }"""
+_BOTH_HALVES = [  # ptxas folds these into the multiplication that follows.
+    f"{{ .reg .b16 low, high; mov.b32 {{low, high}}, $1; mov.b32 $0, {{{half}, {half}}}; }}"
+    for half in ("low", "high")
+]
+# One multiplication makes an MXFP4 weight, 2**64 times too small. Scales from 2**66 on become infinite.
+E2M1_HEADROOM = 64
 _ROW_VALUES = plgpu.ShapeDtypeStruct((ROWS,), jnp.float32, layout=PER_ROW)
 
 
@@ -43,14 +50,8 @@ def _dequantize_pair(
     """
     byte, bit = divmod(shift, 8)
     values = arith.andi(arith.shrui(packed, word(8 * byte)), word((2**weight.bits - 1 << bit) * 0x10001))
-    if weight.encoding == "mxfp4":
-        # A product copies the bits to the sign's place and the magnitude's. That is the value * 2**-126.
-        spread = arith.andi(arith.muli(values, word((1 << 12 | 1 << 6) >> bit)), word(0x81C081C0))
-        centred = multiply_pairs(spread, _power_of_two(120))
-    else:
-        zero = ptx("prmt.b32 $0, $1, 0, 0x4040;", affine)
-        minus_zero = multiply_pairs(zero, _power_of_two(127, negative=True))
-        centred = multiply_pairs(values, _power_of_two(127 - bit), minus_zero)
+    minus_zero = multiply_pairs(ptx("prmt.b32 $0, $1, 0, 0x4040;", affine), _power_of_two(127, negative=True))
+    centred = multiply_pairs(values, _power_of_two(127 - bit), minus_zero)
     if unscaled:
         return centred
     scale = multiply_pairs(ptx("prmt.b32 $0, $1, $1, 0x3232;", affine), _power_of_two(6))
@@ -60,9 +61,15 @@ def _dequantize_pair(
     return multiply_pairs(centred, scale, multiply_pairs(centred, remainder))
 
 
-def _from_exponent(exponents: ir.Value, byte: int) -> ir.Value:
-    """The affine word of a scale that is stored as a byte."""
-    return arith.shli(arith.andi(arith.shrui(exponents, word(8 * byte)), word(0xFF)), word(23))
+def _e2m1_pair(packed: ir.Value, pair: int, exponents: ir.Value, byte: int) -> ir.Value:
+    """A pair of a word, whose scale is that `byte` -> two bfloat16 weights, but for E2M1_HEADROOM."""
+
+    def moved(bits: ir.Value, rotation: int, mask: int) -> ir.Value:
+        return arith.andi(llvm.intr_fshl(bits, bits, word(rotation)), word(mask * 0x10001))
+
+    values = functools.reduce(arith.ori, [moved(packed, *move) for move in E2M1_MOVES[pair]])
+    scales = multiply_pairs(moved(exponents, (7, 31)[byte % 2], 0x7F80), _power_of_two(126 - E2M1_HEADROOM))
+    return multiply_pairs(values, ptx(_BOTH_HALVES[byte // 2], scales))
 
 
 def dequantize(
@@ -87,21 +94,22 @@ def dequantize(
 
         row_pair = arith.divui(thread, index(4))
         affine = [load(2, at, row_pair) for at in range(value_words(bits), record_words, ROWS)]
-        if weight.encoding == "mxfp4":
-            affine = [[_from_exponent(each, byte) for each in pair] for pair in affine for byte in range(4)]
         words = [each for offset in range(0, value_words(bits), 512) for each in load(4, offset, thread)]
         registers = np.empty(mgpu.WGMMA_LAYOUT.registers_shape((ROWS, size)), object)
         for i in range(start // 4, (start + size) // 4):  # The compiler drops the loads that go unused.
             which, place = divmod(i, 16 // bits)
             column_tile, half = divmod(i, 2)
-            pair = _dequantize_pair(
-                words[which], bits * place, affine[8 * column_tile // group][half], weight, unscaled
-            )
+            own = 8 * column_tile // group
+            if weight.encoding == "mxfp4":
+                pair = _e2m1_pair(words[which], place, affine[own // 4][half], own % 4)
+            else:
+                pair = _dequantize_pair(words[which], bits * place, affine[own][half], weight, unscaled)
             registers.flat[i - start // 4] = mgpu.utils.bitcast(
                 pair, ir.VectorType.get((2,), ir.BF16Type.get())
             )
         scales = [
-            arith.bitcast(ir.F32Type.get(), arith.andi(each, word(~0xFF))) for each in affine[start // group]
+            arith.bitcast(ir.F32Type.get(), arith.andi(each, word(~0xFF)))
+            for each in affine[start // group * unscaled]
         ]
         matrix = mgpu.FragmentedArray(_registers=registers, _layout=mgpu.WGMMA_LAYOUT, _is_signed=None)
         return matrix, _per_row(scales)

@@ -105,6 +105,7 @@ class Problem(NamedTuple):
     record: int  # Its bytes.
     group: int | None  # None for a float weight.
     gated: bool
+    integers: bool = True  # As opposed to MXFP4.
     chained: bool = False  # It shares a launch with others, and has one block to a multiprocessor.
 
     @staticmethod
@@ -113,7 +114,8 @@ class Problem(NamedTuple):
         if isinstance(first, PackedWeight):
             record, group = 4 * first.arrays[0].shape[-1], stored_group(first.group_size, first.shape[1])
         depth = cdiv(first.shape[-1], DEPTH)
-        return Problem(tokens, first_tiles(weights)[-1], depth, record, group, gated)
+        integers = isinstance(first, PackedWeight) and first.encoding == "int"
+        return Problem(tokens, first_tiles(weights)[-1], depth, record, group, gated, integers)
 
 
 def choose_tiling(problem: Problem, backend: Backend) -> Tiling:
@@ -148,7 +150,7 @@ def _chained_floats(p: Problem) -> Tiling:
 
 def scales_sums(p: Problem, width: int) -> bool:
     """A group has far fewer sums than weights, unless it is small or the tokens are many."""
-    return p.group is not None and p.group >= max(4 * width, 64)
+    return p.integers and p.group is not None and p.group >= max(4 * width, 64)
 
 
 def _candidates(p: Problem) -> Iterator[Tiling]:

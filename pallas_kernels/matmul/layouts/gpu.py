@@ -3,7 +3,8 @@
 A record holds a tile of ROWS outputs by DEPTH inputs: first its values, in the order in which the
 128 threads of a warpgroup hold a wgmma operand, so that each reads its share in 16-byte loads and
 shuffles nothing; then an affine word (see `affine`) for each row and group. MXFP4 needs only a scale's
-exponent, so there a row has a word for every four groups.
+exponent, so there a row has a word for every four groups; and the bits of its values are shuffled within
+their words, as `E2M1_MOVES` says.
 
 A thread's two rows of the operand are neighbouring outputs, so that it can store them as one word.
 """
@@ -14,7 +15,7 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, UInt32
 
 from pallas_kernels.matmul.layouts.affine import (
     DEPTH,
@@ -33,6 +34,10 @@ ROWS = 64  # The outputs of a tile, and the rows of one wgmma instruction.
 _VALUE_ORDER = (0, 4, 5, 1, 2, 8, 6, 9, 7, 3)
 # Output = (tile, row); group = (record, group). Stored: tile, record, group, row.
 _AFFINE_ORDER = (0, 2, 3, 1)
+
+# An E2M1 value with its sign in bit 15 of a bfloat16, and the rest in bits 8 to 6, reads as itself times
+# 2**-126. For each of a word's four pairs: the rotations to the left that take its bits there, and which.
+E2M1_MOVES = (((6, 0x81C0),), ((2, 0x81C0),), ((28, 0x81C0),), ((0, 0x8180), (24, 0x0040)))
 
 
 def value_words(bits: int) -> int:
@@ -53,6 +58,18 @@ def _axes(tiles: int, depth: int, bits: int, group: int) -> tuple[tuple[int, ...
     return (tiles, 4, 8, 2, depth, bits // 2, 4, 8 // bits, 4, 2), (tiles, ROWS, depth, DEPTH // group)
 
 
+def _shuffle_e2m1(words: UInt32[Array, "*shape"], back: bool = False) -> UInt32[Array, "*shape"]:
+    shuffled = jnp.zeros_like(words)
+    for half, pair, bit in np.ndindex(2, 4, 4):
+        place = (6, 7, 8, 15)[bit]
+        (rotation,) = (rotation for rotation, mask in E2M1_MOVES[pair] if mask >> place & 1)
+        source, target = (16 * half + 4 * pair + bit, (16 * half + place - rotation) % 32)[
+            :: -1 if back else 1
+        ]
+        shuffled |= (words >> source & 1) << target
+    return shuffled
+
+
 def pack(codes: Codes) -> PackedWeight:
     outputs, inputs = codes.values.shape
     tiles, depth = cdiv(outputs, ROWS), cdiv(inputs, DEPTH)
@@ -64,6 +81,7 @@ def pack(codes: Codes) -> PackedWeight:
 
     affine = pad_to(affine_words(codes), tiles * ROWS, depth * DEPTH // group).reshape(affine_axes)
     if codes.encoding == "mxfp4":
+        packed_ints = _shuffle_e2m1(packed_ints)
         exponents = pad_to((affine >> 23).astype(jnp.uint8), round_up(affine.shape[-1], 4))
         affine = join_lanes(exponents.reshape(tiles, ROWS, depth, -1, 4), 8)
     affine = affine.transpose(_AFFINE_ORDER).reshape(tiles, depth, -1)
@@ -87,6 +105,7 @@ def unpack(weight: PackedWeight) -> Codes:
         lax.bitcast_convert_type(packed, jnp.uint32), [value_words(weight.bits)], -1
     )
     if weight.encoding == "mxfp4":
+        packed_ints = _shuffle_e2m1(packed_ints, back=True)
         exponents = split_lanes(affine.reshape(tiles, depth, -1, ROWS), 8, axis=-2, dtype=jnp.uint32)
         affine = exponents.reshape(tiles, depth, -1, ROWS)[:, :, : DEPTH // group] << 23
     values = restore(split_lanes(packed_ints, weight.bits), value_axes, _VALUE_ORDER)[:, :inputs]
