@@ -11,9 +11,10 @@ import pytest
 
 import jaxllm
 from jaxllm.families.family import FAMILIES
-from jaxllm.model import MLP, LayerNorm, fusion
+from jaxllm.model import MLP, LayerNorm, Router, fusion
 from jaxllm.model.fusion import schedule
 from jaxllm.model.specs import weights, with_weights
+from pallas_kernels.experts.chain import chain_with_experts
 
 SHAPE = {
     "hidden_size": 128,
@@ -29,8 +30,9 @@ SCALES = {"scale_emb": 12, "scale_depth": 1.4, "dim_model_base": 16}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
 SPARSE = {name for name, family in FAMILIES.items() if "num_experts" in family.defaults}
 OWN_SETTINGS = {"minicpm": SCALES, "fm9g": SCALES, **dict.fromkeys(SPARSE, EXPERTS)}
+OWN_SETTINGS["granitemoe"] = EXPERTS | {"residual_multiplier": 0.5}
 BUILT_IN = [name for name, family in FAMILIES.items() if family.block.__module__.startswith("jaxllm.")]
-PLAIN = {"gpt2", "gpt_neox", "olmo3", *SPARSE}
+PLAIN = {"gpt2", "gpt_neox", "olmo3"}
 CHAINED = set(BUILT_IN) - PLAIN - {"internlm2", *OWN_SETTINGS}
 _unused_lengths = itertools.count(1000)
 
@@ -64,12 +66,19 @@ def both_ways(monkeypatch):
     def run(model, **options):
         plain, done = jaxllm.forward(model, TOKENS, **options), collections.Counter()
         chain, block = schedule.chain, fusion.fused_block
+
+        def noting_experts(x, before, *others, **options):
+            done.update(["experts linked" if before else "experts alone"])
+            return chain_with_experts(x, before, *others, **options)
+
         with monkeypatch.context() as patch:
             patch.setattr(fusion, "takes", lambda block, _: schedule.branches(block) is not None)
             patch.setattr(schedule, "takes_one_launch", lambda *_: True)
             patch.setattr(
                 schedule, "chain", lambda x, links, **k: done.update([len(links)]) or chain(x, links, **k)
             )
+            patch.setattr(fusion.experts, "takes_one_launch", lambda *_: True)
+            patch.setattr(fusion.experts, "chain_with_experts", noting_experts)
             patch.setattr(fusion, "fused_block", lambda *given: done.update(["block"]) or block(*given))
             unseen = dataclasses.replace(model.config, max_len=next(_unused_lengths))  # So it is traced anew.
             fused = jaxllm.forward(model.replace(config=unseen), TOKENS, **options)
@@ -82,7 +91,9 @@ def both_ways(monkeypatch):
 @pytest.mark.parametrize("family", BUILT_IN)
 def test_every_family_gives_the_same_fused_and_plain(family, both_ways):
     _, done = both_ways(init(family))
-    assert done == (set() if family in PLAIN else {"block", 4} if family in CHAINED else {"block"})
+    chains = {4} if family in CHAINED else {"experts alone"} if family == "granitemoe" else set()
+    chains = chains or ({"experts linked"} if family in SPARSE - {"qwen2_moe"} else set())
+    assert done == (set() if family in PLAIN else {"block", *chains})
 
 
 @pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")
@@ -90,6 +101,27 @@ def test_every_family_gives_the_same_fused_and_plain(family, both_ways):
 def test_no_chain_crosses_an_all_reduce(family, mlp_size, chains, both_ways):
     model = init(family, settings={"intermediate_size": mlp_size}, mesh=jaxllm.make_mesh(model=2))
     assert both_ways(model)[1] == {"block", *chains}
+
+
+@pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
+@pytest.mark.parametrize("axes", [{"expert": 2}, {"model": 2, "expert": 2}], ids=str)
+def test_experts_on_several_devices_have_a_launch_of_their_own(axes, both_ways):
+    assert both_ways(init("gpt_oss", mesh=jaxllm.make_mesh(**axes)))[1] == {"block", "experts alone"}
+
+
+def test_the_schedule_reports_routes_and_steps_aside_for_given_ones_or_another_router(both_ways):
+    class Reversed(Router):
+        def __call__(self, x, context):
+            return super().__call__(-x, context)
+
+    model = init("mixtral", settings={"num_hidden_layers": 1})
+    (_, routes), _ = both_ways(model, return_routes=True)
+    np.testing.assert_array_equal(routes, jaxllm.forward(model, TOKENS, return_routes=True)[1])
+    assert both_ways(model, routes=(routes + 1) % 4)[1] == {"block"}
+    ffn = model.layers[0].ffn
+    assert both_ways(with_layer(model, 0, ffn=ffn.replace(router=Reversed(**vars(ffn.router)))))[1] == {
+        "block"
+    }
 
 
 def test_a_replaced_mlp_of_an_int4_model_shows_through_the_schedule(both_ways):

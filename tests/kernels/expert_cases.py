@@ -8,9 +8,12 @@ import numpy as np
 from exact import ACTIVATIONS, in_float64
 from kernel_cases import Product
 
-from pallas_kernels.experts import ExpertWeights, Glu, Projection, Routes
-from pallas_kernels.matmul import Codes, pack
+from pallas_kernels.experts import ExpertWeights, Glu, Projection, Router, Routes
+from pallas_kernels.experts import mixture as kernels
+from pallas_kernels.experts.chain import chain_with_experts
+from pallas_kernels.matmul import Codes, Normed, pack
 from pallas_kernels.matmul.adapter import Adapter
+from pallas_kernels.matmul.links import Link
 
 
 @dataclasses.dataclass
@@ -106,3 +109,60 @@ MIXTURES = {
     "groups too small for the kernel": Mixture(5, hidden=96, width=40, group=8),
 }
 FOR_MMA = ["one token", "prefill, many experts", "int8", "mxfp4, width 2,880"]
+
+
+@dataclasses.dataclass
+class ChainedMixture:
+    mixture: Mixture
+    linked: bool = True  # Between two matmuls, with biases and norms.
+    normed: bool = False  # Otherwise, whether it reads a norm.
+    normalize: bool = True
+    routed_among: int = 0  # The router's experts, if the stack has only some.
+    first_expert: int = 0
+    favoured: tuple[int, ...] = ()  # Every token takes these.
+
+    @property
+    def scale(self):
+        return np.linspace(0.5, 1.5, self.mixture.hidden, dtype=np.float32) if self.normed else None
+
+    def arguments(self):
+        case, rng = self.mixture, np.random.default_rng(1)
+        (x, routes, experts), count = case.arguments(), self.routed_among or case.experts
+
+        def normal(mean, deviation, *shape):
+            return rng.normal(mean, deviation, shape).astype(np.float32)
+
+        def link(outputs, **fields):
+            weight = Product(0, case.hidden, (), 16 if case.encoding == "mxfp4" else case.bits).weight(
+                rng, outputs
+            )
+            return (Link((weight,), biases=(normal(0, 0.3, outputs),), **fields),)
+
+        bias = normal(0, 0.3, count) + 20 * np.isin(np.arange(count), self.favoured).astype(np.float32)
+        router = Router(normal(0, case.hidden**-0.5, count, case.hidden), bias, case.top_k, self.normalize)
+        first = np.int32(self.first_expert) if self.routed_among else None
+        mixture = kernels.Mixture(router, experts, routes.experts[:, 0] >= 0, first)
+        if not self.linked:
+            return x, (), mixture, (), None
+        mixture = dataclasses.replace(mixture, scale=normal(1, 0.2, case.hidden), eps=0.3)
+        before = link(case.hidden, scale=normal(1, 0.2, case.hidden), eps=0.1)
+        return x, before, mixture, link(192), normal(0, 1, *x.shape).astype(jnp.bfloat16)
+
+    def run(self, x, before, mixture, after, residual, backend, zero=None):
+        x = Normed.of(x, self.scale, 0.5, x.dtype, backend) if self.normed else x
+        return chain_with_experts(x, before, mixture, after, backend=backend, residual=residual, zero=zero)
+
+
+CHAINED_MIXTURES = {
+    "one token": ChainedMixture(Mixture(8, experts=40, top_k=8, hidden=1024, real_every=8)),
+    "sixteen tokens, all to one expert": ChainedMixture(Mixture(16, top_k=1, width=704), favoured=(4,)),
+    "empty experts, and a softmax over all": ChainedMixture(
+        Mixture(40, experts=70, top_k=3, real_every=2, bits=8), normalize=False, favoured=(0, 33)
+    ),
+    "mxfp4 of 2,880 inputs": ChainedMixture(Mixture(64, hidden=2880, width=192, **MXFP4, **CLAMPED)),
+    "floats": ChainedMixture(Mixture(8, experts=9, top_k=3, hidden=320, width=704, bits=16)),
+    "alone, with no norm": ChainedMixture(Mixture(24, experts=128, top_k=8, width=64), linked=False),
+    "alone, 256 tokens and a part of the experts": ChainedMixture(
+        Mixture(256, experts=4, top_k=4, real_every=3), False, True, routed_among=12, first_expert=4
+    ),
+}

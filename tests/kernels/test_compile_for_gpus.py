@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from described_gpus import compile_for
-from expert_cases import FOR_MMA, MIXTURES, packed_experts
+from expert_cases import CHAINED_MIXTURES, FOR_MMA, MIXTURES, packed_experts
 from kernel_cases import APPENDS, CHAINS, NORMED, PRODUCTS, SEQUENCES, WHOLE_SEQUENCES, by_table
 
 from pallas_kernels.attention import (
@@ -106,6 +106,15 @@ def test_experts_compile(name, backend):
     experts = jax.eval_shape(lambda experts: packed_experts(experts, backend), experts)
     kernels = kernels_in(lambda *operands: routed_experts(*operands, backend=backend), x, routes, experts)
     assert bool(kernels) == (name != "groups too small for the kernel")
+
+
+@pytest.mark.parametrize("name", CHAINED_MIXTURES)
+def test_hopper_needs_one_launch_for_a_mixture_in_a_chain(name, backend):
+    if backend == "mma":
+        pytest.skip("only Hopper has chains")
+    case = CHAINED_MIXTURES[name]
+    operands = jax.eval_shape(lambda operands: packed_experts(operands, backend), case.arguments())
+    assert kernels_in(lambda *operands: case.run(*operands, backend=backend), *operands) == 1
 
 
 @pytest.mark.parametrize("name", SEQUENCES)

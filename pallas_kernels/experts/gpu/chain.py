@@ -132,7 +132,7 @@ class MixturePlan:
         lookahead = Lookahead(dispatch.choose, MULTIPROCESSORS - first_block + logits_end)
 
         def look_ahead_and_await() -> None:
-            ahead = upcoming, outputs.logits, own, operands.up.weights
+            ahead = upcoming, outputs.logits, own, operands.up.weights + operands.down.weights
             lookahead.run(block_in_grid() - first_block, *ahead, await_inputs, await_logits)
             await_routes()
 

@@ -19,6 +19,8 @@ from pallas_kernels.mosaic.stages import Wait
 
 # Bytes: about what memory delivers while the logits are made, and from then until the first copies.
 _OF_UPCOMING, _OF_EXPERTS = 12e6, 14e6
+_LINE = 128
+_PREFETCH = "{ .reg .b64 at; mad.wide.u32 at, $1, 1, $0; cp.async.bulk.prefetch.L2.global [at], $2; }"
 _FEWEST_BLOCKS = 32  # A multiprocessor can ask for only about a twentieth of what memory delivers.
 
 
@@ -54,16 +56,15 @@ class Lookahead:
     def _first_experts(self, block: Index, logits: Ref, own: Own, stacks: Sequence[Ref]) -> None:
         count, top_k = stacks[0].shape[0], self.choose.top_k
         expert = self.choose.for_token(logits, own.real, 0).experts - own.offset()
-        share = _bytes(stacks[:1]) // count // self.blocks // 128 * 128
-        size = min(share, int(_OF_EXPERTS) // (top_k * len(stacks) * self.blocks) // 128 * 128)
-        text = (
-            f"{{ .reg .b64 at; mad.wide.u32 at, $1, 1, $0; cp.async.bulk.prefetch.L2.global [at], {size}; }}"
-        )
 
         @pl.when((simt.warp_and_lane()[1] < top_k) & (expert >= 0) & (expert < count))
         def _() -> None:
-            for stack in stacks if size else ():
-                simt.inline(text, [], block * share, at=stack.at[expert])
+            left = int(_OF_EXPERTS) // (top_k * self.blocks)
+            for stack in stacks:
+                share = _bytes([stack]) // count // self.blocks // _LINE * _LINE
+                if size := min(share, left // _LINE * _LINE):
+                    simt.inline(_PREFETCH, [], block * share, size, at=stack.at[expert])
+                left -= size
 
 
 def _bytes(refs: Sequence[Ref]) -> int:
