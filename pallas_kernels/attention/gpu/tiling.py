@@ -62,7 +62,7 @@ def _short_tiling(rows: int, longest: int, pages: KVPages, batch: RaggedBatch, b
     splits = max(1, min(MULTIPROCESSORS // blocks, longest // 128))
     # Clusters have at most eight blocks, which must be enough to draw most of the memory's bandwidth.
     cluster = min(8, 2 ** (splits.bit_length() - 1))
-    clustered = backend == "hopper" and cluster > 1 and (cluster * blocks >= 64 or longest <= 4096)
+    clustered = backend == "hopper" and cluster > 1 and (cluster * blocks >= 32 or longest <= 4096)
     splits = cluster if clustered else _splits(blocks, longest, 64)
     warp_splits = 4 if rows <= 16 else 2 if rows <= 32 else 1
     # Small copies waste less of a last page, but only other blocks can hide the time they take to issue.
