@@ -3,7 +3,8 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +15,6 @@ from jaxllm.hub.weight_files import is_native
 from jaxllm.model.assembly import shard_group_size
 from jaxllm.model.config import Config
 from jaxllm.model.devices import memory_fraction, total_bytes
-from jaxllm.model.experts import expert_shares
 from jaxllm.model.linear import LinearSpec
 from jaxllm.model.placement import imagined_on
 from jaxllm.model.sharding import Placement
@@ -50,22 +50,24 @@ def weight_bytes(blueprint: Model, *roundings: Rounding | None) -> int:
 
 def read_bytes(blueprint: Model, *roundings: Rounding | None) -> int:
     """What a step of one token reads of the weights on each device, on average over its choices."""
-    placement, shares = blueprint.placement, expert_shares(blueprint)
-    looked_up = {"position_embedding", *(() if blueprint.head is None else ("embedding",))}
-    return round(
-        sum(
-            _bytes(spec, placement, roundings) * shares.get(path, 1)
-            for path, spec in describe(blueprint, placement).items()
-            if path not in looked_up
-        )
-    )
+    embedding = blueprint.embedding if blueprint.head is None else None  # Otherwise it reads one row.
+    read = blueprint.replace(embedding=embedding, position_embedding=None)
+    return _sums(read, lambda spec: _bytes(spec, blueprint.placement, roundings))[1]
 
 
 def count_parameters(blueprint: Model) -> tuple[int, int]:
-    """All of them, and all but those of the experts that a token does not choose."""
-    shares = expert_shares(blueprint)
-    sizes = {path: _parameters(spec) for path, spec in describe(blueprint, blueprint.placement).items()}
-    return sum(sizes.values()), round(sum(size * shares.get(path, 1) for path, size in sizes.items()))
+    """All of them, and the active ones."""
+    return _sums(blueprint, _parameters)
+
+
+def _sums(blueprint: Model, size: Callable[[Spec], int]) -> tuple[int, int]:
+    """Over all weights, and over all but the experts that a token does not choose."""
+
+    def total(tree: Any) -> int:
+        return sum(map(size, describe(tree, blueprint.placement).values()))
+
+    idle = (total(each.weights) * (each.experts - each.top_k) // each.experts for each in blueprint.choices())
+    return (whole := total(blueprint)), whole - sum(idle)
 
 
 def _parameters(spec: Spec) -> int:

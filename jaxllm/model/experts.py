@@ -1,7 +1,6 @@
 """A mixture of experts, as the feed-forward part of a block."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +10,7 @@ from jaxllm.model.activations import IN_KERNELS, silu
 from jaxllm.model.context import Context
 from jaxllm.model.linear import Linear, disagreeing_axes, project
 from jaxllm.model.mlp import MLP
-from jaxllm.model.part import Choice, Part, parameter, register, static, walk
+from jaxllm.model.part import Choice, Part, parameter, register, static
 from jaxllm.model.sharding import Axis, Placement
 from pallas_kernels import experts as kernels
 from pallas_kernels.experts import ExpertWeights, Glu, Projection, Routes, route, routed_experts
@@ -105,14 +104,3 @@ class Experts(Part):
 
     def whole_axes(self, shards: int) -> set[Axis]:
         return disagreeing_axes(self.gate, self.down) | disagreeing_axes(self.up, self.down)
-
-
-def expert_shares(tree: Any) -> dict[str, float]:
-    """The share of each stack of experts that one token chooses, by the stack's path."""
-    return {
-        f"{path}.{name}": part.choices()[0].top_k / stack.experts
-        for path, part, _ in walk(tree, lambda node: isinstance(node, Experts))
-        if isinstance(part, Experts)
-        for name, stack in vars(part).items()
-        if isinstance(stack, Linear) and stack.experts
-    }

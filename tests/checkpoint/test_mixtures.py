@@ -165,3 +165,11 @@ def test_the_estimate_is_what_a_mixture_takes(name, quantize, tmp_path):
     held = sum(array.addressable_shards[0].data.nbytes for array in jax.tree.leaves(model))
     assert jaxllm.info(config_of(name), mesh=mesh, quantize=quantize).model_bytes == held
     assert jaxllm.info(tmp_path, mesh=mesh).model_bytes == held
+
+
+@pytest.mark.hub
+@pytest.mark.slow
+def test_granite_in_int4_writes_sensible_text():
+    llm = jaxllm.LLM("ibm-granite/granite-3.1-1b-a400m-instruct", quantize="int4", max_len=128, max_batch=1)
+    (out,) = llm.chat([{"role": "user", "content": "What is the capital of Australia?"}], temperature=0)
+    assert (out.text, out.finish_reason) == ("The capital of Australia is Canberra.", "stop")
