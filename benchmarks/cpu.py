@@ -1,12 +1,15 @@
-"""Decoding speed on CPU, beside transformers on the same cores. Needs PyTorch.
+"""Speed on CPU, beside transformers on the same cores. Needs PyTorch.
 
     python benchmarks/cpu.py [--model HuggingFaceTB/SmolLM2-135M-Instruct]
+    python benchmarks/cpu.py --model ibm-granite/granite-3.1-1b-a400m-instruct  # A mixture of experts.
 
-A step's time is the difference between a long and a short generation, so the prompt is left out.
+A step's time is the difference between a long and a short generation. The rest of the short one is the
+prompts'. On a busy machine, pin the process to one core with `taskset` and pass `--cpu-time`.
 """
 
 import argparse
 import functools
+import gc
 import time
 
 import numpy as np
@@ -18,18 +21,20 @@ import jaxllm
 BATCHES, PROMPT_TOKENS, SHORT, LONG = (1, 8), 64, 4, 36
 
 
-def milliseconds_a_step(generate, batch):
+def milliseconds(generate, batch, clock=time.perf_counter):
+    """Of a step, and of the prompts."""
     random = np.random.default_rng(0)
 
     def seconds(new_tokens):
         prompts = random.integers(100, 1000, (batch, PROMPT_TOKENS))
-        start = time.perf_counter()
+        start = clock()
         generate(prompts, new_tokens)
-        return time.perf_counter() - start
+        return clock() - start
 
     seconds(SHORT)
     short, long = np.min([(seconds(SHORT), seconds(LONG)) for _ in range(3)], axis=0)
-    return 1e3 * (long - short) / (LONG - SHORT)
+    step = (long - short) / (LONG - SHORT)
+    return 1e3 * step, 1e3 * (short - (SHORT - 1) * step)
 
 
 def with_jaxllm(name, **options):
@@ -69,10 +74,15 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--engines", nargs="+", choices=ENGINES, default=ENGINES)
+    parser.add_argument("--batches", nargs="+", type=int, default=BATCHES)
+    parser.add_argument("--cpu-time", action="store_true", help="count the process's time on a core")
     arguments = parser.parse_args()
-    print(f"{'ms a step, at batch':24}", *(f"{batch:7}" for batch in BATCHES))
+    clock = time.process_time if arguments.cpu_time else time.perf_counter
+    columns = [f"{kind} at batch {batch}" for batch in arguments.batches for kind in ("step", "prompts")]
+    print(f"{'ms':24}", *(f"{column:>20}" for column in columns))
     for label in arguments.engines:
         generate = ENGINES[label](arguments.model)
-        print(
-            f"{label:24}", *(f"{milliseconds_a_step(generate, batch):7.1f}" for batch in BATCHES), flush=True
-        )
+        times = [each for batch in arguments.batches for each in milliseconds(generate, batch, clock)]
+        print(f"{label:24}", *(f"{each:20.1f}" for each in times), flush=True)
+        del generate  # Two models may not fit.
+        gc.collect()

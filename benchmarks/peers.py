@@ -18,7 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 import transformers
-from cpu import milliseconds_a_step, on_transformers, with_jaxllm
+from cpu import milliseconds, on_transformers, with_jaxllm
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import jaxllm
@@ -171,7 +171,7 @@ def time_step(model):
     }
     print("\nA decoding step at batch 1, ms")
     for label, generate in engines.items():
-        print(f"{label:>20}{milliseconds_a_step(generate, 1):10.2f}", flush=True)
+        print(f"{label:>20}{milliseconds(generate, 1)[0]:10.2f}", flush=True)
 
 
 PARTS = {"matmul": time_matmuls, "attention": time_attention, "step": time_step}

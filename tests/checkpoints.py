@@ -31,6 +31,7 @@ TOLERANCE = 2e-3
 ADAPTERS = DATA / "adapters"
 EXPERT_ADAPTERS = DATA / "expert-adapters"
 GRADIENT_LENGTHS = {"qwen3": 1100, "gemma3": 40}  # Three blocks of attention, and one.
+SPARSE_GRADIENTS = ["qwen3-moe", "qwen2-moe", "gpt-oss"]
 
 
 @functools.cache
@@ -147,15 +148,21 @@ def assert_is_checkpoint(model, name):
 
 def gradient_tokens(name):
     """Without id 0: PyTorch drops the gradient of an embedding's padding row."""
-    return np.random.default_rng(0).integers(1, 256, size=(2, GRADIENT_LENGTHS[name]))
+    return np.random.default_rng(0).integers(1, 256, size=(2, GRADIENT_LENGTHS.get(name, 40)))
 
 
 def probed(gradient):
     """A matrix times a fixed vector from each side: short to store, and any wrong entry shows in it."""
     if gradient.ndim == 1:
         return gradient
+    gradient = gradient.reshape(-1, gradient.shape[-1])
     left, right = (np.cos(np.arange(size, dtype=np.float32)) for size in gradient.shape)
     return np.concatenate([left @ gradient, gradient @ right])
+
+
+def probed_leaves(model):
+    leaves = jax.tree.leaves_with_path(model)
+    return {jax.tree_util.keystr(path): probed(np.asarray(leaf)) for path, leaf in leaves}
 
 
 def import_autoawq(module):

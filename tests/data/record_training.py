@@ -1,10 +1,11 @@
 """Records PyTorch's gradients and PEFT's adapters, for the tests in tests/training.
 
-Needs torch, transformers and peft. Writes gradients.npz and adapters/.
+Needs torch, transformers and peft. Writes gradients.npz, expert_gradients.npz and adapters/.
 """
 
 import shutil
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,18 @@ import transformers
 DATA = Path(__file__).parent
 sys.path[:0] = [str(DATA.parent), str(DATA.parent.parent)]
 
-from checkpoints import ADAPTERS, CHECKPOINTS, GRADIENT_LENGTHS, expected, gradient_tokens, probed  # noqa: E402
+from checkpoints import (  # noqa: E402
+    ADAPTERS,
+    CHECKPOINTS,
+    GRADIENT_LENGTHS,
+    SPARSE_GRADIENTS,
+    expected,
+    gradient_tokens,
+    probed,
+    probed_leaves,
+)
+
+import jaxllm  # noqa: E402
 
 RECIPES = {
     "llama3-rope": {
@@ -35,11 +47,27 @@ def pretrained(name):
     )
 
 
-def gradients(name):
+def with_gradients(name):
     """Of the mean logprob of the tokens."""
     model, tokens = pretrained(name), torch.tensor(gradient_tokens(name))
     (-model(tokens, labels=tokens).loss).backward()
-    return {f"{name}/{key}": probed(weight.grad.numpy()) for key, weight in model.named_parameters()}
+    return model
+
+
+def gradients(name):
+    parameters = with_gradients(name).named_parameters()
+    return {f"{name}/{key}": probed(weight.grad.numpy()) for key, weight in parameters}
+
+
+def expert_gradients(name):
+    """PyTorch fuses `gate` with `up`. Saved as a checkpoint's weights and loaded, its gradients come apart."""
+    model = with_gradients(name)
+    for weight in model.parameters():
+        weight.data = weight.grad
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(folder)
+        leaves = probed_leaves(jaxllm.load(folder, dtype="float32"))
+    return {name + path: leaf for path, leaf in leaves.items()}
 
 
 def write_adapter(name):
@@ -59,5 +87,7 @@ def write_adapter(name):
 if __name__ == "__main__":
     recorded = {key: value for name in GRADIENT_LENGTHS for key, value in gradients(name).items()}
     np.savez_compressed(DATA / "gradients.npz", **recorded)
+    recorded = {key: value for name in SPARSE_GRADIENTS for key, value in expert_gradients(name).items()}
+    np.savez_compressed(DATA / "expert_gradients.npz", **recorded)
     for name in RECIPES:
         write_adapter(name)

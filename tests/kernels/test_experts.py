@@ -117,6 +117,14 @@ def test_nan_stays_in_its_token_and_its_experts(either_loop):
         np.testing.assert_array_equal(actual[::3], expected[::3])
 
 
+@pytest.mark.parametrize(("on_cpu", "multiplied"), [(True, 5), (False, 8)])
+def test_the_loop_ends_with_the_groups_in_use(on_cpu, multiplied, monkeypatch):
+    monkeypatch.setattr(loops, "BATCH_BYTES", 4 * 8 * 8 * 4)  # Four matrices.
+    x, weight = jnp.ones((12, 2, 8)), jnp.ones((12, 8, 8))
+    y = loops.product(jnp.array([5]), jnp.arange(12), x, weight, on_cpu=on_cpu)
+    np.testing.assert_array_equal(y[:, 0, 0], 8 * (np.arange(12) < multiplied))
+
+
 def test_a_weight_of_zero_has_a_gradient():
     x, routes, experts = in_float32(dataclasses.replace(SMALL, bits=16, top_k=1).arguments())
     slopes = jax.jit(jax.grad(lambda w: by_xla(x, Routes(routes.experts, w), experts).sum()))(
