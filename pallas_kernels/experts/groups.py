@@ -55,7 +55,7 @@ def take_rows(
     rows: Float[Array, "rows width"], places: Int32[Array, "*shape"]
 ) -> Float[Array, "*shape width"]:
     """A place outside gives zeros. No row may be taken twice."""
-    return rows.at[places].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+    return rows.at[places].get(mode="fill", fill_value=0, wrap_negative_indices=False, unique_indices=True)
 
 
 def weighted_sum(

@@ -4,6 +4,7 @@ A CPU takes a group at a time. An accelerator takes as many as memory allows, si
 several launches and a round trip to the host.
 """
 
+import functools
 from collections.abc import Callable
 
 import jax
@@ -79,7 +80,10 @@ def _map_groups(
     size = _batch_size(len(x), weight.shape[-2:], x.dtype, on_cpu)
 
     def one(rows: Array, expert: Array) -> Array:
-        return multiply(rows, jax.tree.map(lambda stack: stack.at[expert].get(mode="clip"), weight))
+        # Without the barrier, jax 0.10 widens a whole stack of bfloat16 before the loop.
+        stacks, expert = lax.optimization_barrier((weight, expert)) if on_cpu else (weight, expert)
+        take = functools.partial(lax.dynamic_index_in_dim, index=expert, keepdims=False)
+        return multiply(rows, jax.tree.map(take, stacks))
 
     def store(out: Array, start: Array, _: Array) -> Array:
         rows, own = (lax.dynamic_slice_in_dim(array, start, size) for array in (x, owners))
