@@ -60,7 +60,7 @@ def gradients(name):
 
 
 def expert_gradients(name):
-    """PyTorch fuses `gate` with `up`. Saved as a checkpoint's weights and loaded, its gradients come apart."""
+    """PyTorch fuses `gate` with `up`. Saved as weights and loaded again, its gradients come apart."""
     model = with_gradients(name)
     for weight in model.parameters():
         weight.data = weight.grad

@@ -17,7 +17,12 @@ def loss(model, tokens):
 
 @pytest.mark.parametrize(
     ("name", "sizes"),
-    [*((name, (1, 1)) for name in SPARSE_GRADIENTS), ("qwen3-moe", (1, 1, 4)), ("qwen2-moe", (1, 2)), ("gpt-oss", (2, 2, 2))],
+    [
+        *((name, (1, 1)) for name in SPARSE_GRADIENTS),
+        ("qwen3-moe", (1, 1, 4)),
+        ("qwen2-moe", (1, 2)),
+        ("gpt-oss", (2, 2, 2)),
+    ],
     ids=str,
 )
 def test_gradients_equal_pytorchs(name, sizes):
@@ -34,16 +39,23 @@ def test_gradients_equal_pytorchs(name, sizes):
 @pytest.mark.parametrize("tokens", [2, 1024])
 def test_an_adapters_gradient_costs_little_more_with_eight_times_the_experts(tokens, quantize):
     def costs(experts):
-        settings = settings_of("qwen3-moe") | {"num_local_experts": experts, "max_position_embeddings": tokens}
+        settings = settings_of("qwen3-moe") | {
+            "num_local_experts": experts,
+            "max_position_embeddings": tokens,
+        }
         settings |= {"hidden_size": 512, "moe_intermediate_size": 512, "num_hidden_layers": 1}
 
         def adapted(key):
-            return jaxllm.add_lora(jaxllm.init(settings, key, dtype="float32", quantize=quantize), key, rank=2)
+            return jaxllm.add_lora(
+                jaxllm.init(settings, key, dtype="float32", quantize=quantize), key, rank=2
+            )
 
         adapters, frozen = jaxllm.split(jax.eval_shape(adapted, jax.random.key(0)))
         run = jax.jit(jax.grad(lambda adapters, frozen, ids: loss(jaxllm.combine(adapters, frozen), ids)))
         compiled = run.lower(adapters, frozen, jax.ShapeDtypeStruct((1, tokens), jnp.int32)).compile()
-        return np.array([compiled.cost_analysis()["flops"], compiled.memory_analysis().temp_size_in_bytes])
+        return compiled.cost_analysis()["flops"], compiled.memory_analysis()
 
-    print(costs(64) / costs(8))
-    assert (costs(64) < 1.25 * costs(8)).all()
+    (few_flops, few), (many_flops, many) = costs(8), costs(64)
+    assert many_flops < 1.25 * few_flops
+    # Every expert has an adapter, whose gradient is summed in a temporary array.
+    assert many.temp_size_in_bytes < 1.1 * few.temp_size_in_bytes + many.output_size_in_bytes
