@@ -31,19 +31,27 @@ GROUP_SIZE = 128
 AWQ = {"quant_method": "awq", "version": "gemm", "bits": 4, "group_size": GROUP_SIZE, "zero_point": True}
 
 
+def modules(config):
+    """Experts are quantised one by one."""
+    for slot in slots_by_path(place(read_blueprint(config))).values():
+        yield from map(slot.of_expert, range(slot.spec.experts)) if slot.each_expert else [slot]
+
+
 def random_tensors(config):
     random = np.random.default_rng(0)
     words = random.integers(-(2**31), 2**31, 2**20, np.int32)
     floats = random.uniform(0.001, 0.01, 2**20).astype(np.float16)
-    for path, slot in slots_by_path(place(read_blueprint(config))).items():
+    for slot in modules(config):
         if isinstance(slot.spec, ArraySpec):
             yield (
                 slot.name,
-                np.resize(floats, slot.spec.shape) if slot.spec.table else np.ones(slot.outputs, np.float16),
+                np.resize(floats, slot.spec.shape)
+                if len(slot.spec.shape) > 1
+                else np.ones(slot.outputs, np.float16),
             )
             continue
         outputs, inputs = slot.outputs, slot.spec.shape[1]
-        if not path.startswith("layers."):
+        if slot.spec.exact:
             yield f"{slot.name}.weight", np.resize(floats, (outputs, inputs))
             continue
         groups = -(-inputs // GROUP_SIZE)

@@ -117,6 +117,16 @@ def test_what_the_expert_axis_splits():
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
+def test_a_users_explicit_mesh_with_an_expert_axis():
+    mesh = jax.make_mesh((2, 2), ("tp", "expert"), (jax.sharding.AxisType.Explicit,) * 2)
+    with jax.set_mesh(mesh):
+        model = jaxllm.load(CHECKPOINTS / "gpt-oss-mxfp4", mesh=mesh, dtype="float32")
+        assert model.placement.shards("experts") == 2
+        assert_is_checkpoint(model, "gpt-oss-mxfp4")
+
+
+@pytest.mark.slow
 def test_gradients_do_not_depend_on_the_mesh():
     tokens = expected("gpt-oss")[0].reshape(2, -1)
     gradient = jax.jit(jax.grad(lambda model: jaxllm.score(model, tokens).mean()))
