@@ -31,6 +31,11 @@ GROUP_SIZE = 128
 AWQ = {"quant_method": "awq", "version": "gemm", "bits": 4, "group_size": GROUP_SIZE, "zero_point": True}
 
 
+def filled(values, shape):
+    """`np.resize` alone gives a view, which would keep all the values alive for every small tensor."""
+    return np.resize(values[: np.prod(shape)], shape)
+
+
 def modules(config):
     """Experts are quantised one by one."""
     for slot in slots_by_path(place(read_blueprint(config))).values():
@@ -45,21 +50,21 @@ def random_tensors(config):
         if isinstance(slot.spec, ArraySpec):
             yield (
                 slot.name,
-                np.resize(floats, slot.spec.shape)
+                filled(floats, slot.spec.shape)
                 if len(slot.spec.shape) > 1
                 else np.ones(slot.outputs, np.float16),
             )
             continue
         outputs, inputs = slot.outputs, slot.spec.shape[1]
         if slot.spec.exact:
-            yield f"{slot.name}.weight", np.resize(floats, (outputs, inputs))
+            yield f"{slot.name}.weight", filled(floats, (outputs, inputs))
             continue
         groups = -(-inputs // GROUP_SIZE)
-        yield f"{slot.name}.qweight", np.resize(words, (inputs, outputs // 8))
-        yield f"{slot.name}.qzeros", np.resize(words, (groups, outputs // 8))
-        yield f"{slot.name}.scales", np.resize(floats, (groups, outputs))
+        yield f"{slot.name}.qweight", filled(words, (inputs, outputs // 8))
+        yield f"{slot.name}.qzeros", filled(words, (groups, outputs // 8))
+        yield f"{slot.name}.scales", filled(floats, (groups, outputs))
         if slot.spec.bias:
-            yield f"{slot.name}.bias", np.resize(floats, outputs)
+            yield f"{slot.name}.bias", filled(floats, outputs)
 
 
 def write(shape, folder):
