@@ -4,8 +4,9 @@ Its copies are the first to be evicted from L2, which then keeps the activations
 what has been prefetched.
 """
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -72,7 +73,7 @@ class StreamRing:
             arg_types=([[SCALAR] * 2] * len(reads), *[plgpu.RefType()] * 2, *[READ_ONLY] * len(self.sources))
         )
         def copy(_: Any, reads: Any, targets: ir.Value, ready: ir.Value, *sources: ir.Value) -> None:
-            with mgpu.single_thread(mgpu.ThreadSubset.WARPGROUP):
+            with _issuing_thread():
                 barriers.expect(ready, word(4 * words * len(reads)))
                 for row, (which, start) in enumerate(reads):
                     source = address(sources[0])
@@ -84,3 +85,15 @@ class StreamRing:
 
         refs = self.slots.at[pl.ds(slot * len(reads), len(reads))], self.ready.at[slot], *self.sources
         pl.when(step < self.steps)(lambda: copy(reads, *refs))
+
+
+@contextlib.contextmanager
+def _issuing_thread() -> Iterator[None]:
+    """Of warpgroup n's nth warp. The first warps of all share a scheduler, which would do all the issuing."""
+    warp = mgpu.warp_idx()
+    own = arith.andi(arith.xori(warp, arith.shrui(warp, word(2))), word(3))
+    with (
+        mgpu.when(arith.cmpi(arith.CmpIPredicate.eq, own, word(0))),
+        mgpu.single_thread(mgpu.ThreadSubset.WARP),
+    ):
+        yield

@@ -255,6 +255,8 @@ SEQUENCES = {
     "decode": Sequences([(0, 1), (63, 1), (64, 1), (5, 0), (200, 1), (383, 1)]),
     "decode, many sequences": Sequences([(7 * i, 1) for i in range(40)], heads=32, kv_heads=8, dim=64),
     "decode, split": Sequences([(4100, 1)]),
+    "decode, clusters of 16": Sequences([(4100, 1)], heads=32, kv_heads=4),
+    "drafts, clusters of 16": Sequences([(4200, 5)], heads=28, kv_heads=7),
     "decode, splits left empty": Sequences([(3000, 1), (2, 1)], heads=7, kv_heads=1),
     "decode, split window": Sequences([(2500, 1)], window=700),
     "drafts": Sequences([(100, 5), (1030, 8), (60, 1)]),

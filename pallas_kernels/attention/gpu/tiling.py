@@ -60,9 +60,9 @@ def _short_tiling(rows: int, longest: int, pages: KVPages, batch: RaggedBatch, b
     _, kv_heads, _, _, dim = pages.entries.shape
     blocks, quantized = len(batch.new) * kv_heads, pages.scales is not None
     splits = max(1, min(MULTIPROCESSORS // blocks, longest // 128))
-    # Clusters have at most eight blocks, which must be enough to draw most of the memory's bandwidth.
-    cluster = min(8, 2 ** (splits.bit_length() - 1))
-    clustered = backend == "hopper" and cluster > 1 and (cluster * blocks >= 32 or longest <= 4096)
+    # The clusters must have enough blocks to draw most of the memory's bandwidth. Hopper allows 16 in one.
+    cluster = min(16 if 4 <= blocks < 8 and longest > 4096 else 8, 2 ** (splits.bit_length() - 1))
+    clustered = backend == "hopper" and cluster > 1 and (cluster * blocks >= 64 or longest <= 4096)
     splits = cluster if clustered else _splits(blocks, longest, 64)
     warp_splits = 4 if rows <= 16 else 2 if rows <= 32 else 1
     # Small copies waste less of a last page, but only other blocks can hide the time they take to issue.
@@ -71,6 +71,7 @@ def _short_tiling(rows: int, longest: int, pages: KVPages, batch: RaggedBatch, b
     stages = _stages(blocks, dim, backend) + (quantized and not crowding)
     if (
         clustered
+        and splits <= 8
         and warp_splits == 4
         and dim <= 128
         and 2 * blocks * splits <= MULTIPROCESSORS

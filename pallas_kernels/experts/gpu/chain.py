@@ -9,11 +9,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, BFloat16, Float32, Int32
 
 from pallas_kernels.experts.gpu.choose import Choose
-from pallas_kernels.experts.gpu.combine import Combine
 from pallas_kernels.experts.gpu.dispatch import Dispatch, Own
 from pallas_kernels.experts.gpu.grouped import Grouped
 from pallas_kernels.experts.gpu.logits import Logits, RouterOperands
-from pallas_kernels.experts.gpu.lookahead import Lookahead
+from pallas_kernels.experts.gpu.rows import Combine
 from pallas_kernels.experts.gpu.tiling import MOST_CHAINED_ROWS, WARPGROUPS, group_rows
 from pallas_kernels.experts.mixture import Mixture
 from pallas_kernels.matmul.gpu.chain import Inputs, Plan, launch_chain, plan_links, with_stream
@@ -22,8 +21,9 @@ from pallas_kernels.matmul.layouts.gpu import ROWS
 from pallas_kernels.matmul.links import Chained, CompletionCounter, Link
 from pallas_kernels.matmul.norm import Normed
 from pallas_kernels.matmul.weight import Weight
-from pallas_kernels.mosaic import MULTIPROCESSORS
-from pallas_kernels.mosaic.stages import Grid, Stage, block_in_grid
+from pallas_kernels.mosaic.stages import Grid, Stage
+
+PREFETCH = "up"
 
 
 class Stages(NamedTuple):
@@ -123,25 +123,32 @@ class MixturePlan:
         x, (router, upcoming) = inputs.x if inputs.squares is None else inputs.residual, operands.logits
         own, routes, await_inputs = operands.dispatch, outputs.dispatch, grid.all_so_far()
         grid.place(logits, x, router, outputs.logits, await_inputs)
-        await_logits, logits_end = grid.all_so_far(), grid.placed
         if choose:
-            grid.place(choose, outputs.logits, own.real, outputs.choose, await_logits)
+            grid.place(choose, outputs.logits, own.real, outputs.choose, grid.all_so_far())
         chosen = outputs.logits, outputs.choose, own
         grid.place(dispatch, x, router.scale, *chosen, routes, await_inputs, grid.all_so_far())
-        await_routes, first_block = grid.all_so_far(), grid.placed
-        lookahead = Lookahead(dispatch.choose, MULTIPROCESSORS - first_block + logits_end)
-
-        def look_ahead_and_await() -> None:
-            ahead = upcoming, outputs.logits, own, operands.up.weights + operands.down.weights
-            lookahead.run(block_in_grid() - first_block, *ahead, await_inputs, await_logits)
-            await_routes()
-
-        grid.place(up, routes.rows, operands.up, routes.table, outputs.up, look_ahead_and_await)
+        await_routes = grid.all_so_far()
         grid.place(
-            down, outputs.up, operands.down, routes.table, outputs.down, await_routes, grid.all_so_far()
+            up,
+            routes.rows,
+            operands.up,
+            routes.table,
+            outputs.up,
+            upcoming if PREFETCH == "up" else (),
+            await_routes,
         )
-        summing = outputs.down, routes, inputs.residual, operands.combine
-        grid.place(combine, *summing, outputs.combine, await_routes, grid.all_so_far())
+        awaits = await_routes, grid.all_so_far()
+        grid.place(
+            down,
+            outputs.up,
+            operands.down,
+            routes.table,
+            outputs.down,
+            upcoming if PREFETCH == "down" else (),
+            *awaits,
+        )
+        summed, stream = (outputs.down, routes.places, routes.weights), (inputs.residual, operands.combine)
+        grid.place(combine, *summed, outputs.combine, *stream, await_routes, grid.all_so_far())
 
     def result(self, outputs: Stages) -> Sequence[Any]:
         return outputs.combine

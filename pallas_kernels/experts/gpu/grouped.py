@@ -20,7 +20,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.backend import Backend
-from pallas_kernels.experts.gpu.tiling import Tiling, choose_tiling
+from pallas_kernels.experts.gpu.tiling import SUMS, Tiling, choose_tiling
 from pallas_kernels.experts.weights import Glu, Projection
 from pallas_kernels.matmul.gpu.kernel import Ring, Sums
 from pallas_kernels.matmul.gpu.pieces import finished, pieces
@@ -30,12 +30,15 @@ from pallas_kernels.matmul.layouts.gpu import ROWS
 from pallas_kernels.matmul.weight import PackedWeight
 from pallas_kernels.mosaic import Index, Ref, barriers, simt, tiled
 from pallas_kernels.mosaic.mailbox import Mailbox
+from pallas_kernels.mosaic.prefetch import prefetch
 from pallas_kernels.mosaic.products import Factors, across, sum_products
 from pallas_kernels.mosaic.rings import Copy, CpAsyncRing, TmaRing
 from pallas_kernels.mosaic.stages import Wait
 from pallas_kernels.mosaic.stream import StreamRing
 from pallas_kernels.mosaic.threads import warpgroup_barrier
 from pallas_kernels.padding import cdiv, pad_to
+
+_PREFETCHED = 15e6
 
 
 class Stacks(NamedTuple):
@@ -55,7 +58,7 @@ class Table(NamedTuple):
 class Item(NamedTuple):
     group: Index
     expert: Index  # Anything, if the group is not in use.
-    tiles: list[Index]  # For each of a warpgroup's sums.
+    tiles: Sequence[Index]  # For each of a warpgroup's sums.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,9 +105,9 @@ class Grouped:
         w_slots, x_slots = t.warpgroups * t.stages, t.parts * t.stages
         slots = {
             "x": tiled(jnp.bfloat16, x_slots, t.rows, t.inputs),
-            "weights": plgpu.SMEM((t.sums * w_slots, self.packed.arrays[0].shape[-1]), jnp.int32)
+            "weights": plgpu.SMEM((SUMS * w_slots, self.packed.arrays[0].shape[-1]), jnp.int32)
             if self.packed
-            else tiled(jnp.bfloat16, t.sums * w_slots, ROWS, t.inputs),
+            else tiled(jnp.bfloat16, SUMS * w_slots, ROWS, t.inputs),
         }
         if self.backend == "mma":
             return slots
@@ -112,7 +115,7 @@ class Grouped:
             "boxes": Mailbox.shared_memory(*t.mailbox) if t.parts > 1 else None,
             "w_ready": barriers.shared_memory(w_slots)
             if self.packed
-            else plgpu.Barrier(num_arrivals=t.sums, num_barriers=w_slots),
+            else plgpu.Barrier(num_arrivals=SUMS, num_barriers=w_slots),
             "x_ready": plgpu.Barrier(num_barriers=x_slots),
             "x_free": plgpu.Barrier(num_arrivals=t.readers, num_barriers=x_slots) if t.readers > 1 else None,
         }
@@ -125,6 +128,7 @@ class Grouped:
         stacks: Stacks,
         table: Table,
         out: Ref,
+        upcoming: Sequence[Ref] = (),
         await_table: Wait = lambda: None,
         await_inputs: Wait = lambda: None,
     ) -> None:
@@ -158,7 +162,11 @@ class Grouped:
             def total(box: int) -> Sums:
                 return functools.reduce(jnp.add, [mailbox.read(box, reader, each) for each in range(t.parts)])
 
-            pl.when(part == 0)(lambda: store([total(box) for box in range(t.sums)]))
+            pl.when(part == 0)(lambda: store([total(box) for box in range(SUMS)]))
+
+        worker, workers = lax.axis_index("warpgroup") * self.blocks + block, t.warpgroups * self.blocks
+        size = sum(ref.size * ref.dtype.itemsize for ref in upcoming)
+        prefetch(upcoming, worker, workers, _PREFETCHED if size > _PREFETCHED else None)
 
     def _items_from(self, block: Index, first: Index, table: Table) -> list[Item]:
         """As many of this block's as the rings can reach into. Spare tiles repeat the last."""
@@ -166,7 +174,7 @@ class Grouped:
         for ahead in range(1 + cdiv(t.stages, self.item_steps)):
             group, place = _divmod(block + (first + ahead) * self.blocks, self.group_items)
             tile = (place * t.readers + _role(t)[1]) * t.own_tiles
-            tiles = [lax.min(tile + each % t.own_tiles, self.tiles - 1) for each in range(t.sums)]
+            tiles = [lax.min(tile + each % t.own_tiles, self.tiles - 1) for each in range(SUMS)]
             items.append(Item(group, table.experts[lax.min(group, table.experts.shape[0] - 1)], tiles))
         return items
 
@@ -175,7 +183,7 @@ class Grouped:
     ) -> Sequence[Ring]:
         """For the steps of these `items`. The last is that of `x`, and on "mma" of the weights too."""
         t, wg, (part, _) = self.tiling, lax.axis_index("warpgroup"), _role(self.tiling)
-        sources = [which % len(stacks.weights) for which in range(t.sums)]
+        sources = [which % len(stacks.weights) for which in range(SUMS)]
 
         def locate(step: Index, of_items: list[Any]) -> tuple[Any, Index]:
             """What belongs to a step's item, and how many steps of all parts come before it there."""
@@ -199,7 +207,7 @@ class Grouped:
             for which, (source, tile) in enumerate(zip(sources, tiles, strict=True)):
                 floats = pl.ds(tile * ROWS, ROWS), pl.ds(depth * t.inputs, t.inputs)
                 own = stacks.weights[source].at[expert, *((tile, depth) if self.packed else floats)]
-                copy(own, shared["weights"].at[slot * t.sums + which])
+                copy(own, shared["weights"].at[slot * SUMS + which])
 
         def fetch_both(step: Index, slot: Index, copy: Copy) -> None:
             fetch_w(step, slot, copy)
@@ -228,12 +236,12 @@ class Grouped:
     def _multiply(self, rings: Sequence[Ring], shared: Ref, first_step: Index) -> list[Sums]:
         t = self.tiling
 
-        size = max(t.inputs * t.sums // 2, 64)
+        size = max(t.inputs * SUMS // 2, 64)
 
         def factors(step: Index) -> Iterator[Factors]:
             slots = [ring.wait(first_step + step) for ring in rings]
-            for which in range(t.sums):
-                slot = slots[0] * t.sums + which
+            for which in range(SUMS):
+                slot = slots[0] * SUMS + which
                 for inputs, w, scales in pieces(
                     shared["weights"], slot, t.inputs, size, self.packed, t.scales_sums
                 ):
@@ -246,20 +254,22 @@ class Grouped:
 
         overlap = self.backend == "hopper" and t.rows >= 64
         options = {"overlap": overlap, "scaled": t.scales_sums}
-        backend = "mma" if t.rows == 8 and self.packed else self.backend  # wgmma is slower for so few.
-        sums = sum_products(self.item_steps, factors, release, t.rows, backend, sums=t.sums, **options)
+        backend = "mma" if t.rows <= 16 and self.packed else self.backend  # wgmma is slower for so few.
+        sums = sum_products(self.item_steps, factors, release, t.rows, backend, sums=SUMS, **options)
         if overlap:
             release(self.item_steps - 1)
         return [finished(each, self.packed) for each in sums]
 
-    def _load_biases(self, stacks: Stacks, expert: Index, tiles: list[Index]) -> list[jax.Array | None]:
+    def _load_biases(self, stacks: Stacks, expert: Index, tiles: Sequence[Index]) -> list[jax.Array | None]:
         biases, paired = stacks.biases * (len(tiles) // len(stacks.biases)), self.packed is not None
         return [
             None if bias is None else load_rows(bias.at[expert, pl.ds(tile * ROWS, ROWS)], paired)
             for bias, tile in zip(biases, tiles, strict=True)
         ]
 
-    def _store(self, biases: list[jax.Array | None], out: Ref, tiles: list[Index], sums: list[Sums]) -> None:
+    def _store(
+        self, biases: list[jax.Array | None], out: Ref, tiles: Sequence[Index], sums: list[Sums]
+    ) -> None:
         sums = [y if bias is None else y + across(bias, y, 0) for y, bias in zip(sums, biases, strict=True)]
         for y, tile in zip([self.glu(*sums)] if self.glu else sums, tiles, strict=False):
             store_transposed(y, out.at[:, pl.ds(tile * ROWS, ROWS)], self.packed is not None)

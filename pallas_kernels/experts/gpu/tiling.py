@@ -1,7 +1,6 @@
 """Which experts the GPU kernel takes, and how it divides their products among blocks."""
 
 import dataclasses
-import itertools
 import math
 from collections.abc import Iterator
 
@@ -15,6 +14,7 @@ from pallas_kernels.matmul.weight import PackedWeight, Weight
 from pallas_kernels.mosaic import MULTIPROCESSORS, SHARED_MEMORY
 from pallas_kernels.padding import cdiv
 
+SUMS = 2  # The tiles that a warpgroup multiplies together: a gate's and what it multiplies, or neighbours.
 WARPGROUPS = 4  # Of a block on Hopper, unless their sums would not fit the registers.
 WARPS = 4 * WARPGROUPS
 MOST_CHAINED_ROWS = 32  # Of a group, with that many warpgroups.
@@ -28,7 +28,6 @@ class Tiling:
 
     rows: int  # Of a group.
     inputs: int  # Of a step.
-    sums: int  # The tiles that one warpgroup multiplies: a gate's and what it multiplies, or neighbours.
     readers: int  # The warpgroups that read the same inputs, for different tiles.
     parts: int  # Into which a block's warpgroups split the inputs.
     gated: bool
@@ -43,7 +42,7 @@ class Tiling:
     @property
     def own_tiles(self) -> int:
         """Of the result, for a warpgroup."""
-        return 1 if self.gated else self.sums
+        return 1 if self.gated else SUMS
 
     @property
     def item_tiles(self) -> int:
@@ -51,7 +50,7 @@ class Tiling:
 
     @property
     def mailbox(self) -> tuple[int, int, int, int]:
-        return self.sums, self.readers, self.parts, self.rows
+        return SUMS, self.readers, self.parts, self.rows
 
 
 def suits_kernel(weight: Weight, backend: Backend) -> bool:
@@ -70,7 +69,7 @@ def group_rows(choices: int, experts: int, backend: Backend) -> int:
 def choose_tiling(p: Problem, groups: int, backend: Backend) -> Tiling:
     """`p` is the product of one group, of which there are about so many."""
     if backend == "mma":
-        t = Tiling(p.tokens, DEPTH, 1 + p.gated, 1, 1, p.gated, scales_sums(p, p.tokens))
+        t = Tiling(p.tokens, DEPTH, 1, 1, p.gated, scales_sums(p, p.tokens))
         return dataclasses.replace(_deepest(p, t, SHARED_MEMORY["mma"] * 2 // 3), blocks=3 * MULTIPROCESSORS)
     return min(_candidates(p), key=lambda t: _microseconds(p, t, groups))
 
@@ -78,21 +77,21 @@ def choose_tiling(p: Problem, groups: int, backend: Backend) -> Tiling:
 def _candidates(p: Problem) -> Iterator[Tiling]:
     warpgroups = {64: 3, 128: 2}.get(p.tokens, WARPGROUPS)
     inputs = DEPTH if p.group else DEPTH // 2  # Of floats, whole records would leave room for too few stages.
-    for sums, parts in itertools.product((2, 1 + p.gated), (1, 2, 4) if p.tokens <= 32 else (1,)):
-        t = Tiling(p.tokens, inputs, sums, warpgroups // parts, parts, p.gated, scales_sums(p, p.tokens))
+    for parts in (1, 2, 4) if p.tokens <= 32 else (1,):
+        t = Tiling(p.tokens, inputs, warpgroups // parts, parts, p.gated, scales_sums(p, p.tokens))
         if _block_bytes(p, t) <= SHARED_MEMORY["hopper"]:
             yield _deepest(p, t, SHARED_MEMORY["hopper"])
 
 
 def _deepest(p: Problem, t: Tiling, room: int) -> Tiling:
-    deeper = (dataclasses.replace(t, stages=stages) for stages in range(_MOST_STAGES * 2 // t.sums, 2, -1))
-    fitting = (each for each in deeper if _block_bytes(p, each) <= room and each.stages * t.warpgroups <= 24)
+    deeper = (dataclasses.replace(t, stages=stages) for stages in range(_MOST_STAGES, 2, -1))
+    fitting = (each for each in deeper if _block_bytes(p, each) <= room)
     return next(fitting, t)
 
 
 def _block_bytes(p: Problem, t: Tiling) -> int:
-    slot = (t.warpgroups * t.sums * p.record + t.parts * t.rows * 2 * DEPTH) * t.inputs // DEPTH
-    mailbox = t.sums * t.warpgroups * t.rows * ROWS * 4 * (t.parts > 1)
+    slot = (t.warpgroups * SUMS * p.record + t.parts * t.rows * 2 * DEPTH) * t.inputs // DEPTH
+    mailbox = SUMS * t.warpgroups * t.rows * ROWS * 4 * (t.parts > 1)
     return t.stages * slot + mailbox + _SMALL_BUFFERS
 
 
@@ -100,8 +99,8 @@ def _microseconds(p: Problem, t: Tiling, groups: int) -> float:
     """Of the busiest block. With many items it waits for memory, and then for the last of them."""
     items = groups * cdiv(p.tiles // (1 + p.gated), t.item_tiles) / t.blocks
     record = 0.1 + 0.0019 * t.rows if p.group else 0.25
-    step = t.warpgroups * (t.sums * record + 0.03) + 0.003 * t.rows * t.parts + 0.1 * (t.stages < 3)
+    step = t.warpgroups * (SUMS * record + 0.03) + 0.003 * t.rows * t.parts + 0.1 * (t.stages < 3)
     item = cdiv(p.depth, t.parts) * step + 0.3 * (1 + (t.parts > 1))
-    if items <= 2:
-        return math.ceil(items) * item
+    if items <= 2:  # In a chain, the more blocks have an item, the more of them start late.
+        return math.ceil(items) * item + 2 * min(items, 1) * (not p.gated)
     return max(items * item, groups * p.tiles * p.depth * p.record / 2.9e6) + 0.5 * item

@@ -1,6 +1,6 @@
-"""The last stage: `weighted_sum` of each token's experts, and its addition to the residual stream.
+"""Between tokens and the groups' rows: copying each token to its rows, and the weighted sum of their results.
 
-Warp roles: every thread has eight outputs of one token, so eight threads have a tile.
+Warp roles: every thread has eight values of one token, so eight threads have a tile.
 """
 
 import dataclasses
@@ -10,8 +10,8 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
+from jaxtyping import Array, Bool
 
-from pallas_kernels.experts.gpu.dispatch import Dispatched
 from pallas_kernels.experts.gpu.tiling import WARPGROUPS
 from pallas_kernels.matmul.layouts.gpu import ROWS
 from pallas_kernels.mosaic import Index, Ref, simt
@@ -22,7 +22,7 @@ _THREADS = 128 * WARPGROUPS
 
 
 @dataclasses.dataclass(frozen=True)
-class Combine:
+class _ByToken:
     tokens: int
     hidden: int
 
@@ -30,27 +30,52 @@ class Combine:
     def blocks(self) -> int:
         return cdiv(self.tokens * self.hidden // 8, _THREADS)
 
+    def own_values(self, block: Index) -> tuple[Index, Index, Bool[Array, ""]]:
+        """This thread's token and first column, and whether they are its own or repeat another's."""
+        token, eighth = (
+            each(block * _THREADS + simt.thread_in_block(), self.hidden // 8) for each in (lax.div, lax.rem)
+        )
+        return lax.min(token, self.tokens - 1), 8 * eighth, token < self.tokens
+
     def shared_memory(self) -> dict[str, Ref]:
         return {}
+
+
+class Scatter(_ByToken):
+    """`gather_tokens`, but that it reads each token once and writes no empty row."""
+
+    def run(self, block: Index, shared: Ref, x: Ref, places: Ref, rows: Ref) -> None:
+        token, column, mine = self.own_values(block)
+        words = simt.load_words(x, token, column)
+        for place in [places[token, i] for i in range(places.shape[1])]:
+            pl.when(mine & (place < rows.shape[0]))(
+                functools.partial(simt.store_words, words, rows, place, column)
+            )
+
+
+class Combine(_ByToken):
+    """`weighted_sum`, and as the last stage of a link its addition to the residual stream."""
 
     def run(
         self,
         block: Index,
         shared: Ref,
         results: Ref,
-        routes: Dispatched,
-        residual: Ref,
-        scale: Ref,
+        places: Ref,
+        weights: Ref,
         outputs: Sequence[Ref],
-        await_routes: Wait,
-        await_results: Wait,
+        residual: Ref = None,
+        scale: Ref = None,
+        await_routes: Wait = lambda: None,
+        await_results: Wait = lambda: None,
     ) -> None:
         """With the `scale` of a norm it adds to `residual`, and the PartialNorm follows the first output."""
-        first = 8 * (block * _THREADS + simt.thread_in_block())
-        token, column = lax.min(lax.div(first, self.hidden), self.tokens - 1), lax.rem(first, self.hidden)
-        mine = first < self.tokens * self.hidden
+        token, column, mine = self.own_values(block)
         await_routes()
-        choices = [(routes.places[token, i], routes.weights[token, i]) for i in range(routes.places.shape[1])]
+        choices = [
+            (lax.min(places[token, i], results.shape[0] - 1), weights[token, i])
+            for i in range(places.shape[1])
+        ]
         scales = None if scale is None else simt.load_eight(scale, column)
         stream = None if scale is None else simt.load_eight(residual, token, column)
         await_results()
