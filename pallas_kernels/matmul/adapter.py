@@ -23,9 +23,9 @@ class Adapter:
     b: Float[Array, "outputs rank"]
     scale: float = dataclasses.field(default=1.0, metadata=STATIC)
 
-    def rounded(self) -> "Adapter":
+    def rounded(self, multiple: int = RANK_MULTIPLE) -> "Adapter":
         """As the GPU kernel reads it. One that is in this form already is not converted at every call."""
-        rank = round_up(len(self.a), RANK_MULTIPLE)
+        rank = round_up(len(self.a), multiple)
         a, b = pad_to(self.a, rank, self.a.shape[1]), pad_to(self.b, rank)
         return Adapter(a.astype(jnp.bfloat16), b.astype(jnp.bfloat16), self.scale)
 

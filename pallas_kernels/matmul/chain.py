@@ -19,6 +19,7 @@ from pallas_kernels.rms import rms_norm
 MOST_CHAINED_TOKENS = 16  # Above this, or twice this for floats, separate launches are as fast.
 MOST_ADAPTED_TOKENS = 64  # Apart, adapters take launches of their own, so a chain gains for longer.
 MOST_RANK = 64  # An adapter's second product is unrolled, and its factors are held in registers.
+MOST_STACKED_RANKS = 512  # Of all slots together.
 
 
 def chain(
@@ -74,8 +75,13 @@ def links_suit_kernel(x: Array | Normed, links: Sequence[Link], backend: Backend
 
     if isinstance(x, Normed) and not x.partial_norm:
         return False
-    adapters = [adapter for link in links for adapter in link.adapters if adapter]
-    return all(len(adapter.a) <= MOST_RANK and adapter.a.shape[1] % 64 == 0 for adapter in adapters) and all(
+    adapters_fit = all(
+        len(adapter.a) <= (MOST_RANK if link.chosen is None else MOST_STACKED_RANKS)
+        and adapter.a.shape[1] % 64 == 0
+        for link in links
+        for adapter in filter(None, link.adapters)
+    )
+    return adapters_fit and all(
         suits_kernel(x, weight, backend) and kind_of(weight) == kind_of(link.weights[0])
         for link in links
         for weight in link.weights
@@ -114,7 +120,9 @@ def _products(x: Array | Normed, link: Link, hint: tuple[Weight, ...], backend: 
     products = matmul(x, link.weights, backend=backend, gate=None if adapted else link.gate, upcoming=hint)
     if adapted:
         pairs = zip(products, link.adapters, strict=True)
-        products = apply_gate(tuple(add_adapter(y, x, adapter) for y, adapter in pairs), link.gate)
+        products = apply_gate(
+            tuple(add_adapter(y, x, adapter, link.chosen) for y, adapter in pairs), link.gate
+        )
     if link.biases:
         products = tuple((y + b).astype(y.dtype) for y, b in zip(products, link.biases, strict=True))
     return products

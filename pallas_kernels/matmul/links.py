@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import jax
-from jaxtyping import Array, Float, Float32, Int32
+from jaxtyping import Array, Bool, Float, Float32, Int32
 
 from pallas_kernels.matmul.adapter import Adapter
 from pallas_kernels.matmul.epilogue import Activation, check_shapes
@@ -33,6 +33,9 @@ class Link:
     adapters: tuple[Adapter | None, ...] = ()  # For each weight, if any has one.
     branch_scale: Float32[Array, " outputs"] | None = None
     branch_eps: float = dataclasses.field(default=0.0, metadata=STATIC)
+    chosen: Bool[Array, "tokens slots"] | None = (
+        None  # Each token's, where the adapters are stacks of several.
+    )
 
 
 class Chained(NamedTuple):
@@ -66,6 +69,11 @@ def check_links(x: tuple[int, ...], links: Sequence[Link], residual: Array | Non
             len(link.adapters) != len(link.weights) or not all(map(_fits, link.adapters, link.weights))
         ):
             raise ValueError("each weight needs None, or an adapter of [rank, inputs] and [outputs, rank]")
+        if link.chosen is not None and (
+            len(link.chosen) != x[0]
+            or any(len(each.a) % link.chosen.shape[1] for each in link.adapters if each)
+        ):
+            raise ValueError("chosen needs a row for each token, and a stack the same rank in each slot")
         check_shapes(x, link.weights, None if link.scale is None else residual, link.gate)
         x = x[0], link.weights[0].shape[0]
 

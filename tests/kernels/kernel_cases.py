@@ -127,6 +127,7 @@ class Chain:
     scale_dtype: str = "bfloat16"
     ranks: tuple[int, ...] = (0,) * 7  # Of each weight's adapter.
     branch_norms: bool = False
+    slots: int = 0  # The adapters are stacks of so many. Each token takes one, or none.
 
     def arguments(self):
         """The input, the residual, and the links with their weights as codes."""
@@ -142,6 +143,8 @@ class Chain:
         def link(number, inputs, *outputs, **fields):
             product = Product(self.tokens, inputs, outputs, self.bits[number], self.group, self.scale_dtype)
             weights = tuple(product.weight(rng, each) for each in outputs)
+            chosen = np.arange(self.tokens)[:, None] % (self.slots + 1) == np.arange(self.slots)
+            fields |= {"chosen": chosen} if self.slots else {}
             return Link(weights, adapters=tuple(adapter(inputs, each) for each in outputs), **fields)
 
         def normed(number, inputs, eps):
@@ -177,6 +180,10 @@ CHAINS = {
     ),
     "adapters": Chain(8, 512, 4096, 12224, (256, 72, 72), ranks=(16,) * 7),
     "adapters, many tokens": Chain(64, 1024, 2048, 8512, (1024, 128, 128), ranks=(16, 0, 32, 16, 0, 8, 8)),
+    "stacks of adapters": Chain(64, 1024, 2048, 8512, (1024, 72, 128), ranks=(128,) * 7, slots=8),
+    "stacks of adapters on some floats": Chain(
+        8, 256, 576, 1024, (256, 64, 64), bits=(16, 16, 4, 16), ranks=(24, 0, 24, 0, 24, 0, 300), slots=3
+    ),
     "norms of branches": Chain(8, 512, 5376, 1024, (256, 64), branch_norms=True),
     "norms of branches, adapters": Chain(
         16, 256, 576, 1024, (256, 64), bits=(16, 4, 4, 4), ranks=(16,) * 6, branch_norms=True

@@ -27,14 +27,18 @@ def rms_norm(x, scale, eps):
     return x / np.sqrt(np.square(x).mean(1, keepdims=True) + eps) * scale
 
 
-def merged(weight, adapter):
-    return in_float64(weight) + (adapter.scale * np.float64(adapter.b) @ adapter.a if adapter else 0)
+def product(x, weight, adapter, chosen):
+    y = x @ in_float64(weight).T
+    if adapter is None:
+        return y
+    kept = 1 if chosen is None else chosen.repeat(len(adapter.a) // chosen.shape[1], axis=1)
+    return y + adapter.scale * (x @ adapter.a.T * kept) @ adapter.b.T
 
 
 def exactly(x, links, residual):
     x = x.astype(np.float64)
     for link in links:
-        products = [x @ merged(*pair).T for pair in zip(link.weights, link.adapters, strict=True)]
+        products = [product(x, *pair, link.chosen) for pair in zip(link.weights, link.adapters, strict=True)]
         x = ACTIVATIONS["silu"](products[0]) * products[1] if link.gate else np.hstack(products)
         if link.biases:
             x = x + np.hstack(link.biases)

@@ -77,12 +77,12 @@ def _chain(
     context: Context,
 ) -> Carry | None:
     placement, x = context.placement, carry.stream.x
-    if context.adapters is not None or mixer.out.axes[1] in placement.split_axes:
+    if mixer.out.axes[1] in placement.split_axes:
         return None
     if not (ends_in_link(mixer) and fit_link(following.projections)) or ffn.out_norm or ffn.scale != 1:
         return None
     mixture = dataclasses.replace(mixture, scale=following.norm.scale, eps=following.norm.eps)
-    links = attended, [ending_link(mixer, ffn.norm)], mixture, [link(following.projections)]
+    links = attended, [ending_link(mixer, ffn.norm, context)], mixture, [link(following.projections, context)]
     if not takes_one_launch(*links, x, placement.kernels):
         return None
     (stream, qkv, counter), chosen = chain_with_experts(

@@ -57,14 +57,14 @@ def _chain(
     context: Context,
 ) -> Carry | None:
     """The projections from one attention to the next in one launch, if the back end has one for them."""
-    if activation not in IN_KERNELS or context.adapters is not None or not _fits_links(mixer, ffn, following):
+    if activation not in IN_KERNELS or not _fits_links(mixer, ffn, following):
         return None
     placement, x = context.placement, carry.stream.x
-    backend, gated = placement.kernels, link(ffn.projections, gate=activation)
+    backend, gated = placement.kernels, link(ffn.projections, context, gate=activation)
     next_weights = weights_of(following.projections)
 
     if (axis := ffn.out.axes[1]) in placement.split_axes:  # Only the MLP lies between two all-reduces.
-        if not takes_one_launch(carry.stream, links := [gated, link([ffn.out])], None, backend):
+        if not takes_one_launch(carry.stream, links := [gated, link([ffn.out], context)], None, backend):
             return None
         stream = end_branch(x, attended, mixer, ffn, context)
         _, (y,), counter = chain(stream, links, backend=backend, upcoming=next_weights, zero=carry.counter)
@@ -72,10 +72,10 @@ def _chain(
         return Carry(entering(following.norm, x, placement), (), counter)
 
     links = [
-        ending_link(mixer, ffn.norm),
+        ending_link(mixer, ffn.norm, context),
         gated,
-        ending_link(ffn, following.norm),
-        link(following.projections),
+        ending_link(ffn, following.norm, context),
+        link(following.projections, context),
     ]
     if mixer.out.axes[1] in placement.split_axes or not takes_one_launch(attended, links, x, backend):
         return None

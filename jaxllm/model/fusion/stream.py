@@ -45,17 +45,18 @@ def end_branch(
     )
 
 
-def link(linears: Sequence[Linear], **fields: Any) -> Link:
+def link(linears: Sequence[Linear], context: Context, **fields: Any) -> Link:
     biases = tuple(each.bias for each in linears if each.bias is not None)
     adapters = tuple(each.adapter for each in linears)
-    return Link(weights_of(linears), biases=biases, adapters=adapters if any(adapters) else (), **fields)
+    fields |= {"adapters": adapters, "chosen": context.adapters} if any(adapters) else {}
+    return Link(weights_of(linears), biases=biases, **fields)
 
 
-def ending_link(branch: Branch, following: RMSNorm) -> Link:
+def ending_link(branch: Branch, following: RMSNorm, context: Context) -> Link:
     own = (
         {"branch_scale": branch.out_norm.scale, "branch_eps": branch.out_norm.eps} if branch.out_norm else {}
     )
-    return link([branch.out], scale=following.scale, eps=following.eps, **own)
+    return link([branch.out], context, scale=following.scale, eps=following.eps, **own)
 
 
 def fit_link(linears: Sequence[Linear]) -> bool:

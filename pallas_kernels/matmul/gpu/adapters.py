@@ -1,6 +1,7 @@
 """Low-rank adapters in a chain: a stage that shrinks the tokens, and the next one's expanding of them.
 
-Their factors are small, so they go from global memory straight into registers.
+Their factors are small, so they go from global memory straight into registers. A stack of adapters, among
+which each token chooses, is larger: the ordinary kernel shrinks for it, and `add_expanded` expands.
 """
 
 import dataclasses
@@ -20,12 +21,20 @@ from jaxlib.mlir.dialects import arith, memref, vector
 from jaxtyping import Array, BFloat16, Float32
 
 from pallas_kernels.matmul.adapter import RANK_MULTIPLE
-from pallas_kernels.matmul.gpu.registers import load_left
+from pallas_kernels.matmul.gpu.registers import each_own_row, load_left
 from pallas_kernels.matmul.layouts.gpu import ROWS
-from pallas_kernels.mosaic import READ_ONLY, Index, Ref
+from pallas_kernels.mosaic import READ_ONLY, WGMMA, Index, Ref
 from pallas_kernels.mosaic.prefetch import prefetch
 from pallas_kernels.mosaic.products import warp_product, zeros
-from pallas_kernels.mosaic.threads import SCALAR, block_barrier, divide, index, thread_in_warpgroup, word
+from pallas_kernels.mosaic.threads import (
+    SCALAR,
+    block_barrier,
+    divide,
+    first_column,
+    index,
+    thread_in_warpgroup,
+    word,
+)
 from pallas_kernels.padding import cdiv
 
 CHUNK = 32  # The inputs that a warp multiplies at a time: 16 bytes for each of four threads.
@@ -118,11 +127,47 @@ class Expand(NamedTuple):
         return total * self.scale
 
 
-def _multiply_chunks(x: Ref, a: Ref, parts: Ref, worker: Index, workers: int) -> None:
-    """Each warp's sums over its own chunks, as [tokens, 16] in its row of `parts`.
+def add_expanded(
+    b: Ref, shrunk: Ref, paired: bool, chunk: Index, y: Float32[Array, "ROWS tokens"]
+) -> Float32[Array, "ROWS tokens"]:
+    """For a stack of adapters, which has many ranks: `y + b @ shrunk.T` over one chunk of them."""
+    result = plgpu.ShapeDtypeStruct(y.shape, y.dtype, layout=WGMMA)
 
-    A thread holds eight consecutive inputs of both factors. That is not mma's order, but both have it.
-    """
+    @plgpu.inline_mgpu(arg_types=(WGMMA, READ_ONLY, READ_ONLY, SCALAR), return_type=result)
+    def run(_: Any, y: Any, b: ir.Value, shrunk: ir.Value, chunk: Any) -> mgpu.FragmentedArray:
+        chunk, registers = arith.index_cast(ir.IndexType.get(), chunk.registers.item()), y.registers.copy()
+        upper, lower = (_own_eight(b, row, chunk) for row in each_own_row(paired))
+        tiles = registers.reshape(-1, 2)
+        for pairs, sums in zip(tiles, _add_chunk(tiles, upper, lower, shrunk, chunk), strict=True):
+            pairs[0], pairs[1] = sums
+        return mgpu.FragmentedArray(_registers=registers, _layout=y.layout, _is_signed=None)
+
+    return run(y, b, shrunk, jnp.int32(chunk))
+
+
+def _own_eight(matrix: ir.Value, row: ir.Value, chunk: ir.Value) -> list[ir.Value]:
+    """A thread holds eight consecutive inputs of both factors. That is not mma's order, but both have it."""
+    column = arith.addi(arith.muli(chunk, index(CHUNK)), arith.muli(first_column(), index(4)))
+    eight = vector.load(ir.VectorType.get((8,), ir.BF16Type.get()), matrix, [row, column], alignment=16)
+    words = vector.bitcast(ir.VectorType.get((4,), word(0).type), eight)
+    return [vector.extract(words, [], [i]) for i in range(4)]
+
+
+def _add_chunk(
+    sums: Any, upper: list[ir.Value], lower: list[ir.Value], x: ir.Value, chunk: ir.Value
+) -> list[Any]:
+    """To a warp's sums for each eight tokens of `x`, their product with this thread's two rows."""
+    row, sums = divide(divide(thread_in_warpgroup(), 32)[1], 4)[0], list(sums)
+    for tile in range(len(sums)):
+        right = _own_eight(x, arith.addi(row, index(8 * tile)), chunk)
+        for i in (0, 2):
+            left = upper[i], lower[i], upper[i + 1], lower[i + 1]
+            sums[tile] = warp_product(sums[tile], left, right[i : i + 2])
+    return sums
+
+
+def _multiply_chunks(x: Ref, a: Ref, parts: Ref, worker: Index, workers: int) -> None:
+    """Each warp's sums over its own chunks, as [tokens, 16] in its row of `parts`."""
     tokens, chunks = x.shape[0], x.shape[1] // CHUNK
 
     @plgpu.inline_mgpu(arg_types=(SCALAR, READ_ONLY, READ_ONLY, plgpu.RefType()))
@@ -132,25 +177,16 @@ def _multiply_chunks(x: Ref, a: Ref, parts: Ref, worker: Index, workers: int) ->
         first = arith.index_cast(ir.IndexType.get(), worker.registers.item())
         first = arith.addi(arith.muli(first, index(4)), warp)
 
-        def load(matrix: ir.Value, first_row: int, chunk: ir.Value) -> list[ir.Value]:
-            column = arith.addi(arith.muli(chunk, index(CHUNK)), arith.muli(quarter, index(8)))
-            place = [arith.addi(row, index(first_row)), column]
-            eight = vector.load(ir.VectorType.get((8,), ir.BF16Type.get()), matrix, place, alignment=16)
-            words = vector.bitcast(ir.VectorType.get((4,), word(0).type), eight)
-            return [vector.extract(words, [], [i]) for i in range(4)]
-
-        f32 = ir.F32Type.get()
+        f32, rows = ir.F32Type.get(), (row, arith.addi(row, index(8)))
         sums = [[vector.broadcast(ir.VectorType.get((2,), f32), mgpu.c(0.0, f32))] * 2] * (tokens // 8)
         for turn in range(cdiv(chunks, 4 * workers)):
             wanted = arith.addi(first, index(4 * workers * turn))
             chunk = arith.minui(wanted, index(chunks - 1))
             inside = arith.cmpi(arith.CmpIPredicate.eq, wanted, chunk)
-            upper, lower = ([arith.select(inside, w, word(0)) for w in load(a, i, chunk)] for i in (0, 8))
-            for tile in range(tokens // 8):
-                right = load(x, 8 * tile, chunk)
-                for i in (0, 2):
-                    left = upper[i], lower[i], upper[i + 1], lower[i + 1]
-                    sums[tile] = warp_product(sums[tile], left, right[i : i + 2])
+            upper, lower = (
+                [arith.select(inside, w, word(0)) for w in _own_eight(a, own, chunk)] for own in rows
+            )
+            sums = _add_chunk(sums, upper, lower, x, chunk)
         own = arith.addi(arith.muli(quarter, index(2 * RANK_MULTIPLE)), row)
         for tile, half, token in np.ndindex(tokens // 8, 2, 2):
             place = arith.addi(own, index((8 * tile + token) * RANK_MULTIPLE + 8 * half))

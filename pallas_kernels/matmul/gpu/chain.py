@@ -18,6 +18,7 @@ from jax.experimental import pallas as pl
 from jaxtyping import Array, BFloat16
 
 from pallas_kernels.matmul.adapter import Adapter
+from pallas_kernels.matmul.epilogue import Activation
 from pallas_kernels.matmul.gpu.adapters import Shrink
 from pallas_kernels.matmul.gpu.kernel import Kernel, Operands
 from pallas_kernels.matmul.gpu.launch import blocks_of, first_operands, output_shapes, streamed
@@ -34,6 +35,7 @@ from pallas_kernels.mosaic.threads import pause
 from pallas_kernels.padding import pad_to, round_up
 
 _BRANCH_NORM_BLOCKS = 16
+_FEWEST_SHRINKING_BLOCKS = 4
 _HEAD_START = 1200  # Cycles. Later links' weights would otherwise hold up those of the first.
 
 
@@ -115,16 +117,38 @@ def plan_links(
 ) -> Iterator["LinkPlan"]:
     """`eps` is that of a norm before the first."""
     for link, hint in with_upcoming(links, upcoming) if links else ():
-        link = dataclasses.replace(link, adapters=tuple(each and each.rounded() for each in link.adapters))
-        problem = Problem.of(tokens, link.weights, link.gate is not None)._replace(chained=True)
-        ranks = sum(len(adapter.a) for adapter in link.adapters if adapter)
+        product = _product(tokens, link.weights, link.gate, eps)
+        branch_norm = None if link.branch_scale is None else BranchNorm(link.branch_eps, _BRANCH_NORM_BLOCKS)
         kernels = Stages(
-            Shrink(tokens, ranks) if ranks else None,
-            Product(Kernel.of(link.weights, link.gate, eps, "hopper", choose_tiling(problem, "hopper"))),
-            None if link.branch_scale is None else BranchNorm(link.branch_eps, _BRANCH_NORM_BLOCKS),
+            _shrink(tokens, link, MULTIPROCESSORS - blocks_in_grid(product)), product, branch_norm
         )
         yield LinkPlan(link, hint, tokens, kernels)
         eps = link.eps
+
+
+def _product(
+    tokens: int, weights: tuple[Weight, ...], gate: Activation | None, eps: float | None
+) -> "Product":
+    problem = Problem.of(tokens, weights, gate is not None)._replace(chained=True)
+    return Product(Kernel.of(weights, gate, eps, "hopper", choose_tiling(problem, "hopper")))
+
+
+def _shrink(tokens: int, link: Link, spare_blocks: int) -> "Shrink | Product | None":
+    """The link's own blocks wait for any of its blocks that are not spare."""
+    factors = tuple(adapter.a for adapter in _rounded_adapters(link) if adapter)
+    if not factors or link.chosen is None:
+        return Shrink(tokens, sum(map(len, factors))) if factors else None
+    product = _product(tokens, factors, None, None)
+    if product.blocks <= spare_blocks or product.blocks // 2 < _FEWEST_SHRINKING_BLOCKS:
+        return product
+    halved = dataclasses.replace(product.kernel.tiling, tiles=2, split_k_groups=1)
+    return Product(dataclasses.replace(product.kernel, tiling=halved))
+
+
+def _rounded_adapters(link: Link) -> list[Adapter | None]:
+    return [
+        each and (each.rounded() if link.chosen is None else each.rounded(ROWS)) for each in link.adapters
+    ]
 
 
 def with_stream(so_far: Chained, result: Sequence[Array], scale: Array, eps: float) -> Chained:
@@ -172,7 +196,7 @@ class LinkPlan:
 
     @property
     def warpgroups(self) -> int:
-        return self.kernels.product.kernel.tiling.warpgroups
+        return max(each.kernel.tiling.warpgroups for each in self.kernels if isinstance(each, Product))
 
     def operands(self) -> Stages:
         def in_tiles(adapter: Adapter) -> Adapter:
@@ -187,22 +211,43 @@ class LinkPlan:
             scale=scale if branch_scale is None else branch_scale,
             upcoming=streamed(self.upcoming),
             biases=[pad_to(bias.astype(jnp.float32), round_up(len(bias), ROWS)) for bias in link.biases],
-            adapters=[adapter and in_tiles(adapter) for adapter in link.adapters],
         )
-        factors = [adapter.a for adapter in link.adapters if adapter]
-        return Stages(factors, product, None if branch_scale is None else scale)
+        adapters = _rounded_adapters(link)
+        shrink: Any = [adapter.a for adapter in adapters if adapter]
+        if shrink and link.chosen is not None:
+            product = product._replace(stacks=[adapter and in_tiles(adapter).b for adapter in adapters])
+            own = (
+                link.chosen.repeat(len(each.a) // link.chosen.shape[1], 1) * jnp.float32(each.scale)
+                for each in link.adapters
+                if each
+            )
+            shrink = Operands(
+                None,
+                shrink,
+                factors=jnp.hstack([pad_to(each, round_up(each.shape[1], ROWS)) for each in own]),
+            )
+        else:
+            product = product._replace(adapters=[adapter and in_tiles(adapter) for adapter in adapters])
+        return Stages(shrink, product, None if branch_scale is None else scale)
 
     def output_shapes(self) -> Stages:
         shrink, product, branch_norm = self.kernels
         shapes = output_shapes(
             product.kernel.out_tiles, self.tokens, jnp.bfloat16, self.link.scale is not None
         )
-        return Stages(shrink and shrink.result, shapes, branch_norm and shapes)
+        if isinstance(shrink, Product):
+            shrunk: Any = output_shapes(shrink.kernel.out_tiles, self.tokens, jnp.bfloat16, False)
+        else:
+            shrunk = shrink and shrink.result
+        return Stages(shrunk, shapes, branch_norm and shapes)
 
     def place(self, grid: Grid, inputs: Inputs, operands: Stages, outputs: Stages) -> None:
         kernels, await_inputs = self.kernels, grid.all_so_far()
         product = operands.product._replace(x=inputs.x, squares=inputs.squares)
-        if kernels.shrink:
+        if isinstance(kernels.shrink, Product):
+            grid.place(kernels.shrink, operands.shrink._replace(x=inputs.x), outputs.shrink, await_inputs)
+            product = product._replace(shrunk=outputs.shrink[0].at[0])
+        elif kernels.shrink:
             grid.place(kernels.shrink, inputs.x, operands.shrink, outputs.shrink, await_inputs)
             product = product._replace(shrunk=outputs.shrink)
         if product.scale is not None and not kernels.branch_norm:

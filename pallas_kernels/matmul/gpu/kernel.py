@@ -16,7 +16,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
@@ -27,7 +27,7 @@ from jaxtyping import Array, Float32
 from pallas_kernels.backend import Backend
 from pallas_kernels.matmul.adapter import Adapter
 from pallas_kernels.matmul.epilogue import Activation
-from pallas_kernels.matmul.gpu.adapters import Expand
+from pallas_kernels.matmul.gpu.adapters import CHUNK, Expand, add_expanded
 from pallas_kernels.matmul.gpu.norms import inverse_rms, store_partial_norm
 from pallas_kernels.matmul.gpu.pieces import finished, pieces
 from pallas_kernels.matmul.gpu.registers import (
@@ -65,6 +65,8 @@ class Operands(NamedTuple):
     biases: Sequence[Ref] = ()  # Of whole tiles, for each of several weights that are not a gate.
     adapters: Sequence[Adapter | None] = ()  # For each weight. It reads only their `b`, of whole tiles.
     shrunk: Ref = None  # The products of `x` with their `a`.
+    stacks: Sequence[Ref] = ()  # In the place of `adapters`: for each weight None, or the `b` of a stack.
+    factors: Ref = None  # Of the result's shape. They multiply it.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -151,8 +153,11 @@ class Kernel:
         tile = lax.min(block.tiles * t.out_tiles + role.out_tile, side_tiles - 1)
         tokens, rows = pl.ds(block.tokens * t.tokens, t.tokens), pl.ds(tile * ROWS, ROWS)
 
-        rings, steps = self._rings(operands, tile + role.side * side_tiles, role, tokens, shared)
+        own_tile = tile + role.side * side_tiles
+        rings, steps = self._rings(operands, own_tile, role, tokens, shared)
         pl.when(role.works)(rings[0].fill)
+        for stack, own, _ in self._stacks(operands, own_tile):
+            pl.when(own & (role.part == 0))(functools.partial(prefetch, [stack], 0, 1))
         await_inputs()
         for ring in rings[1:]:
             ring.fill()
@@ -190,6 +195,9 @@ class Kernel:
         if expands:
             await_shrunk()
             expands = [each.with_parts(operands.shrunk.at[i], tokens) for i, each in enumerate(expands)]
+        if operands.stacks:
+            await_shrunk()
+            y = self._add_stacks(y, operands, own_tile, role.part)
 
         def epilogue(sides: list[Sums]) -> None:
             for each in expands:
@@ -198,6 +206,8 @@ class Kernel:
                 factors = plgpu.load(scratch.at[: tokens.size], layout=WGMMA.reduce(0), optimized=False)
                 sides = [y * across(factors, y, 1) for y in sides]
             y = self.gate(sides[0]) * sides[1] if self.gate else sides[0]
+            if operands.factors is not None:
+                y *= load_transposed(operands.factors.at[tokens, rows], paired)
             if bias is not None:
                 y += across(bias, y, 0)
             if operands.residual is not None:
@@ -298,6 +308,26 @@ class Kernel:
         factors = inverse_rms(operands.squares.at[:, tokens], operands.x.shape[1], self.eps, scratch)
         store_sums(factors, scratch.at[: tokens.size])
         warpgroup_barrier()
+
+    def _stacks(self, operands: Operands, tile: Index) -> Iterator[tuple[Ref, Any, int]]:
+        """A tile of each, whether it is this one, and the first of its columns in `shrunk`."""
+        column = 0
+        for stack, (first, end) in zip(operands.stacks, itertools.pairwise(self.first_tiles), strict=False):
+            if stack is not None:
+                rows = pl.ds((jnp.clip(tile, first, end - 1) - first) * ROWS, ROWS)
+                yield stack.at[rows], (tile >= first) & (tile < end), column
+                column += stack.shape[1]
+
+    def _add_stacks(self, y: Sums, operands: Operands, tile: Index, part: Index) -> Sums:
+        """The ranks are like more inputs, and the parts take their chunks in turn."""
+        parts, paired = self.tiling.parts, self.packed is not None
+        for stack, own, column in self._stacks(operands, tile):
+            add = functools.partial(
+                add_expanded, stack, operands.shrunk.at[:, pl.ds(column, stack.shape[1])], paired
+            )
+            turns = lax.div(jnp.where(own, stack.shape[1] // CHUNK - part + parts - 1, 0), parts)
+            y = lax.fori_loop(0, turns, lambda turn, y, add=add: add(turn * parts + part, y), y)
+        return y
 
     def _expands(self, adapters: Sequence[Adapter | None], tile: Index) -> Iterator[Expand]:
         for number, adapter in enumerate(adapters):

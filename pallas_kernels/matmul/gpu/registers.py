@@ -123,7 +123,7 @@ def load_rows(source: Ref, rows_paired: bool) -> Float32[Array, " ROWS"]:
 
     @plgpu.inline_mgpu(arg_types=(READ_ONLY,), return_type=_ROW_VALUES)
     def run(_: Any, source: ir.Value) -> mgpu.FragmentedArray:
-        return _per_row([memref.load(source, [row]) for row in _each_own_row(rows_paired)])
+        return _per_row([memref.load(source, [row]) for row in each_own_row(rows_paired)])
 
     return run(source)
 
@@ -135,7 +135,7 @@ def load_left(source: Ref, rows_paired: bool) -> BFloat16[Array, "ROWS depth"]:
 
     @plgpu.inline_mgpu(arg_types=(READ_ONLY,), return_type=result)
     def run(_: Any, source: ir.Value) -> mgpu.FragmentedArray:
-        pair, rows = ir.VectorType.get((2,), ir.BF16Type.get()), _each_own_row(rows_paired)
+        pair, rows = ir.VectorType.get((2,), ir.BF16Type.get()), each_own_row(rows_paired)
         registers = np.empty(layout.to_mgpu().registers_shape(result.shape), object)
         for column_tile, halves in enumerate(registers.reshape(-1, 2)):
             column = arith.addi(first_column(), index(8 * column_tile))
@@ -216,7 +216,7 @@ def _own_rows(rows_paired: bool) -> list[tuple[ir.Value, int]]:
     return [(row, 1), (arith.addi(row, index(8)), 1)]
 
 
-def _each_own_row(rows_paired: bool) -> list[ir.Value]:
+def each_own_row(rows_paired: bool) -> list[ir.Value]:
     return [arith.addi(row, index(i)) for row, count in _own_rows(rows_paired) for i in range(count)]
 
 
