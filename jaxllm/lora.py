@@ -1,5 +1,6 @@
 """Low-rank adapters on a float or quantised model, and the part of a model that is trained."""
 
+import dataclasses
 import functools
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -39,6 +40,7 @@ def add_lora(
     check_count("rank", rank, model.config.hidden_size)
     if alpha is not None:
         check_positive("alpha", alpha)
+    check_not_adapted(model)
     chosen = adaptable(model)
     own = list(dict.fromkeys(path.split(".")[-1] for path in chosen))
     names = own if targets is None else [targets] if isinstance(targets, str) else targets
@@ -63,9 +65,23 @@ def adaptable(model: Model) -> dict[str, LinearSpec]:
     }
 
 
-def with_adapters(model: Model, loras: Mapping[str, Lora]) -> Model:
-    if adapters(model):
+def is_adapted(model: Model) -> bool:
+    return bool(adapters(model) or model.config.origin.overwritten)
+
+
+def check_not_adapted(model: Model) -> None:
+    if is_adapted(model):
         raise ValueError("the model already has adapters; merge_lora(model) first")
+
+
+def check_only_lora(model: Model, consequence: str) -> None:
+    """That the base and the projections' adapters are all that there is to the model."""
+    if paths := model.config.origin.overwritten:
+        listed = ", ".join(paths[:3]) + ", ..." * (len(paths) > 3)
+        raise ValueError(f"the adapter changes the base's own weights ({listed}), so {consequence}")
+
+
+def with_adapters(model: Model, loras: Mapping[str, Lora]) -> Model:
     own = weights(model)
     return with_weights(model, {path: own[path].replace(lora=lora) for path, lora in loras.items()})
 
@@ -87,13 +103,13 @@ def _new_adapter(
 def merge_lora(model: Model) -> Model:
     """The same function with no adapters. A quantised projection that had one comes out in floats."""
     check_whole(model)
-    return with_weights(
-        model, {path: _merge(each, model.placement) for path, each in adapters(model).items()}
-    )
+    merged = {path: merge_linear(each, model.placement) for path, each in adapters(model).items()}
+    origin = dataclasses.replace(model.config.origin, overwritten=())  # They are the new base's own.
+    return with_weights(model, merged).replace(config=dataclasses.replace(model.config, origin=origin))
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _merge(linear: Linear, placement: Placement) -> Linear:
+def merge_linear(linear: Linear, placement: Placement) -> Linear:
     spec = linear.spec(placement)
 
     def merge(linear: Linear) -> Array:

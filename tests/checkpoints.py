@@ -30,6 +30,7 @@ LONG_TOKENS = [(37 * n * n + 11 * n + 5) % 251 for n in range(100)]
 TOLERANCE = 2e-3
 ADAPTERS = DATA / "adapters"
 EXPERT_ADAPTERS = DATA / "expert-adapters"
+WHOLE_ADAPTERS = DATA / "whole-adapters"
 GRADIENT_LENGTHS = {"qwen3": 1100, "gemma3": 40}  # Three blocks of attention, and one.
 SPARSE_GRADIENTS = ["qwen3-moe", "qwen2-moe", "gpt-oss"]
 

@@ -16,7 +16,7 @@ from jaxllm.checkpoint.footprint import check_fits, stored_roundings
 from jaxllm.checkpoint.formats.mxfp4 import declares_mxfp4
 from jaxllm.checkpoint.hf.importing import import_model
 from jaxllm.checkpoint.orbax.weights import read_model
-from jaxllm.checkpoint.peft import read_adapters
+from jaxllm.checkpoint.peft import PeftAdapter, read_adapter
 from jaxllm.checkpoint.replacing import reading
 from jaxllm.checkpoint.tensors import Tensor, open_tensors
 from jaxllm.errors import InputError
@@ -26,10 +26,8 @@ from jaxllm.hub.download import fetch_adapter, fetch_weights
 from jaxllm.hub.sources import Source, find_adapter, find_sources, with_companions_of
 from jaxllm.hub.weight_files import is_native
 from jaxllm.inputs import check_key
-from jaxllm.lora import with_adapters
 from jaxllm.model.assembly import placed
 from jaxllm.model.devices import device_memory
-from jaxllm.model.linear import Lora
 from jaxllm.model.placement import place
 from jaxllm.model.random_weights import random_model
 from jaxllm.model.sharding import no_context_mesh
@@ -100,7 +98,7 @@ def load(
         target = place(parts, mesh, dtype, kernels, param_dtype)
         blueprint = _automatic(target)
         # These come before the weights, which can take minutes.
-        loras = _read_adapter(lora, blueprint) if lora else {}
+        tuned = _read_adapter(lora, blueprint) if lora else None
         if isinstance(source, Mapping):
             model = import_model(blueprint, _from_arrays(source), rounding)
         else:
@@ -108,25 +106,26 @@ def load(
             model = _from_files(fetch_weights(base.name, base.folder), blueprint, rounding)
     if rounding:
         check_finite(model)
-    return placed(with_adapters(model, loras) if loras else model, target.placement)
+    model = placed(model, target.placement)
+    return tuned.onto(model) if tuned else model
 
 
 @no_context_mesh()
 def load_adapter(model: Model, source: str | os.PathLike) -> Model:
     """The model with the LoRA adapter of a PEFT folder or hub id, as `load`'s `adapter=` gives it.
 
-    The base weights are shared, and `model` stays as it is.
+    The base weights that it does not change are shared, and `model` stays as it is.
     """
     check_whole(model)
     with reading(source):
         adapter = Source.of_adapter(source)
         config = with_companions_of(adapter, model.config)
-        loras = _read_adapter(adapter, _automatic(model))
-    return placed(with_adapters(model.replace(config=config), loras))
+        tuned = _read_adapter(adapter, _automatic(model.replace(config=config)))
+    return tuned.onto(model.replace(config=config))
 
 
-def _read_adapter(adapter: Source, model: Model) -> dict[str, Lora]:
-    return read_adapters(fetch_adapter(adapter.name, adapter.folder), model)
+def _read_adapter(adapter: Source, model: Model) -> PeftAdapter:
+    return read_adapter(fetch_adapter(adapter.name, adapter.folder), model)
 
 
 def _automatic(blueprint: Model) -> Model:

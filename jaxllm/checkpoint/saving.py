@@ -19,7 +19,7 @@ from jaxllm.checkpoint.hosts import on_every_host, on_first_host
 from jaxllm.checkpoint.orbax.structure import to_structure
 from jaxllm.checkpoint.orbax.weights import check_weights, write_weights
 from jaxllm.checkpoint.ownership import entries, saved_entries, write_record
-from jaxllm.checkpoint.peft import read_adapters, write_adapters
+from jaxllm.checkpoint.peft import read_adapter, write_adapters
 from jaxllm.checkpoint.tensors import open_tensors
 from jaxllm.checks import check_choice
 from jaxllm.hub.companions import files_in, read_companions, write_companions
@@ -31,7 +31,7 @@ from jaxllm.hub.files import (
     local_path,
     write_json,
 )
-from jaxllm.lora import adapters
+from jaxllm.lora import adapters, check_only_lora
 from jaxllm.model.assembly import placed
 from jaxllm.model.sharding import no_context_mesh
 from jaxllm.model.specs import blueprint, weights, with_weights
@@ -110,6 +110,7 @@ def _model_writer(model: Model, format: str, tokenizer: str | os.PathLike | None
 
 
 def _adapter_writer(model: Model, tokenizer: str | os.PathLike | None) -> Callable[[Path], None]:
+    check_only_lora(model, "format='peft' would leave that out; use format='orbax'")
     if not adapters(model) or tokenizer is not None:
         raise ValueError("format='peft' holds adapters and nothing else: it needs them, and no tokenizer")
     whole = jax.sharding.NamedSharding(model.mesh, jax.sharding.PartitionSpec())
@@ -157,7 +158,7 @@ def _open(folder: Path, model: Model, format: str) -> None:
     """Does what `load` does, short of reading the weights."""
     try:
         if format == "peft":
-            read_adapters(folder, _base_of(model))
+            read_adapter(folder, _base_of(model))
             return
         stored = read_blueprint(read_config(folder)).replace(placement=model.placement)
         if format == "hf":

@@ -11,7 +11,7 @@ from jaxtyping import Float
 
 from jaxllm.checks import check_count, must_be
 from jaxllm.errors import InputError
-from jaxllm.lora import adaptable, adapters
+from jaxllm.lora import adaptable, adapters, check_only_lora, is_adapted
 from jaxllm.model.linear import Lora
 from jaxllm.model.sharding import no_context_mesh
 from jaxllm.model.transformer import Model, check_whole
@@ -39,7 +39,7 @@ class AdapterSlots:
         self.count, self._rank = count, rank
         self.named: dict[str, LoadedAdapter] = {}
         self.stacked: dict[str, Lora] = {}  # On the device, once there has been an adapter.
-        self._placement, self._has_own = model.placement, bool(adapters(model))
+        self._placement, self._has_own = model.placement, is_adapted(model)
         self._specs = {path: spec for path, spec in adaptable(model).items() if not spec.experts}
         self._slots: list[LoadedAdapter | None] = [None] * count
         self._serials = itertools.count()
@@ -58,6 +58,7 @@ class AdapterSlots:
             raise ValueError(
                 "the model has an adapter of its own; to choose among several, start from its base"
             )
+        check_only_lora(adapted, "requests cannot choose it: load it alone, with adapter=")
         if not (linears := adapters(adapted)):
             raise ValueError("this model has no adapters")
         factors = {}

@@ -14,7 +14,7 @@ class Origin:
     """A model's config.json and folders. `companion_files` finds its tokenizer and generation defaults.
 
     A jitted function returns the origin that it was first traced with, if the new one is equal. So two are
-    equal only if they would give the same tokenizer and defaults.
+    equal only if they would give the same tokenizer and defaults, and have the same weights `overwritten`.
     """
 
     settings: Mapping[str, Any]
@@ -24,10 +24,12 @@ class Origin:
     companions: Mapping[str, tuple[Path, bytes]] | None = dataclasses.field(default=None, repr=False)
     structure: Mapping[str, Any] | None = dataclasses.field(default=None, repr=False)  # If saved changed.
     wrapped: bool = False  # It is the text model of a multimodal one.
+    overwritten: tuple[str, ...] = ()  # The paths of the base's weights that its adapter has changed.
 
     @functools.cached_property
     def _digest(self) -> int:
-        return hash(frozenset((name, content) for name, (_, content) in (self.companions or {}).items()))
+        files = frozenset((name, content) for name, (_, content) in (self.companions or {}).items())
+        return hash((files, self.overwritten))
 
     def __hash__(self) -> int:
         return self._digest

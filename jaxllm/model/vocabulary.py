@@ -18,9 +18,6 @@ def resize_vocabulary(model: Model, size: int) -> Model:
     """A model with `size` token ids. A new one's rows of the embedding and the head are the old mean."""
     check_whole(model)
     check_count("size", size)
-    config, placement = model.config, model.placement
-    if (last := max(config.eos_token_ids, default=0)) >= size:
-        raise ValueError(f"a vocabulary of {size} ids would lose the EOS, which is id {last}")
     if model.head and (not isinstance(model.head, Linear) or model.head.group_size or model.head.lora):
         raise ValueError("resize_vocabulary needs a float head with no adapter; quantise after resizing")
 
@@ -28,24 +25,30 @@ def resize_vocabulary(model: Model, size: int) -> Model:
         mean = rows.mean(0, jnp.float32, keepdims=True).astype(rows.dtype)
         return jnp.concatenate([rows[:size], mean.repeat(max(size - len(rows), 0), 0)])
 
-    model, shards = placed(model, placement.automatic), placement.devices_for("vocab")
+    model, mesh = placed(model, model.placement.automatic), model.mesh
     head = model.head and model.head.replace(
         weight=resized(model.head.weight),  # type: ignore[arg-type]
         bias=None if model.head.bias is None else resized(model.head.bias),
     )
+    sized = with_vocabulary_size(model, size).replace(embedding=resized(model.embedding), head=head)
+    return placed(sized, dataclasses.replace(sized.placement, mesh=mesh))
+
+
+def with_vocabulary_size(model: Model, size: int) -> Model:
+    """Only its configuration and placement change: the caller gives it the embedding and the head."""
+    config, placement = model.config, model.placement
+    if (last := max(config.eos_token_ids, default=0)) >= size:
+        raise ValueError(f"a vocabulary of {size} ids would lose the EOS, which is id {last}")
     settings = {**config.origin.settings, "vocab_size": size}
     for key in ("pad_token_id", "bos_token_id"):  # transformers refuses one that is outside the vocabulary.
         if isinstance(settings.get(key), int) and settings[key] >= size:
             settings[key] = None
     origin = dataclasses.replace(config.origin, settings=settings, structure=None)
+    shards = placement.devices_for("vocab")
     axes: Any = (
         placement.split_axes - {"vocab"} if shards == 1 or size % shards else placement.split_axes | {"vocab"}
     )
-    return placed(
-        model.replace(
-            embedding=resized(model.embedding),
-            head=head,
-            config=dataclasses.replace(config, vocab_size=size, origin=origin),
-        ),
-        dataclasses.replace(placement, split_axes=axes),
+    return model.replace(
+        config=dataclasses.replace(config, vocab_size=size, origin=origin),
+        placement=dataclasses.replace(placement, split_axes=axes),
     )

@@ -40,9 +40,7 @@ def plan_import(
         blueprint = blueprint.replace(head=head_spec(config).blueprint())
     tensors = Tensors(named)
     loaders = {
-        path: _array(tensors, slot, slot.spec, format, placement)
-        if isinstance(slot.spec, ArraySpec)
-        else _linear(tensors, slot, format, placement, None if slot.spec.exact else rounding)
+        path: open_weight(tensors, slot, format, placement, rounding)
         for path, slot in slots_by_path(blueprint).items()
     }
     if unused := sorted(tensors.untaken):
@@ -51,6 +49,14 @@ def plan_import(
             f"has no place: {', '.join(unused[:3])}{', ...' if unused[3:] else ''}"
         )
     return blueprint, loaders
+
+
+def open_weight(
+    tensors: Tensors, slot: Slot, format: Format | None, placement: Placement, rounding: Rounding | None
+) -> Loader:
+    if isinstance(slot.spec, ArraySpec):
+        return _array(tensors, slot, slot.spec, format, placement)
+    return _linear(tensors, slot, format, placement, None if slot.spec.exact else rounding)
 
 
 def _share_head(config: Config, named: dict[str, Tensor], format: Format | None) -> bool:

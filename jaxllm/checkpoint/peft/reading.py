@@ -1,54 +1,88 @@
-"""From PEFT's files to each projection's adapter."""
+"""From PEFT's files to an adapter on the devices."""
 
+import re
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from jaxllm.checkpoint.hf.slots import spellings
+from jaxllm.checkpoint.peft.adapter import PeftAdapter
 from jaxllm.checkpoint.peft.settings import is_among, left_out_by, rank_and_scale, read_settings
 from jaxllm.checkpoint.peft.targets import PREFIX, Target, targets_by_path, wrapper_of
-from jaxllm.checkpoint.tensors import Tensors, open_file
-from jaxllm.checkpoint.transfer import upload
+from jaxllm.checkpoint.peft.whole import open_whole, sized_for, unwrap
+from jaxllm.checkpoint.tensors import open_file
+from jaxllm.checkpoint.transfer import run_loaders, upload
+from jaxllm.families.family import FAMILIES
+from jaxllm.families.settings import head_spec
 from jaxllm.hub.files import ADAPTER_WEIGHTS
-from jaxllm.model.linear import Lora
+from jaxllm.model.linear import Linear, LinearSpec, Lora
+from jaxllm.model.sharding import Placement
 from jaxllm.model.transformer import Model
 
+# A PEFT model's own state_dict has the adapter's name in its keys.
+_ADAPTERS_NAME = re.compile(r"(lora_(embedding_)?[AB]|modules_to_save)\.default\b")
 
-def read_adapters(folder: Path, blueprint: Model) -> dict[str, Lora]:
-    """Each projection's adapter, by its path. Those of one fused module each get a copy of its A."""
-    family, placement, targets = blueprint.config.family, blueprint.placement, targets_by_path(blueprint)
-    file, found = _File(folder, family, [each.name for each in targets.values() if each.spec.experts]), {}
-    for path, target in targets.items():
-        if lora := file.adapter(target):
-            (outputs, inputs), stacked = target.spec.axes, target.spec.stacked_axes
-            a = upload(lora.a, placement, *stacked(None, inputs))
-            found[path] = Lora(a, upload(lora.b, placement, *stacked(outputs, None)), lora.scale)
-    if file.tensors.untaken or not found:
+
+def read_adapter(folder: Path, base: Model) -> PeftAdapter:
+    """The projections of one fused module each get a copy of its A."""
+    family, targets = base.config.family, targets_by_path(base)
+    file = _File(folder, base, [each.name for each in targets.values() if each.spec.experts])
+    sized = sized_for(file.tensors, base)
+    loras = {
+        path: _uploaded(lora, target.spec, sized.placement)
+        for path, target in targets.items()
+        if (lora := file.adapter(target))
+    }
+    merged = {
+        path: _uploaded(lora, head_spec(sized.config), sized.placement)
+        for path, lora in file.ends(sized).items()
+        if lora
+    }
+    whole = open_whole(file.tensors, sized, file.settings)
+    if file.tensors.untaken or not (loras or merged or whole):
         raise ValueError(
             f"the adapter has {min(file.tensors.untaken, default='no tensors')}, but only LoRA on the "
-            f"projections of this {family} model's {len(blueprint.layers)} layers is supported"
-            + ": never on a router, and on stacked experts only if target_parameters names them"
+            f"projections of this {family} model's {len(base.layers)} layers, on its embedding and on its "
+            "head, and its whole modules, are supported"
+            + ": LoRA never on a router, and on stacked experts only if target_parameters names them"
             * any(each.spec.experts for each in targets.values())
         )
-    return found
+    return PeftAdapter(loras, merged, run_loaders(whole) if whole else {}, sized.config.vocab_size)
+
+
+def _uploaded(lora: Lora, spec: LinearSpec, placement: Placement) -> Lora:
+    outputs, inputs = spec.axes
+    a = upload(lora.a, placement, *spec.stacked_axes(None, inputs))
+    return Lora(a, upload(lora.b, placement, *spec.stacked_axes(outputs, None)), lora.scale)
 
 
 class _File:
     """Its adapters are on the host."""
 
-    def __init__(self, folder: Path, family: str, stacks: list[str]) -> None:
-        self._settings = read_settings(folder)
+    def __init__(self, folder: Path, base: Model, stacks: list[str]) -> None:
+        self.settings = read_settings(folder)
         stored = {
-            # A PEFT model's own state_dict has the adapter's name in its keys.
-            name.removeprefix(PREFIX).replace(".default.weight", ".weight"): tensor
+            _ADAPTERS_NAME.sub(r"\1", name.removeprefix(PREFIX)): tensor
             for name, tensor in open_file(folder / ADAPTER_WEIGHTS).items()
         }
-        self._names = spellings(stored, family)
-        self._stacks = [
-            name for name in stacks if is_among(name, self._settings.get("target_parameters") or [])
-        ]
-        self.tensors = Tensors({usual: stored[name] for usual, name in self._names.items()})
+        self._names = spellings(stored, base.config.family)
+        self._stacks = [name for name in stacks if is_among(name, self.settings["target_parameters"])]
+        named = {usual: stored[name] for usual, name in self._names.items()}
+        self.tensors = unwrap(named, base, self.settings)
+
+    def ends(self, sized: Model) -> dict[str, Any]:
+        """The embedding's and the head's, both as for a matrix of [vocab, hidden]."""
+        names, (vocab, hidden) = FAMILIES[sized.config.family].names, sized.embedding.shape
+        module, table = names["embedding"].removesuffix(".weight"), None
+        if (first := f"{module}.lora_embedding_A") in self.tensors:
+            rank, scale = self._rank_and_scale(first)
+            a, b = self._read(first, rank, vocab), self._read(f"{module}.lora_embedding_B", hidden, rank)
+            table = Lora(b.T, a.T, scale)
+        # PEFT takes a head out of the targets when it ties its adapter to the embedding's.
+        tied = bool(table and self.settings.get("ensure_weight_tying"))
+        head = isinstance(sized.head, Linear) and self._module(names["head"], vocab, hidden, tied)
+        return {"embedding": table, "head": head}
 
     def adapter(self, target: Target) -> Any:
         if not target.spec.experts:
@@ -58,29 +92,35 @@ class _File:
             return _stacked([self._module(module, *target.spec.shape) for module in modules])
         return lora and lora.replace(b=lora.b[..., target.rows, :])
 
-    def _module(self, module: str, outputs: int, inputs: int) -> Any:
-        if f"{module}.lora_A.weight" not in self.tensors:
+    def _module(self, module: str, outputs: int, inputs: int, implied: bool = False) -> Any:
+        if (first := f"{module}.lora_A.weight") not in self.tensors:
             return None
-        spelled = self._names[f"{module}.lora_A.weight"].removesuffix(".lora_A.weight")
-        if key := left_out_by(spelled, self._settings):
-            raise ValueError(f"the adapter has weights for {spelled}, which its {key} leaves out")
-        rank, scale = rank_and_scale(spelled, self._settings)
+        rank, scale = self._rank_and_scale(first, implied)
         a, b = self._factors(module, outputs, rank, inputs)
         return Lora(a, b, scale)
+
+    def _rank_and_scale(self, factor: str, implied: bool = False) -> tuple[int, float]:
+        """Of the module that has this tensor. The settings must choose that, unless it is `implied`."""
+        spelled = self._names.get(factor, factor).partition(".lora_")[0]
+        if not implied and (key := left_out_by(spelled, self.settings)):
+            raise ValueError(f"the adapter has weights for {spelled}, which its {key} leaves out")
+        return rank_and_scale(spelled, self.settings)
 
     def _stack(self, target: Target) -> Any:
         """A's rows go expert by expert, but B's columns rank by rank."""
         module = wrapper_of(target.name, self._stacks)
         if target.name not in self._stacks or f"{module}.lora_A.weight" not in self.tensors:
             return None
-        (rank, scale), experts = rank_and_scale(target.name, self._settings), target.spec.experts or 0
+        (rank, scale), experts = rank_and_scale(target.name, self.settings), target.spec.experts or 0
         a, b = self._factors(module, target.outputs, experts * rank, target.spec.shape[1])
         return Lora(a.reshape(experts, rank, -1), b.reshape(-1, rank, experts).transpose(2, 0, 1), scale)
 
     def _factors(self, module: str, outputs: int, rank: int, inputs: int) -> tuple[Any, Any]:
-        a = self.tensors.take(f"{module}.lora_A.weight", rank, inputs)
-        b = self.tensors.take(f"{module}.lora_B.weight", outputs, rank)
-        return a.read().astype(np.float32), b.read().astype(np.float32)
+        a = self._read(f"{module}.lora_A.weight", rank, inputs)
+        return a, self._read(f"{module}.lora_B.weight", outputs, rank)
+
+    def _read(self, name: str, *shape: int) -> Any:
+        return self.tensors.take(name, *shape).read().astype(np.float32)
 
 
 def _stacked(loras: list[Any]) -> Any:

@@ -15,7 +15,7 @@ UNDERSTOOD = {
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "fan_in_fan_out"),
     *("task_type", "auto_mapping", "peft_version", "base_model_name_or_path", "revision", "inference_mode"),
     *("lora_dropout", "megatron_core", "qalora_group_size", "ensure_weight_tying", "runtime_config"),
-    "target_parameters",
+    *("target_parameters", "modules_to_save"),
     *(
         "eva_config",
         "loftq_config",
@@ -26,7 +26,7 @@ UNDERSTOOD = {
 }
 # These must be off.
 VARIANTS = {
-    *("bias", "lora_bias", "modules_to_save", "trainable_token_indices"),
+    *("bias", "lora_bias", "trainable_token_indices"),
     *("use_dora", "use_qalora", "use_bdlora", "alora_invocation_tokens", "layer_replication"),
     *("arrow_config", "kasa_config", "megatron_config", "monteclora_config", "velora_config"),
 }
@@ -53,9 +53,10 @@ def read_settings(folder: Path) -> dict[str, Any]:
             raise ValueError(f"{patterns} in the adapter's configuration must be a JSON object")
         for key, value in [(name, settings.get(name)), *((patterns, each) for each in by_pattern.values())]:
             check(f"{key} in the adapter's configuration", value)
-    parameters = settings.get("target_parameters") or []
-    if not (isinstance(parameters, list) and all(isinstance(each, str) for each in parameters)):
-        raise ValueError("target_parameters in the adapter's configuration must be a list of names")
+    for key in ("target_parameters", "modules_to_save"):
+        names = settings[key] = settings.get(key) or []
+        if not (isinstance(names, list) and all(isinstance(each, str) for each in names)):
+            raise ValueError(f"{key} in the adapter's configuration must be a list of names")
     return settings
 
 
