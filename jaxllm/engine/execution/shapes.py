@@ -9,7 +9,7 @@ from jaxllm.engine.execution.packing import ForwardShape
 from jaxllm.engine.limits import BUCKETS, MAX_DRAFTS, Limits, verify_sizes
 from jaxllm.engine.options import MAX_TOP_LOGPROBS, Features
 from jaxllm.engine.request import GenerationRequest
-from jaxllm.engine.scheduling.multi_step import MOST_SEQUENCES
+from jaxllm.engine.scheduling.multi_step import may_share_launch
 from jaxllm.engine.scheduling.plan import Step
 
 _SMALLEST_MIXED = 32
@@ -137,7 +137,7 @@ class Shapes:
             shape = self._for_requests_of(step, plain)
             if sample and shape.tokens < size:
                 own = self._sample(shape.tokens, sample.features, masked=sample.masked)
-                if self._loops and not own.masked and shape.tokens <= MOST_SEQUENCES:
+                if self._loops and not own.masked and may_share_launch(shape.tokens):
                     yield self._multi_step(shape, own)
                 else:
                     yield from (shape, own)
@@ -153,7 +153,7 @@ class Shapes:
         return [
             self._multi_step(shape, self._sample(shape.tokens, kind))
             for shape in (*self._decode, *self._sharing.values())
-            if self._loops and shape.tokens <= MOST_SEQUENCES
+            if self._loops and may_share_launch(shape.tokens)
             for kind in Features
         ]
 

@@ -9,8 +9,15 @@ from jaxllm.model.transformer import Model
 from pallas_kernels.padding import cdiv
 
 MOST_STEPS = MAX_DRAFTS + 1  # A window's page table has room for this many new tokens.
-MOST_SEQUENCES = 64  # Beyond this, the step before hides a launch.
-_SECONDS = 9e-3  # Two launches are under way at a time, and whatever arrives waits for them.
+# Between these numbers of sequences, the step before hides a launch. With more, the host's work for each
+# of them can outlast a small model's step.
+_FEW_SEQUENCES, _MANY_SEQUENCES = 64, 256
+# Of a launch, by `Costs`. Two are under way at a time, and whatever arrives waits for them.
+_SECONDS, _SECONDS_FOR_MANY = 9e-3, 15e-3
+
+
+def may_share_launch(sequences: int) -> bool:
+    return not _FEW_SEQUENCES < sequences <= _MANY_SEQUENCES
 
 
 def gains_from_multi_step(model: Model) -> bool:
@@ -21,9 +28,10 @@ def gains_from_multi_step(model: Model) -> bool:
 def extend(step: Step, schedulers: list[Scheduler], costs: Costs) -> None:
     """Makes plans that only decode into a loop, of as many steps as fit before anything else is due."""
     sequences = max(step[0].fewest_rows, *(plan.tokens for plan in step))
-    if sequences > MOST_SEQUENCES or not all(map(_can_loop, step)):
+    if not may_share_launch(sequences) or not all(map(_can_loop, step)):
         return
-    steps = max(1, min(int(_SECONDS / costs.step(sequences, costs.attention(step))), MOST_STEPS))
+    seconds, most = (_SECONDS, MOST_STEPS) if sequences <= _FEW_SEQUENCES else (_SECONDS_FOR_MANY, 2)
+    steps = max(1, min(int(seconds / costs.step(sequences, costs.attention(step))), most))
     if not all(_can_go_on(plan, scheduler, steps) for plan, scheduler in zip(step, schedulers, strict=True)):
         steps = 1
     for plan, scheduler in zip(step, schedulers, strict=True):

@@ -16,14 +16,12 @@ from pallas_kernels.experts.gpu.rows import Combine
 from pallas_kernels.experts.gpu.tiling import MOST_CHAINED_ROWS, WARPGROUPS, group_rows
 from pallas_kernels.experts.mixture import Mixture
 from pallas_kernels.matmul.gpu.chain import Inputs, Plan, launch_chain, plan_links, with_stream
-from pallas_kernels.matmul.gpu.launch import first_operands, output_shapes, streamed
+from pallas_kernels.matmul.gpu.launch import first_operands, output_shapes
 from pallas_kernels.matmul.layouts.gpu import ROWS
 from pallas_kernels.matmul.links import Chained, CompletionCounter, Link
 from pallas_kernels.matmul.norm import Normed
 from pallas_kernels.matmul.weight import Weight
 from pallas_kernels.mosaic.stages import Grid, Stage
-
-PREFETCH = "up"
 
 
 class Stages(NamedTuple):
@@ -51,7 +49,7 @@ def multiply(
     scale, eps = (last.scale, last.eps) if (last := before[-1] if before else normed) else (None, 0.0)
     plans: list[Plan] = [
         *plan_links(tokens, normed.eps if normed else None, before, ()),
-        MixturePlan.of(mixture, tokens, scale, eps, after[0].weights if after else upcoming),
+        MixturePlan.of(mixture, tokens, scale, eps),
         *plan_links(tokens, mixture.eps, after, upcoming),
     ]
     first = first_operands(x) if before else (x.x if isinstance(x, Normed) else x, None)
@@ -63,14 +61,11 @@ def multiply(
 class MixturePlan:
     mixture: Mixture
     scale: Float32[Array, " hidden"] | None  # Of the norm before.
-    upcoming: tuple[Weight, ...]
     kernels: Stages
     warpgroups: int = WARPGROUPS
 
     @staticmethod
-    def of(
-        mixture: Mixture, tokens: int, scale: Array | None, eps: float, upcoming: tuple[Weight, ...]
-    ) -> "MixturePlan":
+    def of(mixture: Mixture, tokens: int, scale: Array | None, eps: float) -> "MixturePlan":
         router, experts = mixture.router, mixture.experts
         count, hidden = router.weight.shape
         rows = min(group_rows(tokens * router.top_k, count, "hopper"), MOST_CHAINED_ROWS)
@@ -85,7 +80,7 @@ class MixturePlan:
             Grouped.of(experts.down, None, rows, max(groups, 1), "hopper"),
             Combine(tokens, hidden),
         )
-        return MixturePlan(mixture, scale, upcoming, stages)
+        return MixturePlan(mixture, scale, stages)
 
     @property
     def stages(self) -> list[Stage]:
@@ -97,7 +92,7 @@ class MixturePlan:
         *router, next_scale = jax.tree.map(lambda array: array.astype(jnp.float32), floats)
         own = jax.tree.map(lambda array: array.astype(jnp.int32).reshape(-1), Own(m.real, m.first_expert))
         return Stages(
-            (RouterOperands(*router), streamed(self.upcoming)),
+            RouterOperands(*router),
             None,
             own,
             self.kernels.up.stacks(experts.gate, experts.up),
@@ -120,7 +115,7 @@ class MixturePlan:
 
     def place(self, grid: Grid, inputs: Inputs, operands: Stages, outputs: Stages) -> None:
         logits, choose, dispatch, up, down, combine = self.kernels
-        x, (router, upcoming) = inputs.x if inputs.squares is None else inputs.residual, operands.logits
+        x, router = inputs.x if inputs.squares is None else inputs.residual, operands.logits
         own, routes, await_inputs = operands.dispatch, outputs.dispatch, grid.all_so_far()
         grid.place(logits, x, router, outputs.logits, await_inputs)
         if choose:
@@ -128,25 +123,9 @@ class MixturePlan:
         chosen = outputs.logits, outputs.choose, own
         grid.place(dispatch, x, router.scale, *chosen, routes, await_inputs, grid.all_so_far())
         await_routes = grid.all_so_far()
-        grid.place(
-            up,
-            routes.rows,
-            operands.up,
-            routes.table,
-            outputs.up,
-            upcoming if PREFETCH == "up" else (),
-            await_routes,
-        )
+        grid.place(up, routes.rows, operands.up, routes.table, outputs.up, await_routes)
         awaits = await_routes, grid.all_so_far()
-        grid.place(
-            down,
-            outputs.up,
-            operands.down,
-            routes.table,
-            outputs.down,
-            upcoming if PREFETCH == "down" else (),
-            *awaits,
-        )
+        grid.place(down, outputs.up, operands.down, routes.table, outputs.down, *awaits)
         summed, stream = (outputs.down, routes.places, routes.weights), (inputs.residual, operands.combine)
         grid.place(combine, *summed, outputs.combine, *stream, await_routes, grid.all_so_far())
 

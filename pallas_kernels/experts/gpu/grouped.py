@@ -30,15 +30,12 @@ from pallas_kernels.matmul.layouts.gpu import ROWS
 from pallas_kernels.matmul.weight import PackedWeight
 from pallas_kernels.mosaic import Index, Ref, barriers, simt, tiled
 from pallas_kernels.mosaic.mailbox import Mailbox
-from pallas_kernels.mosaic.prefetch import prefetch
 from pallas_kernels.mosaic.products import Factors, across, sum_products
 from pallas_kernels.mosaic.rings import Copy, CpAsyncRing, TmaRing
 from pallas_kernels.mosaic.stages import Wait
 from pallas_kernels.mosaic.stream import StreamRing
 from pallas_kernels.mosaic.threads import warpgroup_barrier
 from pallas_kernels.padding import cdiv, pad_to
-
-_PREFETCHED = 15e6
 
 
 class Stacks(NamedTuple):
@@ -128,7 +125,6 @@ class Grouped:
         stacks: Stacks,
         table: Table,
         out: Ref,
-        upcoming: Sequence[Ref] = (),
         await_table: Wait = lambda: None,
         await_inputs: Wait = lambda: None,
     ) -> None:
@@ -163,10 +159,6 @@ class Grouped:
                 return functools.reduce(jnp.add, [mailbox.read(box, reader, each) for each in range(t.parts)])
 
             pl.when(part == 0)(lambda: store([total(box) for box in range(SUMS)]))
-
-        worker, workers = lax.axis_index("warpgroup") * self.blocks + block, t.warpgroups * self.blocks
-        size = sum(ref.size * ref.dtype.itemsize for ref in upcoming)
-        prefetch(upcoming, worker, workers, _PREFETCHED if size > _PREFETCHED else None)
 
     def _items_from(self, block: Index, first: Index, table: Table) -> list[Item]:
         """As many of this block's as the rings can reach into. Spare tiles repeat the last."""
