@@ -96,7 +96,7 @@ class LLM:
         if tokenizer is None:
             self.tokenizer = own_tokenizer(model.config)
         self.progress = progress
-        self._vocabulary = None if self.tokenizer is None else Vocabulary(self.tokenizer.backend_tokenizer)
+        self.vocabulary = None if self.tokenizer is None else Vocabulary(self.tokenizer.backend_tokenizer)
         self._vocab_size = drawable = model.config.vocab_size
         eos = model.config.eos_token_ids
         if self.tokenizer is not None:
@@ -145,7 +145,7 @@ class LLM:
         `on_result(index, completion)` is called as each one finishes, with its index in the returned list.
         """
         ids = self._encode(prompts)
-        generations = Generations(self._engine, self._vocabulary, ids, sampling, options)
+        generations = Generations(self._engine, self.vocabulary, ids, sampling, options)
         results: dict[int, Completion] = {}
         bar = sequence_bar(generations.count, self.progress)
         with closing(generations.completions()) as steps, bar as advance:
@@ -224,7 +224,7 @@ class LLM:
             )
         ids = self._encode(prompts)
         with constraint_named(source):
-            generations = Generations(self._engine, self._vocabulary, ids, sampling, options, streamed=True)
+            generations = Generations(self._engine, self.vocabulary, ids, sampling, options, streamed=True)
         return turn.pieces(generations.pieces()) if turn else generations.pieces()
 
     def score(
@@ -239,14 +239,14 @@ class LLM:
         return [np.array(request.logprobs, np.float32) for request in requests]
 
     def score_continuations(
-        self, pairs: Sequence[Pair | tuple[str, str]]
+        self, pairs: Sequence[Pair | tuple[str, str]], *, adapter: str | None = None
     ) -> Generator[tuple[int, Likelihood], None, None]:
         """Yields the index and likelihood of each context's continuation, as it ends.
 
         A pair is ids or texts. Texts are encoded as one, and a token that spans both is the continuation's.
         """
         ids = encode_pairs(self.tokenizer, pairs, self._vocab_size, self.limits.max_len)
-        return likelihoods(self._engine, ids)
+        return likelihoods(self._engine, ids, self._engine.adapters.find(adapter))
 
     def beam_search(
         self,
@@ -270,7 +270,7 @@ class LLM:
             for first in range(0, len(searches), together):
                 run_searches(self._engine, group := searches[first : first + together], version)
                 advance(len(group))
-        return [search.completions(self._vocabulary) for search in searches]
+        return [search.completions(self.vocabulary) for search in searches]
 
     def submit(
         self,
@@ -286,7 +286,7 @@ class LLM:
         """
         self._engine.check_not_released()
         ids = self._encode(prompts)
-        generations = Generations(self._engine, self._vocabulary, ids, sampling, options, streamed)
+        generations = Generations(self._engine, self.vocabulary, ids, sampling, options, streamed)
         return Job(self._engine, generations.batches, generations.count, generations.piece)
 
     def submit_score(self, prompts: str | Sequence[Prompt], *, adapter: str | None = None) -> Job[Scores]:
@@ -324,7 +324,7 @@ class LLM:
         else:
             ids = self._encode(prompts)
             self._engine.warmup(
-                list(Generations(self._engine, self._vocabulary, ids, sampling, options).batches)
+                list(Generations(self._engine, self.vocabulary, ids, sampling, options).batches)
             )
 
     def update(self, model: Model) -> None:
@@ -361,7 +361,7 @@ class LLM:
             self.limits.max_len,
             allow_special_tokens=allow_special_tokens,
         )
-        return ids, Turns(self.tokenizer, cast(Vocabulary, self._vocabulary), tools, options)
+        return ids, Turns(self.tokenizer, cast(Vocabulary, self.vocabulary), tools, options)
 
     def _scorings(
         self, prompts: str | Sequence[Prompt], adapter: str | None

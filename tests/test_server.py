@@ -34,6 +34,7 @@ from jaxllm.server.options import ServerOptions
 from jaxllm.server.replies import ChatReply, CompletionReply
 from jaxllm.server.running import _Server, listen
 from jaxllm.server.token_strings import TokenStrings
+from jaxllm.tokenizer.vocabulary import Vocabulary
 
 # The client marks the completions endpoint so.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
@@ -171,7 +172,10 @@ def test_echo_scores_the_prompt(client, llm):
 def test_echo_gives_the_likeliest_tokens_that_evaluation_clients_read(client, llm):
     (greedy,) = llm.generate(tiny.prompts(30), temperature=0, max_tokens=8, ignore_eos=True)
     prompt = greedy.prompt_tokens + greedy.tokens
-    expected, spelling = special.log_softmax(tiny.logits(prompt), -1), TokenStrings(tiny.tokenizer())
+    expected, spelling = (
+        special.log_softmax(tiny.logits(prompt), -1),
+        TokenStrings(Vocabulary(tiny.tokenizer().backend_tokenizer)),
+    )
     options = {"echo": True, "logprobs": 1, "max_tokens": 1, "temperature": 0}
     logprobs = complete(client, [prompt], **options).choices[0].logprobs
     first, *tops = logprobs.top_logprobs
@@ -402,12 +406,11 @@ def test_a_logprob_of_minus_infinity_stays_json():
 
 
 def test_sentencepiece_tokens_keep_their_space_and_their_bytes():
-    from transformers import PreTrainedTokenizerFast
 
     backend = Tokenizer(models.BPE({"a": 0, "▁the": 1, "<0xE2>": 2, "é": 3}, [], byte_fallback=True))
     steps = decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)
     backend.decoder = decoders.Sequence(list(steps))
-    spelling = TokenStrings(PreTrainedTokenizerFast(tokenizer_object=backend))
+    spelling = TokenStrings(Vocabulary(backend))
     assert [spelling.bytes(token) for token in (1, 2, 3)] == [b" the", b"\xe2", "é".encode()]
 
 

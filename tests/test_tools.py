@@ -6,6 +6,7 @@ from typing import Literal
 
 import pydantic
 import pytest
+from commands import checkpoint, results_of, run
 from engine import tiny
 from replies import CITY, FAMILIES, FIRST, SECOND, TOOLS, ids_of, tokenizer_of
 from servers import HELLO, chat, complete, in_a_thread
@@ -15,6 +16,7 @@ from jaxllm.engine.frontend.grammars import Grammars
 from jaxllm.engine.frontend.job import Job
 from jaxllm.engine.frontend.turns import Turns
 from jaxllm.errors import InputError
+from jaxllm.server.conversations import Conversation
 from jaxllm.tokenizer import load_tokenizer
 from jaxllm.tokenizer.replies.tools import Tools
 from jaxllm.tokenizer.vocabulary import Vocabulary
@@ -126,6 +128,41 @@ def test_strict_tools_allow_text_or_right_calls(name, call, text):
     assert accepts(tokenizer, tools, header + '{"unit": "F"}', json_schema=Unit)
     assert accepts(tokenizer, tools, call.removeprefix("So."), json_schema=Unit)
     assert not accepts(tokenizer, tools, text, json_schema=Unit)
+
+
+def test_beside_a_schema_only_llamas_tag_starts_a_call():
+    llm, answer = tiny.engine(tokenizer=tokenizer_of("llama"), **SIZES), {"name": "now"}
+    tag = llm.tokenizer.convert_tokens_to_ids("<|python_tag|>")
+    options = {"tools": TOOLS[1:], "json_schema": {"const": answer}, "logit_bias": {tag: -100}}
+    for out in (llm.chat(HELLO, **options)[0], list(llm.stream(HELLO, **options))[-1].completion):
+        assert (json.loads(out.content), out.tool_calls) == (answer, [])
+    with in_a_thread(llm) as server, server.client() as client:
+        (choice,) = chat(client, extra_body=options).choices
+    assert (json.loads(choice.message.content), choice.finish_reason) == (answer, "stop")
+    (out,) = llm.chat(HELLO, **options | {"logit_bias": {tag: 100, ord("}"): 50}})
+    assert (out.content, [call["function"] for call in out.tool_calls]) == ("", [SECOND])
+
+
+@pytest.mark.parametrize(("effort", "written"), [("high", "True"), ("none", "False"), (None, "")])
+def test_reasoning_effort_sets_granites_switch(effort, written):
+    options = Conversation(reasoning_effort=effort).template_options(tiny.tokenizer())
+    render = tiny.tokenizer().apply_chat_template
+    assert render(HELLO, chat_template="{{ thinking }}", tokenize=False, **options) == written
+
+
+def test_the_command_offers_tools_and_sorts_replies(tmp_path):
+    tokenizer_of("qwen3").save_pretrained(folder := checkpoint(tmp_path))
+    command = ["generate", f"--model={folder}", "--chat", "--max-len=384", "--cache-tokens=1024"]
+    line = json.dumps({"prompt": "hi", **script(FAMILIES["qwen3"].reply)})
+    (result,) = results_of(run(*command, "--input=-", f"--tools={json.dumps(TOOLS)}", input=line))
+    assert (result["content"], result["reasoning"]) == ("So <b>.", "Hm, é.")
+    assert [call["function"] for call in result["tool_calls"]] == [FIRST, SECOND]
+    command += ["hi", "--json", f"--logit-bias={ids_of(tokenizer_of('qwen3'), '<think>')[0]}=-100"]
+    result = json.loads(run(*command, f"--tools={json.dumps(SHORT)}", "--tool-choice=set-unit").stdout)
+    assert [call["function"] in RIGHT[:2] for call in result["tool_calls"]] == [True]
+    assert "[set-unit][now]" in tokenizer_of("qwen3").decode(result["prompt_tokens"])
+    odd = json.dumps([{"function": {"name": "a", "parameters": UNIQUE, "strict": True}}])
+    assert "tools cannot be enforced" in run(*command, f"--tools={odd}").stderr
 
 
 @pytest.mark.hub

@@ -17,9 +17,13 @@ def fingerprints(origin: Origin, tokenizer: Path | None) -> dict[str, str]:
     companions = companion_files(origin) | files_in(tokenizer, *TOKENIZER_FILES)
     return {
         "model": _digest(model),
-        "adapter": _digest(files_in(origin.adapter, *ADAPTER_FILES).values()),
+        "adapter": adapter_fingerprint(origin.adapter),
         "tokenizer or generation_config.json": _digest(companions.values()),
     }
+
+
+def adapter_fingerprint(folder: Path | None) -> str:
+    return _digest(files_in(folder, *ADAPTER_FILES).values())
 
 
 def _weight_files(folder: Path | None) -> list[Path]:

@@ -42,14 +42,22 @@ def run_lines(
         line, sample = places[place]
         if (line.index, sample) in done:
             return
+        if line.is_chat:
+            completion = chats.read(completion, sample, **line.options)
         own_id = {} if line.id is None else {"id": line.id}
         columns = {} if line.columns is None else {"columns": line.columns}
         whole = as_json or completion.top_logprobs is not None or completion.routes is not None
-        fields = all_fields(completion) if whole else {field: getattr(completion, field) for field in shown}
+        names = [*shown, *_sorted_fields(completion)]
+        fields = all_fields(completion) if whole else {field: getattr(completion, field) for field in names}
         emit({"index": line.index, **own_id, "sample": sample, **fields, **columns})
 
-    with errors_by_line(name, lines):
+    with errors_by_line(name, lines), chats.refusals_named():
         llm.generate(prompts, sampling=samplings, on_result=on_result)
+
+
+def _sorted_fields(completion: Completion) -> dict[str, Any]:
+    names = ("content", "reasoning", "tool_calls") if completion.said else ()
+    return {name: getattr(completion, name) for name in names}
 
 
 def all_fields(completion: Completion) -> dict[str, Any]:
@@ -57,6 +65,7 @@ def all_fields(completion: Completion) -> dict[str, Any]:
     routes = {} if completion.routes is None else {"routes": completion.routes.tolist()}
     return {name: value for name, value in vars(completion).items() if name not in ("said", "routes")} | {
         **routes,
+        **_sorted_fields(completion),
         "logprobs": list(map(for_json, completion.logprobs)),
         "sampling_logprobs": list(map(for_json, completion.sampling_logprobs)),
         "top_logprobs": tops and [{token: for_json(value) for token, value in top.items()} for top in tops],

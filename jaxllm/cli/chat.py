@@ -35,9 +35,11 @@ def chat(
         asked = [*messages, {"role": "user", "content": line.strip()}]
         try:
             (prompt,) = chats.encode([asked])
-            reply = print_stream(llm.stream(prompt, sampling=chats.sampling(prompt)))
+            sampling = chats.sampling(prompt)
+            with chats.refusals_named():
+                reply = print_stream(llm.stream(prompt, sampling=sampling))
         except KeyboardInterrupt:
             click.echo("\n[stopped; this turn is forgotten]", err=True)
         else:
             chats.say_if_cut(reply)
-            messages = [*asked, {"role": "assistant", "content": reply.text}]
+            messages = [*asked, chats.read(reply, 0).message]

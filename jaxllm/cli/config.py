@@ -16,8 +16,8 @@ _PLACES = "jaxllm.config"  # In click's `meta`: the command's context, and where
 # The options that a command lacks although they bear on what it gives, so that it may not pass over them.
 _LACKED = {
     "generate": ["calibration", "head"],
-    "chat": ["calibration", "head", "n"],
-    "serve": ["calibration", "head", "n", "system", *CONSTRAINTS],
+    "chat": ["calibration", "head", "n", "tools"],
+    "serve": ["calibration", "head", "n", "system", "tools", *CONSTRAINTS],
     "quantize": ["adapter"],
     "info": ["head"],
     "bench": ["adapter", "head"],

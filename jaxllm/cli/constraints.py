@@ -20,14 +20,24 @@ def text_or_file(value: str) -> str:
 
 
 def parse_schema(value: str) -> dict[str, Any]:
+    if not isinstance(schema := _parse_json(value), dict):
+        raise ValueError(f"{value!r:.80} is not a JSON object")
+    return schema
+
+
+def parse_tools(value: str) -> list[dict[str, Any]]:
+    tools = _parse_json(value)
+    if not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
+        raise ValueError(f"{value!r:.80} is not a list of JSON objects")
+    return tools
+
+
+def _parse_json(value: str) -> Any:
     try:
-        schema = json.loads(text_or_file(value))
+        return json.loads(text_or_file(value))
     except (json.JSONDecodeError, RecursionError) as error:
         hint = "" if value.startswith("@") else "; a file is given as @FILE"
         raise ValueError(f"{value!r:.80} is not JSON: {error}{hint}") from None
-    if not isinstance(schema, dict):
-        raise ValueError(f"{value!r:.80} is not a JSON object")
-    return schema
 
 
 def replacing_constraints(options: dict[str, Any]) -> dict[str, Any]:

@@ -30,6 +30,13 @@ def _parse_bias(text: str) -> tuple[int, float]:
         raise ValueError(f"{text!r} is not ID=BIAS, such as 13=-5") from None
 
 
+def _parse_adapter(text: str) -> tuple[str, str]:
+    name, _, source = text.partition("=")
+    if not (name and source):
+        raise ValueError(f"{text!r} is not NAME=SOURCE")
+    return name, source
+
+
 def _options(*options: Callable) -> Callable:
     def decorate(command: Callable) -> Callable:
         for option in reversed(options):
@@ -78,6 +85,14 @@ speculate_option = click.option(
 )
 
 adapter_option = click.option("--adapter", metavar="FOLDER|HUB_ID", help="A LoRA adapter in PEFT's format.")
+
+adapters_option = click.option(
+    "--adapters",
+    type=_parse_adapter,
+    multiple=True,
+    metavar="NAME=SOURCE",
+    help="An adapter that is chosen by its name; may be repeated.",
+)
 
 llm_options = _options(
     source_options,
@@ -134,6 +149,15 @@ def on_command_line(name: str) -> bool:
 
 def take(options: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
     return {name: options.pop(name) for name in names if name in options}
+
+
+def take_adapters(options: dict[str, Any]) -> dict[str, str]:
+    adapters = dict(pairs := options.pop("adapters"))
+    if len(adapters) < len(pairs):
+        raise click.UsageError("each of --adapters needs a name of its own")
+    if adapters and options["adapter"] is not None:
+        raise click.UsageError("--adapter and --adapters cannot be given together")
+    return adapters
 
 
 def take_sampling(options: dict[str, Any]) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, BinaryIO, NamedTuple
 
 from jaxllm.checks import check_names
@@ -93,6 +93,15 @@ def read_prompts(
         if not any(column in (line.columns or ()) for line in lines):
             raise InputError(f"no line of {name} has the key {column!r} to keep", "keep")
     return lines
+
+
+def check_adapters(name: str, lines: Sequence[Line], adapters: Collection[str]) -> None:
+    for line in lines:
+        if (chosen := line.options.get("adapter")) is not None and chosen not in adapters:
+            known = ", ".join(adapters) or "there are none"
+            raise ValueError(
+                f"{name}, line {line.number}: the adapter {chosen!r} is not among --adapters ({known})"
+            )
 
 
 def with_seeds(lines: Sequence[Line], seed: int) -> list[Line]:

@@ -8,18 +8,19 @@ import click
 
 from jaxllm.cli.chatting import checked_sampling
 from jaxllm.cli.generation_config import with_checkpoint_defaults
-from jaxllm.cli.options import given, llm_options, sampling_options, take, take_sampling
+from jaxllm.cli.options import (
+    adapters_option,
+    given,
+    llm_options,
+    sampling_options,
+    take,
+    take_adapters,
+    take_sampling,
+)
 from jaxllm.llm import LLM
 from jaxllm.server.options import ServerOptions
 
 _KEY_VARIABLE = "JAXLLM_API_KEY"
-
-
-def _parse_adapter(text: str) -> tuple[str, str]:
-    name, _, source = text.partition("=")
-    if not (name and source):
-        raise click.BadParameter(f"{text!r} is not NAME=SOURCE")
-    return name, source
 
 
 @click.command()
@@ -35,13 +36,7 @@ def _parse_adapter(text: str) -> tuple[str, str]:
 @click.option(
     "--client-timeout", type=float, help=f"Stalled seconds. Default: {ServerOptions.client_timeout}."
 )
-@click.option(
-    "--adapters",
-    type=_parse_adapter,
-    multiple=True,
-    metavar="NAME=SOURCE",
-    help="Served as a model; may be repeated.",
-)
+@adapters_option
 @click.option("--warmup/--no-warmup", default=None, help="Compile everything first. Default: unless on CPU.")
 @llm_options
 @sampling_options
@@ -56,13 +51,13 @@ def serve(model: str, warmup: bool | None, generation_config: bool, **options: A
     if options["api_key"] is None and os.environ.get(_KEY_VARIABLE) == "":  # To click it is not set.
         raise click.UsageError(f"{_KEY_VARIABLE} is empty; set it to a key, or unset it to serve with none")
     checked_sampling(flags := take_sampling(options), chat=True)
+    adapters = take_adapters(options)
     options = {"served_model_name": model, **given(options)}
     settings = ServerOptions(**take(options, [field.name for field in dataclasses.fields(ServerOptions)]))
-    adapters = options.pop("adapters", ())
-    if len({settings.served_model_name, *dict(adapters)}) <= len(adapters):
+    if settings.served_model_name in adapters:
         raise click.UsageError("each of --adapters needs a name of its own, which is not the model's")
     with running.listen(settings) as listener:
-        llm = LLM(model, adapters=dict(adapters), **options)
+        llm = LLM(model, adapters=adapters, **options)
         defaults = with_checkpoint_defaults(llm, flags) if generation_config else flags
         checked_sampling(defaults, chat=True).check_token_ids(llm.model.config.vocab_size)
         # A prompt keeps OpenAI's limit, whatever the checkpoint's is.

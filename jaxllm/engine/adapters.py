@@ -46,7 +46,7 @@ class AdapterSlots:
 
     def find(self, name: str | None) -> LoadedAdapter | None:
         named = self.named
-        if name is not None and name not in named:
+        if name is not None and not (isinstance(name, str) and name in named):
             raise must_be(
                 "adapter", f"None or one that was added ({', '.join(named) or 'there are none'})", name
             )

@@ -32,7 +32,7 @@ _THREADS_FOR_GRAMMARS = 2
 class Completions:
     def __init__(self, llm: LLM, server_options: ServerOptions, stepper: Stepper, metrics: Metrics) -> None:
         self._llm, self._options, self._stepper, self._metrics = llm, server_options, stepper, metrics
-        self._token_strings = TokenStrings(llm.tokenizer)
+        self._token_strings = TokenStrings(llm.vocabulary)
         self._compilers = ThreadPoolExecutor(_THREADS_FOR_GRAMMARS)
         self._queued = 0
         metrics.queued.set_function(lambda: self._queued)

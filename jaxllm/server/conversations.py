@@ -118,7 +118,8 @@ class Conversation(Fields):
         check_template_variables(tokenizer, self.chat_template_kwargs)
         own = self.model_dump(include={"add_generation_prompt", "continue_final_message"}, exclude_none=True)
         effort = self.reasoning_effort
-        thinking = {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
+        switches = dict.fromkeys(("enable_thinking", "thinking"), effort != "none")  # Qwen's and Granite's.
+        thinking = {"reasoning_effort": effort, **switches} if effort else {}
         return thinking | self.chat_template_kwargs | own
 
     def chosen_tools(self) -> Tools:

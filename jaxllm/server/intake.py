@@ -53,7 +53,6 @@ class Intake:
 
     def __init__(self, llm: LLM, server_options: ServerOptions) -> None:
         self._llm, self._options = llm, server_options
-        self._vocabulary = None if llm.tokenizer is None else Vocabulary(llm.tokenizer.backend_tokenizer)
         self._short, self._long = ThreadPoolExecutor(_THREADS_FOR_SHORT_BODIES), ThreadPoolExecutor(1)
 
     def close(self) -> None:
@@ -101,7 +100,7 @@ class Intake:
         limits, tools = self._llm.limits, body.chosen_tools()
         self._check_count(body.n)
         prompt, options = self._encode(body, tools)
-        turns = Turns(self._llm.tokenizer, cast(Vocabulary, self._vocabulary), tools, options)
+        turns = Turns(self._llm.tokenizer, cast(Vocabulary, self._llm.vocabulary), tools, options)
         if tools.allowed and not turns.reads_calls:
             message = "this model writes calls in no known format; give its tokenizer a response_template"
             raise ApiError(400, message, param="tools")
@@ -116,7 +115,7 @@ class Intake:
         body.messages, body.tools, body.chat_template_kwargs = [], [], {}
         body.forget_constraint()
         sizes = _characters(sampling), len(json.dumps(tools.allowed)) if tools.allowed else 0
-        return Order(body, [prompt], sampling, source, *sizes, turns.of(prompt, sampling))
+        return Order(body, [prompt], sampling, source, *sizes, turns.of(prompt, given))
 
     def _encode(self, body: Conversation, tools: Tools) -> tuple[list[int], dict[str, Any]]:
         """The prompt, and the template's options."""
@@ -148,7 +147,7 @@ class Intake:
             raise ApiError(400, f"tokens may have at most {most:,} entries", param="tokens")
         if tokens:
             encode_prompts(None, [tokens], llm.model.config.vocab_size)
-        text = whole_text(self._vocabulary, (), tokens, skip_special_tokens=False)
+        text = whole_text(llm.vocabulary, (), tokens, skip_special_tokens=False)
         return Answer({"prompt": text}, len(tokens))
 
     def _completion(self, body: CompletionBody) -> Order:

@@ -1,15 +1,14 @@
 """Single tokens as bytes and as text, for logprobs, and a prompt's ids as text, for `echo`."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from jaxllm.tokenizer.detokenizer import Detokenizer
 from jaxllm.tokenizer.vocabulary import Vocabulary
 
 
 class TokenStrings:
-    def __init__(self, tokenizer: Any | None) -> None:
-        self._vocabulary = None if tokenizer is None else Vocabulary(tokenizer.backend_tokenizer)
+    def __init__(self, vocabulary: Vocabulary | None) -> None:
+        self._vocabulary = vocabulary
 
     def bytes(self, token: int) -> bytes:
         """As after another token, so with the space that SentencePiece drops at the start of a text."""

@@ -1,12 +1,14 @@
 """Adapters chosen by request, judged by the forward pass of a model that has only that one."""
 
 import functools
+import json
 
 import jax
 import numpy as np
 import pytest
 import servers
 from checkpoints import on_mesh
+from commands import results_of, run
 
 import jaxllm
 from engine import tiny
@@ -15,6 +17,7 @@ from jaxllm.errors import InputError
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
 KINDS = {"a": (2, None), "b": (8, ["q", "down"]), "c": (5, ["o", "gate"])}
+KINDS |= {"d": (3, "mixer"), "e": (16, ["k", "o"])}
 
 
 @functools.cache
@@ -48,6 +51,10 @@ def test_a_batch_mixes_adapters_and_shares_prefixes_only_within_each():
     assert len({tuple(each.tokens) for each in first}) == 3
     (scores,) = llm.score([first[2].prompt_tokens + first[2].tokens], adapter="b")
     np.testing.assert_allclose(scores[-12:], first[2].logprobs, atol=1e-4)
+    pairs = [(first[2].prompt_tokens, first[2].tokens[:count]) for count in (12, 3)]
+    for index, likelihood in llm.score_continuations(pairs, adapter="b"):
+        expected = sum(first[2].logprobs[: len(pairs[index][1])])
+        assert likelihood == (pytest.approx(expected, abs=1e-3), True)
 
 
 @pytest.mark.slow
@@ -64,6 +71,25 @@ def test_so_it_does_in_each_way_of_running(way, monkeypatch):
         llm.update(tiny.model())
     llm.add_adapter("b", adapted("b"))
     assert_each_right(llm, ["b", "a", None, "a"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", ["gptq-v1-asym-actorder-g64", "phi3-longrope", "gemma3", "gpt2", "qwen2-moe"]
+)
+def test_so_it_does_with_forks_drafts_and_preemption_in_other_families(name, monkeypatch):
+    monkeypatch.setattr("jaxllm.engine.speculation.speculator._LEAST_SPEEDUP", 0)
+    base = functools.partial(on_mesh, name, (1, 2))
+    models = {each: adapted(each, base) for each in (None, "d", "e")}
+    adapters = {each: models[each] for each in "de"}
+    llm = tiny.engine(base(), adapters=adapters, speculate="ngram", cache_tokens=6 * tiny.PAGE, max_len=32)
+    sampling = [jaxllm.Sampling(adapter=each, n=2, max_tokens=12, ignore_eos=True, seed=0) for each in models]
+    completions = llm.generate([tiny.prompts(5)[0] * 4] * 3, sampling=sampling)
+    for index, model in enumerate(models.values()):
+        for each in completions[2 * index : 2 * index + 2]:
+            scores = jaxllm.score(model, np.array([each.prompt_tokens + each.tokens]))[0, -12:]
+            np.testing.assert_allclose(each.logprobs, scores, atol=1e-4)
+    assert llm.stats.tokens_drafted and llm.stats.pages_in_use == 0
 
 
 def test_adapters_come_and_go_under_way_with_no_compilation(tmp_path):
@@ -107,6 +133,8 @@ def test_what_does_not_fit_is_refused():
             llm.add_adapter(name, source)
     with pytest.raises(InputError, match=r"prompt 0: adapter must be None or one that was added \(a\)"):
         llm.generate([[5]], adapter="x")
+    with pytest.raises(InputError, match="adapter must be None or"):
+        llm.score([[5, 6]], adapter=["a"])
     with pytest.raises(ValueError, match="an adapter of its own"):
         engine("a", source=adapted("b"))
     assert llm.adapters == ["a"]
@@ -132,3 +160,21 @@ def test_the_command_serves_them(tmp_path):
     flags = "--model", str(tiny.CHECKPOINT), "--adapters", f"a={tmp_path / 'a'}"
     with servers.as_the_command_would(*flags) as (client, _):
         assert [each.id for each in client.models.list()][1:] == ["a"]
+
+
+def test_a_line_of_the_commands_input_chooses_one(tmp_path):
+    for name in "ab":
+        jaxllm.save(adapted(name), tmp_path / name, format="peft")
+    prompt, names = tiny.prompts(9)[0], ["b", None, "a"]
+    lines = "\n".join(json.dumps({"prompt": prompt, "adapter": name}) for name in names)
+    command = ["generate", "--input=-", f"--model={tiny.CHECKPOINT}", "--json", "--max-tokens=4", *tiny.FLAGS]
+    both = [f"--adapters={name}={tmp_path / name}" for name in "ab"]
+    for name, result in zip(names, results_of(run(*command, *both, input=lines)), strict=True):
+        tiny.assert_right(
+            [jaxllm.Completion(**{key: result[key] for key in list(result)[2:]})], False, adapted(name)
+        )
+    assert "line 1: the adapter 'b' is not among --adapters (a)" in run(*command, both[0], input=lines).stderr
+    command += [*both, f"--output={tmp_path / 'out.jsonl'}"]
+    assert run(*command, input=lines).exit_code == run(*command, input=lines).exit_code == 0
+    jaxllm.save(adapted("c"), tmp_path / "b", format="peft", overwrite=True)
+    assert "another adapter named 'b'" in run(*command, input=lines).stderr

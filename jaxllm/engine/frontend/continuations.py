@@ -5,6 +5,7 @@ from collections.abc import Generator, Sequence
 from contextlib import closing
 from typing import NamedTuple, TypeVar
 
+from jaxllm.engine.adapters import LoadedAdapter
 from jaxllm.engine.core import Engine
 from jaxllm.engine.request import Request, ScoreRequest
 
@@ -22,7 +23,9 @@ class _Continuation(ScoreRequest):
         super().__init__(index, context + continuation[:-1], len(context) - 1, continuation[-1])
 
 
-def likelihoods(engine: Engine, pairs: Sequence[Pair]) -> Generator[tuple[int, Likelihood], None, None]:
+def likelihoods(
+    engine: Engine, pairs: Sequence[Pair], adapter: LoadedAdapter | None = None
+) -> Generator[tuple[int, Likelihood], None, None]:
     """Yields each pair's index and result as it finishes. Its last token does not count against `max_len`."""
     limits = engine.limits
     by_context = defaultdict(list)
@@ -35,7 +38,9 @@ def likelihoods(engine: Engine, pairs: Sequence[Pair]) -> Generator[tuple[int, L
         for context in sorted(by_context)
         for group in _cut(by_context[context], max(limits.max_batch - 1, 1) if len(context) > 1 else 1)
     ]
-    batches = ([_leader(pairs, group) for group in batch] for batch in _cut(groups, limits.prompts_at_once))
+    batches = (
+        [_leader(pairs, group, adapter) for group in batch] for batch in _cut(groups, limits.prompts_at_once)
+    )
     with closing(engine.run(batches, len(pairs) + sum(len(group) > 1 for group in groups))) as steps:
         for updates in steps:
             for request, _, _ in updates:
@@ -44,14 +49,17 @@ def likelihoods(engine: Engine, pairs: Sequence[Pair]) -> Generator[tuple[int, L
                     yield request.index, Likelihood(sum(request.logprobs), is_greedy)
 
 
-def _leader(pairs: Sequence[Pair], group: list[int]) -> Request:
+def _leader(pairs: Sequence[Pair], group: list[int], adapter: LoadedAdapter | None) -> Request:
     """Several continuations fork from their context short of its last token, whose logits each needs."""
     continuations: list[Request] = [_Continuation(index, *pairs[index]) for index in group]
+    for continuation in continuations:
+        continuation.adapter = adapter
     if len(group) == 1:
         return continuations[0]
     shared = pairs[group[0]][0][:-1]
     leader = ScoreRequest(group[0], shared, first=len(shared) - 1)
     leader.forks, leader.rope_length = continuations, continuations[0].rope_length
+    leader.adapter = adapter
     return leader
 
 

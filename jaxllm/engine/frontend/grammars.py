@@ -12,7 +12,7 @@ from typing import Any
 from jaxllm.engine.constraints import Constraint, Thinking, mask_of
 from jaxllm.engine.options import Sampling
 from jaxllm.errors import InputError
-from jaxllm.tokenizer.replies.grammar import JSON_STYLE
+from jaxllm.tokenizer.replies.grammar import json_rule
 from jaxllm.tokenizer.vocabulary import Vocabulary
 from pallas_kernels.padding import cdiv
 
@@ -121,7 +121,7 @@ def _between_slashes(regex: str) -> str:
 
 def _grammar(sampling: Sampling) -> str:
     if isinstance(schema := sampling.json_schema, Mapping):
-        lark = f"start: %json {json.dumps({**schema, 'x-guidance': JSON_STYLE}, ensure_ascii=False)}"
+        lark = f"start: {json_rule(schema)}"
     elif sampling.regex is not None:
         lark = f"start: /{_between_slashes(sampling.regex)}/"
     elif sampling.choices:

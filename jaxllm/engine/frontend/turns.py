@@ -1,6 +1,7 @@
 """A chat's replies: enforces their tool calls, and reads those and their reasoning."""
 
 import dataclasses
+import functools
 import hashlib
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
@@ -68,14 +69,24 @@ class Turns:
         return " or ".join(["tools"] * bool(self._tools.allowed) + [schema_name] * has_schema)
 
     def of(self, prompt: Sequence[int], sampling: Sampling) -> "Turn | None":
-        """None if the replies to this prompt are all answer."""
-        if self._regions is None:
+        """None if the replies to this prompt are all answer. `sampling` is as it was before `constrained`."""
+        regions = self._regions if sampling.json_schema is None else self._regions_beside_schema
+        if regions is None:
             return None
         ending = prompt if self._continues else prompt[-_HEADER_TOKENS:]
         prefix = whole_text(self._vocabulary, (), ending, skip_special_tokens=False)
-        if (start := self._regions.start(prefix)) is None:
+        if (start := regions.start(prefix)) is None:
             return None
-        return Turn(self._regions, self._vocabulary, prompt, start, sampling.skip_special_tokens)
+        return Turn(regions, self._vocabulary, prompt, start, sampling.skip_special_tokens)
+
+    @functools.cached_property
+    def _regions_beside_schema(self) -> Regions | None:
+        """Where calls look like answers, the grammar puts a tag before calls. Other JSON is an answer."""
+        form, tools = self._format, self._tools
+        tag = form.syntax.tag if form.syntax and self.reads_calls and not tools.required else ""
+        if tag not in self._tokenizer.get_added_vocab():
+            return self._regions
+        return Regions(self._tokenizer, form.opened_by(tag), tools.allowed)
 
 
 @contextmanager

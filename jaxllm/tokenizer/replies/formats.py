@@ -47,6 +47,11 @@ class Format:
         """Whether, calls aside, all that follows the answer's first character is answer."""
         return self.reasoning in (None, _THINK) and self.content == ({},)
 
+    def opened_by(self, tag: str) -> "Format":
+        """With calls that start only at this tag."""
+        calls = ({key: value for key, value in each.items() if key != "open_pattern"} for each in self.calls)
+        return dataclasses.replace(self, calls=tuple({**each, "open": tag} for each in calls))
+
 
 _NAME = r"(?P<name>[\w.-]+)"
 _NAMED = {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}

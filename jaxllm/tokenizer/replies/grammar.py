@@ -12,7 +12,7 @@ from jaxllm.tokenizer.replies.tools import Tools
 
 # As `json.dumps` and chat templates write it: given a free choice of whitespace, a model may write nothing
 # else. It replaces a schema's own `x-guidance`, which could loosen the enforcement.
-JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _PLAIN_OBJECT = {"type", "properties", "required", "title", "description", "$defs"}
 _ANYTHING = "(?s:.*)"
 
@@ -67,9 +67,14 @@ def _signature(function: Mapping[str, Any], required: bool) -> tuple[str, Mappin
     return name, {"type": "object", **closed, **schema}
 
 
+def json_rule(schema: Mapping[str, Any]) -> str:
+    """The right side of a rule for the JSON that `schema` allows."""
+    return "%json " + json.dumps({**schema, "x-guidance": _JSON_STYLE}, ensure_ascii=False, allow_nan=False)
+
+
 def _json(schema: Mapping[str, Any]) -> str:
     try:
-        return "%json " + json.dumps({**schema, "x-guidance": JSON_STYLE}, allow_nan=False)
+        return json_rule(schema)
     except (TypeError, ValueError) as error:
         raise InputError.of_option("tools", f"have a schema that is not JSON: {error}") from None
 
