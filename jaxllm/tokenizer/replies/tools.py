@@ -47,14 +47,18 @@ class Tools:
 
 def schemas(tools: Sequence[Any] | None) -> list[Any] | None:
     """A function's schema is made here, since its docstring is text too."""
-    from transformers.utils import DocstringParsingException, TypeHintParsingException, get_json_schema
-
     if tools is None:
         return None
     listed = None if isinstance(tools, str | Mapping) or not isinstance(tools, Iterable) else list(tools)
     if listed is None or not all(isinstance(tool, Mapping) or callable(tool) for tool in listed):
         raise InputError.of_option("tools", "must be a list of JSON schemas or functions")
+    return [dict(tool) if isinstance(tool, Mapping) else _schema_of(tool) for tool in listed]
+
+
+def _schema_of(function: Any) -> dict[str, Any]:
+    from transformers.utils import DocstringParsingException, TypeHintParsingException, get_json_schema
+
     try:
-        return [dict(tool) if isinstance(tool, Mapping) else get_json_schema(tool) for tool in listed]
+        return get_json_schema(function)
     except (DocstringParsingException, TypeHintParsingException) as error:
         raise InputError.of_option("a function in tools", f"cannot be described: {error}", "tools") from error
