@@ -128,6 +128,10 @@ def test_a_refusal_names_the_setting_that_gives_jax_more_of_the_gpu(h100):
     assert "XLA_PYTHON_CLIENT_MEM_FRACTION=0.9 " in jaxllm.info("gpt-oss-120b", dtype="bfloat16").problem
 
 
+def test_a_refusal_suggests_the_expert_axis_where_the_experts_columns_do_not_divide(hub_requests):
+    assert "mesh=make_mesh(expert=8) (" in jaxllm.info("gpt-oss-120b", dtype="bfloat16").problem
+
+
 @pytest.mark.parametrize("given", [None, "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"])
 def test_the_command_makes_room_for_gpt_oss_120b_unless_the_user_set_a_share(
     given, h100, monkeypatch, capsys

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -17,7 +18,7 @@ from jaxllm.model.config import Config
 from jaxllm.model.devices import memory_fraction, total_bytes
 from jaxllm.model.linear import LinearSpec
 from jaxllm.model.placement import imagined_on
-from jaxllm.model.sharding import Placement
+from jaxllm.model.sharding import EXPERT, MODEL, Placement
 from jaxllm.model.specs import ArraySpec, Spec, describe, dimensions
 from jaxllm.model.transformer import Model
 from jaxllm.quantization.rounding import BITS, Rounding, choose_rounding, leaves_floats
@@ -25,11 +26,8 @@ from pallas_kernels.matmul import pack
 
 _SHARE_FOR_WEIGHTS = 0.85  # What is suggested must leave room for a cache.
 _WIDER_SPLITS = (2, 4, 8, 16, 32, 64)
-_LARGER_SHARES = {
-    0.9: 0.9,
-    0.95: 0.97,
-}  # Of a GPU for JAX, each with the most of that which weights may take.
-
+# Shares of a GPU to suggest for JAX, and for each the most of it that the weights may take.
+_LARGER_SHARES = {0.9: 0.9, 0.95: 0.97}
 
 Roundings = tuple[Rounding | None, ...]  # A projection takes the first that covers it.
 
@@ -138,6 +136,7 @@ def _smaller(
         )
     for name in reversed(BITS) if leaves_floats(stored) else ():
         yield "quantize", f"quantize={name!r}", weight_bytes(blueprint, *stored, choose_rounding(name, None))
-    for shards in _WIDER_SPLITS:
-        size = weight_bytes(imagined_on(blueprint, shards), *stored, rounding)
-        yield "mesh", f"mesh=make_mesh(model={shards})", size
+    axes = (MODEL, EXPERT) if blueprint.choices() else (MODEL,)
+    for shards, axis in itertools.product(_WIDER_SPLITS, axes):
+        size = weight_bytes(imagined_on(blueprint, shards, axis), *stored, rounding)
+        yield "mesh", f"mesh=make_mesh({axis}={shards})", size

@@ -58,9 +58,9 @@ def place(
     return _split(blueprint, whole)
 
 
-def imagined_on(blueprint: Model, shards: int) -> Model:
+def imagined_on(blueprint: Model, shards: int, mesh_axis: str = MODEL) -> Model:
     """Split over devices that need not exist: good only for sizes."""
-    mesh: Any = AbstractMesh((shards,), (MODEL,))
+    mesh: Any = AbstractMesh((shards,), (mesh_axis,))
     return _split(blueprint, dataclasses.replace(blueprint.placement, mesh=mesh))
 
 
