@@ -75,7 +75,7 @@ class Engine:
             return loop.stats
 
     def routes_shape(self) -> RoutesShape:
-        """It raises for a model that has none."""
+        """Refuses a model whose routes cannot be returned, such as a dense one."""
         if self._routes_shape is None:
             self._routes_shape = routes_shape(self.model.layers, "return_routes")
         return self._routes_shape

@@ -21,7 +21,7 @@ Speculate = Literal["ngram"] | Model | None
 _GIB = 2**30
 _CPU_POOL_BYTES = _GIB // 2
 _SHARE_OF_FREE_MEMORY = 0.9
-_PADDED_GROUPS = 1.3
+_PADDED_GROUPS = 1.3  # The experts' rows with their padding, over those without.
 
 # A step's tokens are padded to powers of two, and to the midpoints from where padding costs real time.
 BUCKETS = (1, 4, 8, 16, 32, 64, 128, *(size << shift for shift in range(16) for size in (256, 384)))

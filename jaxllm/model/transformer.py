@@ -139,7 +139,10 @@ def plain_block(block: Any, x: Stream, cache: LayerCache, context: Context) -> t
 
 
 def _call(function: Callable, remat: bool, before: tuple, context: Context, *static: Any) -> Any:
-    """`function(*before, context, *static)`, compiled. No callback can take an array out of a `jit`."""
+    """`function(*before, context, *static)`, compiled.
+
+    A callback cannot take an array out of a `jit`, so routes leave it as results and are reported outside.
+    """
     places = range(len(before) + 1, len(before) + 1 + len(static))
     if context.report_routes is None:
         return _compiled(function, remat, *places)(*before, context, *static)

@@ -92,7 +92,7 @@ def round_to_mxfp4(weight: Float[Array, "outputs inputs"], group_size: int) -> C
     """Each group takes the smallest power of two with which 6, the largest 4-bit float, spans it."""
     groups = in_groups(weight.astype(jnp.float32), group_size)
     exponents = jnp.ceil(jnp.log2(jnp.abs(groups).max(-1) / 6)).clip(-126, 127).astype(jnp.int32)
-    scales = jax.lax.bitcast_convert_type(exponents + 127 << 23, jnp.float32)
+    scales = jax.lax.bitcast_convert_type((exponents + 127) << 23, jnp.float32)
     size = jnp.abs(groups) / scales[..., None]
     magnitudes = jnp.round(jnp.minimum(jnp.minimum(size * 2, size + 2), size / 2 + 4))  # Inverts `decode`.
     values = (magnitudes + 8 * (groups < 0)).reshape(len(weight), -1)[:, : weight.shape[1]]

@@ -14,7 +14,7 @@ class Groups(NamedTuple):
     A choice is a token's number times `top_k`, plus the place of the expert among the token's.
     """
 
-    used: Int32[Array, "1"]  # How many are. They come first.
+    used: Int32[Array, "1"]  # How many groups are in use. They come first.
     experts: Int32[Array, " groups"]
     choices: Int32[Array, "groups rows"]  # -1 where a row is empty.
 

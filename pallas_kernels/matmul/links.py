@@ -33,9 +33,7 @@ class Link:
     adapters: tuple[Adapter | None, ...] = ()  # For each weight, if any has one.
     branch_scale: Float32[Array, " outputs"] | None = None
     branch_eps: float = dataclasses.field(default=0.0, metadata=STATIC)
-    chosen: Bool[Array, "tokens slots"] | None = (
-        None  # Each token's, where the adapters are stacks of several.
-    )
+    chosen: Bool[Array, "tokens slots"] | None = None  # Each token's slot, if the adapters are stacks.
 
 
 class Chained(NamedTuple):

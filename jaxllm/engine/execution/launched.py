@@ -75,7 +75,7 @@ class Launched(NamedTuple):
                 yield scoring
 
     def _deliver_routes(self) -> None:
-        """Also to a request that has ended: others may have started on its pages."""
+        """Fills the spans, even of a request that has ended: others may have started on its pages."""
         experts = np.concatenate([np.asarray(each.experts) for each in self.routed], -2)
         positions, replicas = np.asarray(self.routed[0].positions), len(self.step)
         positions = positions.reshape(-1, replicas, positions.shape[-1] // replicas)  # By step, replica, row.

@@ -36,7 +36,7 @@ _MOST_UNPACKINGS = 4
 
 
 class _Seconds(NamedTuple):
-    """That some weights take, each time."""
+    """What it takes to go over some weights once."""
 
     reading: float
     multiplying: float  # By one token.
