@@ -23,7 +23,7 @@ from pallas_kernels.mosaic.threads import address, block_barrier, index, thread_
 class Mailbox:
     """Run r of a matrix's columns goes to block `r % blocks`, into its box `r // blocks`.
 
-    Every warpgroup calls `open`, and later `send`. Those that `wait` can then `read`. A block has several
+    All warpgroups `send`; in a cluster, after `open`. Those that `wait` can then `read`. A block has several
     groups of senders, which share nothing else.
     """
 

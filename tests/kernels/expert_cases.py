@@ -105,6 +105,7 @@ MIXTURES = {
     "floats, prefill": Mixture(270, bits=16, hidden=320, **CLAMPED),
     "mxfp4, width 2,880": Mixture(2, experts=3, hidden=320, width=2880, **MXFP4, **CLAMPED),
     "mxfp4, prefill of 2,880 inputs": Mixture(260, experts=3, hidden=2880, width=192, **MXFP4, **CLAMPED),
+    "mxfp4 in groups of 16": Mixture(8, experts=3, hidden=320, width=720, group=16, encoding="mxfp4"),
     "adapters": Mixture(40, rank=8, biased=True),
     "an order of inputs": Mixture(9, group=32, ordered=True, rank=4),
     "groups too small for the kernel": Mixture(5, hidden=96, width=40, group=8),
@@ -161,6 +162,7 @@ CHAINED_MIXTURES = {
         Mixture(40, experts=70, top_k=3, real_every=2, bits=8), normalize=False, favoured=(0, 33)
     ),
     "mxfp4 of 2,880 inputs": ChainedMixture(Mixture(64, hidden=2880, width=192, **MXFP4, **CLAMPED)),
+    "wide": ChainedMixture(Mixture(16, experts=4, hidden=4096)),
     "floats": ChainedMixture(Mixture(8, experts=9, top_k=3, hidden=320, width=704, bits=16)),
     "alone, with no norm": ChainedMixture(Mixture(24, experts=128, top_k=8, width=64), linked=False),
     "alone, 256 tokens and a part of the experts": ChainedMixture(

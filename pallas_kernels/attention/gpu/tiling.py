@@ -2,6 +2,8 @@
 
 import dataclasses
 
+from jax.extend.backend import get_default_device
+
 from pallas_kernels.attention.batch import FEW_TOKENS, RaggedBatch, most_tiles
 from pallas_kernels.attention.pages import GPU_HEAD_SIZES, KVPages
 from pallas_kernels.backend import Backend
@@ -60,8 +62,10 @@ def _short_tiling(rows: int, longest: int, pages: KVPages, batch: RaggedBatch, b
     _, kv_heads, _, _, dim = pages.entries.shape
     blocks, quantized = len(batch.new) * kv_heads, pages.scales is not None
     splits = max(1, min(MULTIPROCESSORS // blocks, longest // 128))
-    # The clusters must have enough blocks to draw most of the memory's bandwidth. Hopper allows 16 in one.
-    cluster = min(16 if 4 <= blocks < 8 and longest > 4096 else 8, 2 ** (splits.bit_length() - 1))
+    # The clusters must have enough blocks to draw most of the memory's bandwidth.
+    cluster = min(
+        _largest_cluster() if 4 <= blocks < 8 and longest > 4096 else 8, 2 ** (splits.bit_length() - 1)
+    )
     clustered = backend == "hopper" and cluster > 1 and (cluster * blocks >= 64 or longest <= 4096)
     splits = cluster if clustered else _splits(blocks, longest, 64)
     warp_splits = 4 if rows <= 16 else 2 if rows <= 32 else 1
@@ -79,6 +83,11 @@ def _short_tiling(rows: int, longest: int, pages: KVPages, batch: RaggedBatch, b
     ):
         stages = 6  # Half of the multiprocessors have to keep memory busy, and shared memory has the room.
     return Tiling(batch.max_new, 1, 64, stages, splits, clustered, True, warp_splits, piece)
+
+
+def _largest_cluster() -> int:
+    """CUDA promises 8. A cluster lies within one group of multiprocessors, and a whole H100's have 16."""
+    return 16 if getattr(get_default_device(), "core_count", 0) >= MULTIPROCESSORS else 8
 
 
 def _splits(blocks: int, longest: int, keys: int) -> int:

@@ -228,14 +228,12 @@ class Grouped:
     def _multiply(self, rings: Sequence[Ring], shared: Ref, first_step: Index) -> list[Sums]:
         t = self.tiling
 
-        size = max(t.inputs * SUMS // 2, 64)
-
         def factors(step: Index) -> Iterator[Factors]:
             slots = [ring.wait(first_step + step) for ring in rings]
             for which in range(SUMS):
                 slot = slots[0] * SUMS + which
                 for inputs, w, scales in pieces(
-                    shared["weights"], slot, t.inputs, size, self.packed, t.scales_sums
+                    shared["weights"], slot, t.inputs, t.inputs, self.packed, t.scales_sums
                 ):
                     yield Factors(w, shared["x"].at[slots[-1], :, inputs].transpose((1, 0)), scales, which)
 

@@ -17,6 +17,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels.matmul.gpu.adapters import CHUNK
 from pallas_kernels.mosaic import Index, Ref, simt
 from pallas_kernels.mosaic.simt import Float, Word
 from pallas_kernels.mosaic.stages import Wait
@@ -24,7 +25,6 @@ from pallas_kernels.mosaic.threads import block_barrier
 from pallas_kernels.padding import cdiv
 
 TOKENS, EXPERTS = 16, 8  # The sides of mma's result.
-CHUNK = 32  # The inputs that a warp multiplies at a time: eight for each of four threads.
 
 
 class RouterOperands(NamedTuple):
@@ -76,7 +76,7 @@ class Logits:
         @pl.when((own_token < TOKENS) & (token < self.tokens) & (expert < self.experts))
         def _() -> None:
             def total(column: Index) -> Float:
-                return functools.reduce(jnp.add, [parts[i, own_token, column] for i in range(parts.shape[0])])
+                return simt.total(parts[i, own_token, column] for i in range(parts.shape[0]))
 
             logit = total(own_expert)
             if router.scale is not None:
@@ -108,7 +108,7 @@ class Logits:
         for (_, inside, weights), words in zip(chunks, loaded, strict=True):
             words = [[jnp.where(inside, word, 0) for word in half] for half in words]
             for half, own in enumerate(words if router.scale is not None else ()):
-                squares[half] += functools.reduce(jnp.add, [value * value for value in simt.unpacked(own)])
+                squares[half] += simt.total(value * value for value in simt.unpacked(own))
             upper, lower = words[0], words[-1]
             for term in _bfloat16_terms(weights):
                 for i in (0, 2):

@@ -90,7 +90,7 @@ class Combine(_ByToken):
         if scales is None:
             return
         (scaled, squares), y = outputs[1:], simt.unpacked(rounded)
-        total = simt.warp_sum(functools.reduce(jnp.add, [value * value for value in y]), ROWS // 8)
+        total = simt.warp_sum(simt.total(value * value for value in y), ROWS // 8)
         pl.when(mine)(
             lambda: simt.store_words(simt.packed(list(map(jnp.multiply, y, scales))), scaled, token, column)
         )

@@ -215,7 +215,9 @@ class LinkPlan:
         adapters = _rounded_adapters(link)
         shrink: Any = [adapter.a for adapter in adapters if adapter]
         if shrink and link.chosen is not None:
-            product = product._replace(stacks=[adapter and in_tiles(adapter).b for adapter in adapters])
+            product = product._replace(
+                adapter_stacks=[adapter and in_tiles(adapter).b for adapter in adapters]
+            )
             own = (
                 link.chosen.repeat(len(each.a) // link.chosen.shape[1], 1) * jnp.float32(each.scale)
                 for each in link.adapters
@@ -224,7 +226,7 @@ class LinkPlan:
             shrink = Operands(
                 None,
                 shrink,
-                factors=jnp.hstack([pad_to(each, round_up(each.shape[1], ROWS)) for each in own]),
+                multipliers=jnp.hstack([pad_to(each, round_up(each.shape[1], ROWS)) for each in own]),
             )
         else:
             product = product._replace(adapters=[adapter and in_tiles(adapter) for adapter in adapters])

@@ -65,8 +65,8 @@ class Operands(NamedTuple):
     biases: Sequence[Ref] = ()  # Of whole tiles, for each of several weights that are not a gate.
     adapters: Sequence[Adapter | None] = ()  # For each weight. It reads only their `b`, of whole tiles.
     shrunk: Ref = None  # The products of `x` with their `a`.
-    stacks: Sequence[Ref] = ()  # In the place of `adapters`: for each weight None, or the `b` of a stack.
-    factors: Ref = None  # Of the result's shape. They multiply it.
+    adapter_stacks: Sequence[Ref] = ()  # Or else for each weight None, or the `b` of a stack.
+    multipliers: Ref = None  # One for each value of the result.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -195,7 +195,7 @@ class Kernel:
         if expands:
             await_shrunk()
             expands = [each.with_parts(operands.shrunk.at[i], tokens) for i, each in enumerate(expands)]
-        if operands.stacks:
+        if operands.adapter_stacks:
             await_shrunk()
             y = self._add_stacks(y, operands, own_tile, role.part)
 
@@ -206,8 +206,8 @@ class Kernel:
                 factors = plgpu.load(scratch.at[: tokens.size], layout=WGMMA.reduce(0), optimized=False)
                 sides = [y * across(factors, y, 1) for y in sides]
             y = self.gate(sides[0]) * sides[1] if self.gate else sides[0]
-            if operands.factors is not None:
-                y *= load_transposed(operands.factors.at[tokens, rows], paired)
+            if operands.multipliers is not None:
+                y *= load_transposed(operands.multipliers.at[tokens, rows], paired)
             if bias is not None:
                 y += across(bias, y, 0)
             if operands.residual is not None:
@@ -312,7 +312,9 @@ class Kernel:
     def _stacks(self, operands: Operands, tile: Index) -> Iterator[tuple[Ref, Any, int]]:
         """A tile of each, whether it is this one, and the first of its columns in `shrunk`."""
         column = 0
-        for stack, (first, end) in zip(operands.stacks, itertools.pairwise(self.first_tiles), strict=False):
+        for stack, (first, end) in zip(
+            operands.adapter_stacks, itertools.pairwise(self.first_tiles), strict=False
+        ):
             if stack is not None:
                 rows = pl.ds((jnp.clip(tile, first, end - 1) - first) * ROWS, ROWS)
                 yield stack.at[rows], (tile >= first) & (tile < end), column
