@@ -11,7 +11,7 @@ from jaxtyping import Float32
 
 from jaxllm.cache.pages import PAGE_SIZE
 from jaxllm.checkpoint.loading import load, load_adapter
-from jaxllm.checks import check_integer, check_names, check_number, must_be
+from jaxllm.checks import check_flag, check_integer, check_names, check_number, must_be
 from jaxllm.engine.adapters import greatest_rank
 from jaxllm.engine.core import Engine
 from jaxllm.engine.frontend.beams import Search, run_searches
@@ -19,13 +19,13 @@ from jaxllm.engine.frontend.continuations import Likelihood, Pair, likelihoods
 from jaxllm.engine.frontend.generations import Generations
 from jaxllm.engine.frontend.job import Job
 from jaxllm.engine.frontend.turns import Turns, constraint_named
-from jaxllm.engine.limits import EngineOptions, Limits, Speculate
+from jaxllm.engine.limits import EngineOptions, Limits
 from jaxllm.engine.loop import Stats
 from jaxllm.engine.options import MAX_TOKENS, Sampling, sampling_per_prompt
 from jaxllm.engine.outputs import Completion, Piece, Scores
 from jaxllm.engine.request import ScoreRequest, Update
-from jaxllm.errors import InputError, attributed_to
-from jaxllm.hub.download import locate
+from jaxllm.engine.speculation.choosing import check_draft_exists, choose_drafter
+from jaxllm.errors import attributed_to
 from jaxllm.hub.eos import eos_ids
 from jaxllm.model.transformer import Model, check_model
 from jaxllm.progress import sequence_bar
@@ -43,8 +43,6 @@ from jaxllm.tokenizer.replies.tools import Tools
 from jaxllm.tokenizer.vocabulary import Vocabulary
 
 OnResult = Callable[[int, Completion], Any]
-
-_SAMPLE = "Do two tokenizers agree?\n    print(1234.5)  # Très bien, 谢谢"
 
 
 class LLM:
@@ -85,10 +83,7 @@ class LLM:
         check_names("LLM option", load_options, [*_keywords(LLM), *_keywords(load)])
         if not isinstance(adapters, Mapping | None):
             raise must_be("adapters", "a dictionary from names to adapters", adapters)
-        # Before the weights, which can take minutes.
-        if not isinstance(speculate, Model | None) and speculate != "ngram":
-            with attributed_to("speculate"):
-                _find_draft(speculate)
+        check_draft_exists(speculate)  # Before the weights, which can take minutes.
         self.tokenizer = None if tokenizer is None else load_tokenizer(tokenizer)
         if isinstance(source, Model) and load_options:
             raise ValueError(f"{', '.join(load_options)} cannot be given with a model that is already loaded")
@@ -109,7 +104,7 @@ class LLM:
             max(16, greatest_rank(adapted)) if max_adapter_rank is None else max_adapter_rank,
         )
         self._engine = Engine(
-            model, options, drawable, eos, _drafter(speculate, model, self.tokenizer), sizes
+            model, options, drawable, eos, choose_drafter(speculate, model, self.tokenizer), sizes
         )
         for name, each in adapted.items():
             self._engine.add_adapter(name, each)
@@ -117,6 +112,11 @@ class LLM:
     @property
     def model(self) -> Model:
         return self._engine.model
+
+    @property
+    def version(self) -> int:
+        """Of the weights: 0 at first, and one more after each `update`."""
+        return self._engine.version
 
     @property
     def adapters(self) -> list[str]:
@@ -327,10 +327,14 @@ class LLM:
                 list(Generations(self._engine, self.vocabulary, ids, sampling, options).batches)
             )
 
-    def update(self, model: Model) -> None:
-        """Borrows new weights of the same structure. Nothing is recompiled; the prefix cache is emptied."""
+    def update(self, model: Model, *, wait: bool = True) -> None:
+        """Borrows new weights of the same structure. Nothing is recompiled; the prefix cache is emptied.
+
+        Calls under way first finish on the old weights, or if not `wait`, go on with the new ones.
+        """
         check_model(model)
-        self._engine.update(model)
+        check_flag("wait", wait)
+        self._engine.update(model, wait)
 
     def add_adapter(self, name: str, source: str | os.PathLike | Model) -> None:
         """A PEFT folder or hub id, or a model with adapters over the same base. Calls may be under way."""
@@ -342,7 +346,7 @@ class LLM:
 
     def release(self) -> None:
         """Frees the KV cache and lets go of the weights, until the next `update`."""
-        self._engine.update(None)
+        self._engine.release()
 
     def _chats(
         self,
@@ -385,25 +389,6 @@ class LLM:
 def _adapted(model: Model, source: str | os.PathLike | Model) -> Model:
     with attributed_to("adapters"):
         return source if isinstance(source, Model) else load_adapter(model, source)
-
-
-def _find_draft(source: str | os.PathLike) -> None:
-    try:
-        locate(source, None)
-    except (ValueError, FileNotFoundError) as error:
-        raise type(error)(f'speculate must be "ngram" or a draft model: {error}') from error
-
-
-def _drafter(speculate: str | os.PathLike | Model | None, model: Model, tokenizer: Any | None) -> Speculate:
-    if speculate is None or speculate == "ngram":
-        return cast(Speculate, speculate)
-    if not isinstance(speculate, Model):
-        speculate = load(speculate, mesh=model.mesh, dtype=model.dtype, kernels=model.kernels)
-    if tokenizer is not None and (own := own_tokenizer(speculate.config)) is not None:
-        ours, theirs = (each.encode(_SAMPLE, add_special_tokens=False) for each in (tokenizer, own))
-        if ours != theirs:
-            raise InputError("the draft model in speculate has another tokenizer than the model", "speculate")
-    return speculate
 
 
 def _keywords(function: Callable) -> list[str]:

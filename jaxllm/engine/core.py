@@ -4,7 +4,7 @@ import contextlib
 import random
 import secrets
 import threading
-from collections.abc import Collection, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
 
 from jaxllm.engine.adapters import AdapterSlots
 from jaxllm.engine.limits import EngineOptions, Limits, Speculate
@@ -13,7 +13,7 @@ from jaxllm.engine.request import GenerationRequest, Request, Update
 from jaxllm.engine.scheduling.inbox import Call, Inbox
 from jaxllm.engine.speculation.draft_model import checked_draft
 from jaxllm.engine.step_lock import StepLock
-from jaxllm.engine.weights import Signature, not_donated
+from jaxllm.engine.weights import Signature, donated, not_donated
 from jaxllm.model.assembly import for_inference, placed
 from jaxllm.model.devices import device_memory, from_every_device, out_of_memory
 from jaxllm.model.replay import RoutesShape, routes_shape
@@ -44,6 +44,8 @@ class Engine:
         self.vocab = vocab  # Ids from this one up are never drawn.
         self.eos = eos
         self._model: Model | None = model
+        self.version = 0  # Of the weights: how many times they have been updated.
+        self._admits = True  # Not while an update lets the prompts under way end.
         self._signature, self._options = Signature(model), options
         self.adapters = AdapterSlots(model, *adapter_sizes)
         self._inbox = Inbox(model.stretch)
@@ -109,7 +111,7 @@ class Engine:
 
     @contextlib.contextmanager
     def same_weights(self) -> Iterator[int]:
-        """Gives a `version` for the `run`s that make up one call, so that no update comes between them."""
+        """Gives a `version` for the `run`s that make up one call, so that an update waits for them all."""
         with self._step_lock.take():
             self._pinned.append(version := self._inbox.asked_version)
         try:
@@ -148,15 +150,17 @@ class Engine:
                 loop.runner.borrow(self.model)
                 loop.runner.allocate_history()
 
-    def update(self, model: Model | None) -> None:
-        """Finishes the calls made so far, then changes the weights; None lets go of them and of the pool."""
-        if model is not None:
-            model = self._signature.conform(for_inference(not_donated(model)))
-        with self._updating, self._inbox.holding_new_calls():
-            while True:
-                with self._step_lock.take():
-                    if not self._finish_earlier_calls():
-                        return self._swap(model)
+    def update(self, model: Model, wait: bool) -> None:
+        """Changes the weights once the calls made so far have ended, or if not `wait`, between two steps."""
+        model = self._signature.conform(not_donated(model))
+        if wait:
+            self._swap_when(self._inbox.holding_new_calls(), self._finish_earlier_calls, model)
+        else:
+            self._swap_when(self._admitting_none(), self._finish_prompts, model)
+
+    def release(self) -> None:
+        """Finishes the calls made so far, then lets go of the weights and of the pool."""
+        self._swap_when(self._inbox.holding_new_calls(), self._finish_earlier_calls, None)
 
     def add_adapter(self, name: str, adapted: Model) -> None:
         """Steps go on while it is copied to the device."""
@@ -181,26 +185,60 @@ class Engine:
                 key: each for key, each in self.adapters.named.items() if each is not removed
             }
 
-    def _finish_earlier_calls(self) -> bool:
-        """Takes a step towards that, if there are any. A call made since a release has no weights to use."""
-        if self._loop is None or self._model is None:
-            return False
-        loop = self._loop
+    def _swap_when(
+        self, holding: contextlib.AbstractContextManager, finish: Callable[[Loop], bool], model: Model | None
+    ) -> None:
+        """While `holding` new work back, it calls `finish`, which takes a step, until that has no more to do.
+
+        A call made since a release has no weights to finish with.
+        """
+        with self._updating, holding:
+            while True:
+                with self._step_lock.take():
+                    if self._loop is None or self._model is None or not finish(self._loop):
+                        return self._swap(model)
+
+    @contextlib.contextmanager
+    def _admitting_none(self) -> Iterator[None]:
+        self._admits = False
+        try:
+            yield
+        finally:
+            self._admits = True
+
+    def _finish_earlier_calls(self, loop: Loop) -> bool:
         self._inbox.read(loop.replicas)
-        if busy := self._busy(loop):
+        if self._busy(loop):
             self._step(loop)
-        return busy or any(version < self._inbox.asked_version for version in tuple(self._pinned))
+            return True
+        if any(version < self._inbox.asked_version for version in tuple(self._pinned)):
+            return True
+        loop.clear()
+        return False
+
+    def _finish_prompts(self, loop: Loop) -> bool:
+        """So that one version computes each. To start them again instead could starve a long one."""
+        if loop.replicas.in_prompt and not donated(self.model):
+            self._step(loop)
+            return True
+        try:
+            with out_of_memory(loop.limits.out_of_memory_advice):
+                loop.read()
+        except Exception as error:
+            self._fail(loop, error)
+            raise
+        return False
 
     def _swap(self, model: Model | None) -> None:
+        version = self.version + (model is not None)
         if loop := self._loop:
-            if self._model is not None:
-                loop.clear()
             if model is None:
                 loop.release()
             else:
                 with out_of_memory(_NO_ROOM_FOR_THE_POOL):
                     loop.runner.borrow(model)
-        self._model = model
+                loop.replicas.change_weights(version)
+        self._model, self.version = model, version
 
     def _started(self) -> Loop:
         while self._loop is None:
@@ -213,6 +251,7 @@ class Engine:
     def _start(self, model: Model) -> Loop:
         limits = Limits.choose(model, self._options, device_memory(model.mesh), self._speculate)
         loop = Loop(model, limits, self.vocab, self._speculate)
+        loop.replicas.change_weights(self.version)
         if self.adapters.stacked:
             loop.runner.use_adapters(self.adapters.stacked, self.adapters.count, model)
         return loop
@@ -226,11 +265,14 @@ class Engine:
                 self._inbox.read(loop.replicas)
                 if not loop.runner.ready:
                     loop.runner.borrow(self.model)
-                loop.step()
+                loop.step(self._admits)
         except Exception as error:
-            # The pages may be lost or half written. Every caller is told, and the next call starts afresh.
-            loop.release()
-            loop.clear(RuntimeError(f"a step failed in another call: {error!r}"))
-            if self._model is not None:
-                not_donated(self._model)
+            self._fail(loop, error)
             raise
+
+    def _fail(self, loop: Loop, error: Exception) -> None:
+        """The pages may be lost or half written. Every caller is told, and the next call starts afresh."""
+        loop.release()
+        loop.clear(RuntimeError(f"a step failed in another call: {error!r}"))
+        if self._model is not None:
+            not_donated(self._model)

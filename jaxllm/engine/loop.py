@@ -74,10 +74,16 @@ class Loop:
             programs_compiled=sum(len(each.compiler) for each in (self.runner, *self._draft_runners)),
         )
 
-    def step(self) -> None:
-        self._unread = advance(self.replicas, self.speculator, self.runner.launch, self._unread)
+    def step(self, admits: bool = True) -> None:
+        self._unread = advance(self.replicas, self.speculator, self.runner.launch, self._unread, admits)
         if not self.busy:  # What was foreseen and never needed must not delay the next call.
             self.runner.compiler.forget_foreseen()
+
+    def read(self) -> None:
+        """Waits for the step under way, and launches no other."""
+        if unread := self._unread:
+            self._unread = None
+            _settle(self.replicas, _read(self.replicas, unread))
 
     def compile(self, batches: Sequence[Sequence[GenerationRequest]] | None, stretch: Stretch | None) -> None:
         """Every program, or those that a call's `batches` would need. It uses the requests up."""
@@ -116,6 +122,7 @@ def advance(
     speculator: Speculator | None,
     launch: Callable[[Step], Launched],
     unread: Launched | None,
+    admits: bool = True,
 ) -> Launched | None:
     """Reads the `unread` step, and returns the next."""
     drafting = bool(unread and any(plan.drafts for plan in unread.step))
@@ -123,7 +130,7 @@ def advance(
     if unread and drafting and waits:
         _settle(replicas, _read(replicas, unread))
         unread = None
-    step, delivered = replicas.schedule(), []
+    step, delivered = replicas.schedule(admits), []
     if step and speculator and (drafting or not unread or speculator.looks_at(step)):
         if not (unread and waits):
             speculator.extend(step)

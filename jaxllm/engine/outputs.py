@@ -27,6 +27,8 @@ class Completion:
     said: Said | None = dataclasses.field(default=None, compare=False)
     # With `return_routes`: the experts of each token of the prompt and of `tokens`, and -1 for the last.
     routes: Routes | None = dataclasses.field(default=None, compare=False)
+    # For each of `tokens`, the `LLM.version` of the weights that drew it.
+    versions: list[int] = dataclasses.field(default_factory=list, compare=False)
 
     @property
     def content(self) -> str:

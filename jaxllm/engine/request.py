@@ -5,7 +5,7 @@ import dataclasses
 import hashlib
 from array import array
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any, Literal, NamedTuple
 
 from jaxllm.engine.adapters import LoadedAdapter
@@ -52,7 +52,8 @@ class Request:
         self.replica = 0  # Whose pool its pages are in.
         self.tables: list[PageTable] = []  # One for each cache group, while it has pages.
         self.settled_until = 0  # Steps that end by this position need no change to them.
-        self.published = 0  # Pages already offered to the prefix cache.
+        self.published = 0  # Pages already offered to the prefix cache, or not to be.
+        self.version = 0  # Of the weights that it last ran on.
         self.reused: int | None = None  # Prompt tokens found in the prefix cache.
         self.forks: list[Request] = []  # Other samples, or continuations, to start from this one's prefill.
         self.finished = False
@@ -76,6 +77,15 @@ class Request:
     def reusable(self) -> int:
         """The tokens that may come from the prefix cache. The last is always computed, for its logits."""
         return self.length - 1
+
+    @property
+    def in_prompt(self) -> bool:
+        """Whether some of its prompt is still to be computed."""
+        return self.cached < len(self.prompt)
+
+    def use_weights(self, version: int) -> None:
+        """From its next step on. The host must know every token that other weights drew."""
+        self.version = version
 
     def choose_frequencies(self, stretch: Stretch | None) -> None:
         """For its present length, while it has no pages."""
@@ -177,6 +187,17 @@ class GenerationRequest(Request):
         self.top_logprobs: list[dict[int, float]] = []
         self.finish_reason: FinishReason = "length"
         self.stop_reason: int | str | None = None
+        self._earlier_versions: Sequence[int] = ()  # Of the tokens drawn before the last change of weights.
+
+    @property
+    def versions(self) -> list[int]:
+        """Of the weights that drew each token."""
+        earlier = self._earlier_versions
+        return [*earlier, *[self.version] * (len(self.logprobs) - len(earlier))]
+
+    def use_weights(self, version: int) -> None:
+        if version != self.version:
+            self._earlier_versions, self.version = self.versions, version
 
     @property
     def may_stop(self) -> bool:

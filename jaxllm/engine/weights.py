@@ -1,5 +1,7 @@
 """Checking the weights that an engine borrows against those that its programs were compiled for."""
 
+import dataclasses
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
@@ -7,7 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxllm.engine.execution.compiler import describe_arrays
+from jaxllm.model.assembly import for_inference
+from jaxllm.model.config import Origin
+from jaxllm.model.linear import Lora
 from jaxllm.model.transformer import Model
+from pallas_kernels.matmul import PackedWeight
+
+Difference = tuple[str, str, str]  # A path, what a new model has there, and what the engine's has.
 
 
 class Signature:
@@ -15,34 +23,96 @@ class Signature:
 
     def __init__(self, model: Model) -> None:
         self._tree: Any = jax.tree.structure(model)
-        self._arrays, self._config = describe_arrays(model), model.config
+        self._arrays = describe_arrays(model)
+        self._model: Model = jax.tree.unflatten(self._tree, self._arrays)
 
     def conform(self, model: Model) -> Model:
-        """A training step's results are sharded as XLA saw fit, so some arrays may have to move."""
-        tree, arrays = self._tree, self._arrays
-        if model.config != self._config and model.config.agrees_with(self._config):
-            model = model.replace(config=self._config)  # The engine keeps its tokenizer.
-        if jax.tree.structure(model) != tree:
-            raise ValueError(
-                "update() needs a model with the same configuration, mesh, dtype, quantisation and adapters"
-            )
-        in_place = True
-        for (path, new), old in zip(jax.tree.leaves_with_path(model), arrays, strict=True):
-            if (np.shape(new), new.dtype if isinstance(new, jax.Array) else jnp.result_type(new)) != (
-                old.shape,
-                old.dtype,
-            ):
-                name = f"model{jax.tree_util.keystr(path)}"
-                raise ValueError(f"{name} must be an array of {old.dtype}{list(old.shape)}, as before")
-            in_place &= isinstance(new, jax.Array) and new.sharding.is_equivalent_to(old.sharding, new.ndim)
+        """`model` as the programs take it. A training step's results are sharded as XLA saw fit."""
+        tree, arrays, config = self._tree, self._arrays, self._model.config
+        if not model.config.agrees_with(config):
+            _check_same("model.config", model.config, config)
+        if model.config != config:
+            model = model.replace(config=config)  # The engine keeps its tokenizer.
+        _check_same("model.dtype", model.dtype, self._model.dtype)
+        model = for_inference(model)
+        leaves, structure = jax.tree.flatten(model)
+        if structure != tree or list(map(_array_type, leaves)) != list(map(_array_type, arrays)):
+            _check_same("model", model, self._model)
+            raise ValueError("update() needs a model of the same pytree structure as the engine's")
+        in_place = all(
+            isinstance(new, jax.Array) and new.sharding.is_equivalent_to(old.sharding, new.ndim)
+            for new, old in zip(leaves, arrays, strict=True)
+        )
         return model if in_place else jax.device_put(model, tree.unflatten(old.sharding for old in arrays))
 
 
-def not_donated(model: Model) -> Model:
+def donated(model: Model) -> str | None:
+    """The path of an array that was donated or deleted, if there is one."""
     for path, array in jax.tree.leaves_with_path(model):
         if isinstance(array, jax.Array) and array.is_deleted():
-            raise ValueError(
-                f"model{jax.tree_util.keystr(path)} was donated or deleted; "
-                "give LLM() or update() the model that replaced it"
-            )
+            return f"model{jax.tree_util.keystr(path)}"
+    return None
+
+
+def not_donated(model: Model) -> Model:
+    if path := donated(model):
+        raise ValueError(f"{path} was donated or deleted; give LLM() or update() the model that replaced it")
     return model
+
+
+def _check_same(path: str, new: Any, old: Any) -> None:
+    for where, given, held in _differences(path, new, old):
+        raise ValueError(
+            f"{where} must be {held}, as in the engine's model, not {given}; "
+            "update() changes only the weights' values, so make a new LLM for this model"
+        )
+
+
+def _differences(path: str, new: Any, old: Any) -> Iterator[Difference]:
+    """In settings, in the kinds of parts, and in the arrays' shapes and dtypes."""
+    ours, theirs = _contents(old), _contents(new)
+    if isinstance(old, Origin):
+        return
+    if _describe(new) != _describe(old):
+        yield path, _describe(new), _describe(old)
+    elif ours and type(new) is type(old) and ours.keys() == theirs.keys():
+        for name, value in ours.items():
+            yield from _differences(path + name, theirs[name], value)
+    elif not _is_array(old) and (type(new) is not type(old) or ours or new != old):
+        yield path, "another of that name", _describe(old)  # Such as a class that was defined again.
+
+
+def _contents(value: Any) -> dict[str, Any]:
+    """By what each adds to a path."""
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {
+            f".{each.name}": getattr(value, each.name) for each in dataclasses.fields(value) if each.compare
+        }
+    if isinstance(value, tuple | list | Mapping):
+        items = value.items() if isinstance(value, Mapping) else enumerate(value)
+        return {f"[{key!r}]": item for key, item in items}
+    return {}
+
+
+def _describe(value: Any) -> str:
+    if _is_array(value):
+        shape, dtype = _array_type(value)
+        return f"an array of {dtype}{list(shape)}"
+    if isinstance(value, PackedWeight):
+        return f"quantised to {value.bits} bits"
+    if isinstance(value, Lora):
+        return f"an adapter of rank {value.a.shape[-2]}"
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return f"of type {type(value).__name__}"
+    if isinstance(value, tuple | list) and any(map(_contents, value)):
+        return f"of length {len(value)}"
+    return f"{value!s:.200}"
+
+
+def _is_array(value: Any) -> bool:
+    return isinstance(value, jax.Array | np.ndarray | jax.ShapeDtypeStruct)
+
+
+def _array_type(array: Any) -> tuple[tuple[int, ...], np.dtype]:
+    """As it would be on the device."""
+    return np.shape(array), array.dtype if isinstance(array, jax.Array) else jnp.result_type(array)

@@ -205,11 +205,6 @@ def test_update_takes_new_weights_without_compiling_or_a_stale_cache():
     assert after.logprobs != before.logprobs and llm.model is other
     tiny.assert_right([list(under_way)[-1].completion])  # It ended on the weights that it began with.
 
-    with pytest.raises(ValueError, match=r"model\.embedding must be"):
-        llm.update(other.replace(embedding=other.embedding[:, :-1]))
-    with pytest.raises(ValueError, match="same configuration"):
-        llm.update(other.replace(layers=other.layers[:1]))
-
 
 @pytest.mark.parametrize("kind", ["generate", "beam_search"])
 def test_update_waits_for_earlier_calls_and_later_ones_wait_for_it(kind, monkeypatch):

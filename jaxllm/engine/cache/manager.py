@@ -1,5 +1,8 @@
 """Gives sequences their pages in every group of layers at once, or in none."""
 
+import sys
+from collections.abc import Iterable
+
 from jaxllm.engine.cache.groups import Copies, Full, Window
 from jaxllm.engine.cache.pool import PagePool
 from jaxllm.engine.limits import Limits
@@ -112,9 +115,13 @@ class CacheManager:
         request.tables = []
         request.cached = request.published = request.settled_until = 0
 
-    def forget(self) -> None:
-        """Empties the prefix cache."""
+    def forget(self, holders: Iterable[Request] = ()) -> None:
+        """Empties the prefix cache. The `holders` of pages, and their forks, offer it no more until they
+        start afresh, since a later page depends on all those before it.
+        """
         self.pool.forget()
+        for request in holders:
+            request.published = sys.maxsize
 
     def _longest_prefix(self, request: Request, places: int) -> int:
         """A window that can resume a prefix may lack a shorter one, so groups are asked until all agree."""

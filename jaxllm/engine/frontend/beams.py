@@ -16,6 +16,7 @@ class Hypothesis(NamedTuple):
     total: float
     tokens: list[int]
     logprobs: list[float]
+    versions: list[int]
 
 
 @dataclasses.dataclass
@@ -32,7 +33,7 @@ class Search:
     reused: int | None = None
 
     def __post_init__(self) -> None:
-        self.beams = {self._beam([], None): Hypothesis(0.0, [], [])}
+        self.beams = {self._beam([], None): Hypothesis(0.0, [], [], [])}
 
     def advance(self) -> None:
         """Replaces the beams, whose next tokens are now known, by their best extensions."""
@@ -48,13 +49,12 @@ class Search:
         for rank, (total, token, logprob, beam) in enumerate(extensions):
             if len(beams) == self.width:
                 break
-            _, tokens, logprobs = self.beams[beam]
-            if token not in self.eos and len(tokens) + 1 < self.max_tokens:
-                beams[self._beam([*tokens, token], beam)] = Hypothesis(
-                    total, [*tokens, token], [*logprobs, logprob]
-                )
+            _, tokens, logprobs, versions = self.beams[beam]
+            longer = Hypothesis(total, [*tokens, token], [*logprobs, logprob], [*versions, beam.version])
+            if token not in self.eos and len(longer.tokens) < self.max_tokens:
+                beams[self._beam(longer.tokens, beam)] = longer
             elif rank < self.width:
-                self.finished.append(Hypothesis(total, [*tokens, token], [*logprobs, logprob]))
+                self.finished.append(longer)
         self.finished = heapq.nlargest(self.width, self.finished, key=self._score)
         full = len(self.finished) == self.width
         hopeless = full and all(
@@ -74,8 +74,9 @@ class Search:
                 cached_tokens=self.reused or 0,
                 finish_reason="stop" if tokens[-1] in self.eos else "length",
                 stop_reason=None,
+                versions=versions,
             )
-            for _, tokens, logprobs in self.finished
+            for _, tokens, logprobs, versions in self.finished
         ]
 
     def _score(self, hypothesis: Hypothesis) -> float:

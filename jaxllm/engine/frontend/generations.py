@@ -129,6 +129,7 @@ class Generations:
             finish_reason=request.finish_reason,
             stop_reason=request.stop_reason,
             routes=request.routes.gather(len(request.tokens)) if request.routes else None,
+            versions=request.versions,
         )
 
 

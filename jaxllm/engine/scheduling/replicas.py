@@ -28,6 +28,11 @@ class Replicas:
         return any(scheduler.running or scheduler.waiting for scheduler in self.schedulers)
 
     @property
+    def in_prompt(self) -> bool:
+        """Whether any prompt is half done."""
+        return any(request.in_prompt for each in self.schedulers for request in each.running)
+
+    @property
     def requests(self) -> list[Request]:
         """Without the forks that have yet to start."""
         return [
@@ -44,8 +49,8 @@ class Replicas:
         for request in requests:
             self.of(request).add(request)
 
-    def schedule(self) -> Step | None:
-        step = [scheduler.schedule() for scheduler in self.schedulers]
+    def schedule(self, admits: bool = True) -> Step | None:
+        step = [scheduler.schedule(admits) for scheduler in self.schedulers]
         for plan in step:
             if plan.chunks:
                 self._keep_size_at_the_end(step)
@@ -59,6 +64,10 @@ class Replicas:
     def clear(self, error: Exception | None = None) -> None:
         for scheduler in self.schedulers:
             scheduler.clear(error)
+
+    def change_weights(self, version: int) -> None:
+        for scheduler in self.schedulers:
+            scheduler.change_weights(version)
 
     def _keep_size_at_the_end(self, step: Step) -> None:
         """The last few steps of a long run would compile several smaller sizes, to save milliseconds."""

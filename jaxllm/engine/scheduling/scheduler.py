@@ -39,8 +39,10 @@ class Scheduler:
         self.waiting: OrderedDict[Request, None] = OrderedDict()
         self.running: dict[Request, None] = {}  # Oldest first.
         self.parked: dict[Request, None] = {}  # Finished beams, whose pages stay while nobody needs them.
+        self._version = 0  # Of the weights.
 
-    def schedule(self) -> Plan:
+    def schedule(self, admits: bool = True) -> Plan:
+        """Unless it `admits`, those that wait go on waiting."""
         plan, budget, preemptions = Plan(), self.limits.max_batch_tokens, self.counters.preemptions
         for request in list(self.running):
             if len(request.tokens) == request.pause_length and request in self.running:
@@ -49,7 +51,7 @@ class Scheduler:
             due = request.cached < request.length and end < request.pause_length
             if due and plan.tokens < budget and request in self.running and self._reserve(request, end, plan):
                 self._place(request, plan)
-        worthwhile = self._worthwhile_tokens(plan.tokens)
+        worthwhile = self._worthwhile_tokens(plan.tokens) if admits else 0
         while self.waiting and plan.tokens < worthwhile and self.counters.preemptions == preemptions:
             request = next(iter(self.waiting))
             if not self._admit(request):
@@ -90,6 +92,16 @@ class Scheduler:
                 self.remove(request)
         self.cache.forget()
 
+    def change_weights(self, version: int) -> None:
+        """Once every step has been read. Sequences keep their pages, but a prompt half done starts again."""
+        for request in reversed(list(self.running)):
+            if request.in_prompt:
+                self._requeue(request)
+            else:
+                request.use_weights(version)
+        self.cache.forget([*self.running, *self.parked])
+        self._version = version
+
     def _worthwhile_tokens(self, planned: int) -> int:
         """Behind a full batch, prompts that would leave a larger shape mostly empty wait for company."""
         free, budget = self.limits.max_batch - len(self.running), self.limits.max_batch_tokens
@@ -120,7 +132,7 @@ class Scheduler:
             request.reused = request.cached
             self.counters.tokens_reused += request.cached
         del self.waiting[request]
-        self.running[request] = None
+        self._start(request)
         return True
 
     def _reserve(self, request: Request, end: int, plan: Plan) -> bool:
@@ -164,8 +176,12 @@ class Scheduler:
             return False
         self.cache.fork(parent, child)
         child.reused = parent.reused
-        self.running[child] = None
+        self._start(child)
         return True
+
+    def _start(self, request: Request) -> None:
+        request.use_weights(self._version)
+        self.running[request] = None
 
     def _requeue(self, request: Request) -> None:
         del self.running[request]
