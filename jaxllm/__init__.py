@@ -11,11 +11,12 @@ from jaxllm.generation import generate
 from jaxllm.llm import LLM
 from jaxllm.lora import add_lora, combine, merge_lora, split
 from jaxllm.model.placement import make_mesh
+from jaxllm.model.resharding import reshard
 from jaxllm.model.vocabulary import resize_vocabulary
 from jaxllm.quantization.quantizing import quantize
 from jaxllm.report import info
 from jaxllm.sampling import sample
-from jaxllm.scoring import forward, score
+from jaxllm.scoring import embed, forward, hidden, map_logits, score, unembed
 from jaxllm.steps import decode, prefill
 
 __all__ = [
@@ -25,22 +26,27 @@ __all__ = [
     "add_lora",
     "combine",
     "decode",
+    "embed",
     "forward",
     "generate",
+    "hidden",
     "info",
     "init",
     "init_cache",
     "load",
     "load_adapter",
     "make_mesh",
+    "map_logits",
     "merge_lora",
     "prefill",
     "quantize",
     "read_config",
     "register_family",
+    "reshard",
     "resize_vocabulary",
     "sample",
     "save",
     "score",
     "split",
+    "unembed",
 ]

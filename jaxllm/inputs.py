@@ -41,10 +41,9 @@ def as_array(
     ):
         wanted = ", ".join("any" if size is None else str(size) for size in shape)
         raise InputError.of_option(name, f"must have shape [{wanted}], not {list(array.shape)}")
-    if array.dtype.kind not in kinds:
-        raise InputError.of_option(
-            name, f"must hold {'booleans' if 'b' in kinds else 'integers'}, not {array.dtype}"
-        )
+    if ("f" if jax.dtypes.issubdtype(array.dtype, np.floating) else array.dtype.kind) not in kinds:
+        wanted = {"b": "booleans", "f": "floats", "i": "integers"}[kinds[0]]
+        raise InputError.of_option(name, f"must hold {wanted}, not {array.dtype}")
     return array
 
 
@@ -73,6 +72,26 @@ def padded_prompts(
             real = np.where(np.arange(width) < counts[:, None], ids, 0)
             ids = integers("tokens", real, (rows, width), 0, vocab_size - 1)
     return ids.astype(np.int32), counts
+
+
+def padded_inputs(
+    tokens: ArrayLike | None,
+    lengths: ArrayLike | None,
+    embeds: ArrayLike | None,
+    vocab_size: int,
+    hidden_size: int,
+    shortest: int,
+    batch: int | None = None,
+) -> tuple[Any, Any, Any]:
+    """`padded_prompts`, and the `embeds` if there are any. Without tokens, it gives zeros for them."""
+    if embeds is None:
+        if tokens is None:
+            raise InputError.of_option("tokens", "may be None only with embeds")
+        return *padded_prompts(tokens, lengths, vocab_size, batch, shortest), None
+    shape = (batch, None) if tokens is None else as_array("tokens", tokens, (batch, None), "iu").shape
+    vectors = as_array("embeds", embeds, (*shape, hidden_size), "f")
+    ids = np.zeros(vectors.shape[:2], np.int32) if tokens is None else tokens
+    return *padded_prompts(ids, lengths, vocab_size, batch, shortest), vectors
 
 
 def padded_routes(routes: ArrayLike, lengths: Any, shape: tuple[int, ...], experts: int) -> Any:

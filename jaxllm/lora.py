@@ -7,7 +7,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import PartitionSpec
 from jaxtyping import Array, Key
 
 from jaxllm.checks import check_count, check_positive, must_be
@@ -16,7 +15,7 @@ from jaxllm.model.assembly import place_linear, place_lora, unpack_linear
 from jaxllm.model.linear import Linear, LinearSpec, Lora
 from jaxllm.model.random_weights import salt_of
 from jaxllm.model.sharding import Placement, with_auto_axes
-from jaxllm.model.specs import describe, weights, with_weights
+from jaxllm.model.specs import describe, dimensions, weights, with_weights
 from jaxllm.model.transformer import Model, check_whole
 from pallas_kernels.matmul import PackedWeight
 
@@ -91,13 +90,15 @@ def _new_adapter(
     key: Key[Array, ""], salt: int, spec: LinearSpec, rank: int, scale: float, placement: Placement
 ) -> Lora:
     def make(key: Array) -> Lora:
-        outputs, inputs = spec.shape
-        bound = inputs**-0.5  # As PEFT starts, so that its learning rates carry over.
+        bound = spec.shape[1] ** -0.5  # As PEFT starts, so that its learning rates carry over.
         key = jax.random.fold_in(key, salt)
-        a = jax.random.uniform(key, spec.stacked(rank, inputs), jnp.float32, -bound, bound)
-        return place_lora(Lora(a, jnp.zeros(spec.stacked(outputs, rank)), scale), spec, placement.automatic)
+        a = jax.random.uniform(key, a_shape, jnp.float32, -bound, bound)
+        return place_lora(Lora(a, jnp.zeros(b_shape), scale), spec, placement.automatic)
 
-    return with_auto_axes(make, placement.mesh, spec.lora_specs(placement, scale))(key)
+    a_shape, b_shape = spec.stacked(rank, spec.shape[1]), spec.stacked(spec.shape[0], rank)
+    specs: Any = spec.lora_specs(placement, scale)
+    specs = specs.replace(a=placement.stored(specs.a, a_shape), b=placement.stored(specs.b, b_shape))
+    return with_auto_axes(make, placement.mesh, specs)(key)
 
 
 def merge_lora(model: Model) -> Model:
@@ -122,7 +123,8 @@ def merge_linear(linear: Linear, placement: Placement) -> Linear:
         change = jnp.matmul(linear.lora.b, linear.lora.a, precision="highest") * linear.lora.scale
         return place_linear(weight + change, spec, placement.automatic).weight  # type: ignore[return-value]
 
-    layout: PartitionSpec = placement.spec(*spec.stacked_axes(*spec.axes))
+    axes, shape = dimensions(spec)
+    layout = placement.stored(placement.spec(*axes), shape)
     return spec.linear(with_auto_axes(merge, placement.mesh, layout)(linear), bias=linear.bias)
 
 

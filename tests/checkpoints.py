@@ -32,6 +32,7 @@ ADAPTERS = DATA / "adapters"
 EXPERT_ADAPTERS = DATA / "expert-adapters"
 WHOLE_ADAPTERS = DATA / "whole-adapters"
 GRADIENT_LENGTHS = {"qwen3": 1100, "gemma3": 40}  # Three blocks of attention, and one.
+HIDDEN_STATES = ["qwen3", "gemma3", "gpt2", "granite-moe"]  # The last three scale or add to the embedding.
 SPARSE_GRADIENTS = ["qwen3-moe", "qwen2-moe", "gpt-oss"]
 
 

@@ -41,9 +41,10 @@ def stored_roundings(config: Config) -> tuple[Rounding, ...]:
 
 
 def weight_bytes(blueprint: Model, *roundings: Rounding | None) -> int:
-    """On each device."""
+    """On each device. Along `fsdp` it takes all to be split, since what is not is small."""
     placement = blueprint.placement
-    return sum(_bytes(spec, placement, roundings) for spec in describe(blueprint, placement).values())
+    specs = describe(blueprint, placement).values()
+    return sum(_bytes(spec, placement, roundings) for spec in specs) // placement.fsdp
 
 
 def read_bytes(blueprint: Model, *roundings: Rounding | None) -> int:

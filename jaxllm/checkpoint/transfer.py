@@ -59,7 +59,12 @@ def send_floats(
 ) -> Callable[[], Any]:
     """The table, or a Linear with no bias."""
     blocks = [upload(tensor.read_rows(*rows), placement, *dimensions(spec)[0]) for rows in tensor.blocks()]
-    if len(blocks) == 1 and blocks[0].dtype == placement.param_dtype and rounding is None:
+    if (
+        len(blocks) == 1
+        and blocks[0].dtype == placement.param_dtype
+        and rounding is None
+        and placement.fsdp == 1
+    ):
         return lambda: blocks[0] if isinstance(spec, ArraySpec) else spec.linear(blocks[0])
     return _compile_ahead(blocks, spec, placement, rounding)
 

@@ -8,20 +8,27 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array
 
+from jaxllm.model.fsdp import stored_specs
 from jaxllm.model.linear import Linear, LinearSpec, Lora
 from jaxllm.model.sharding import Axis, Placement
-from jaxllm.model.specs import ArraySpec, Spec, map_weights, partition_specs
+from jaxllm.model.specs import ArraySpec, Spec, map_weights
 from jaxllm.model.transformer import Model, check_whole
 from pallas_kernels.matmul import Codes, PackedWeight, pack, unpack
 from pallas_kernels.matmul.adapter import Adapter
 
 
 def for_inference(model: Model) -> Model:
-    """With master weights rounded to the arithmetic's dtype once, and not at every step."""
+    """With master weights rounded, and gathered along `fsdp`, once and not at every step."""
     check_whole(model)
+    model = _in_own_dtype(model)
+    return model if model.placement.fsdp == 1 else placed(model, dataclasses.replace(model.placement, fsdp=1))
+
+
+def _in_own_dtype(model: Model) -> Model:
     if model.placement.param_dtype == model.dtype:
         return model
 
@@ -54,11 +61,11 @@ def _rounded(lora: Lora) -> Lora:
 def placed(model: Model, placement: Placement | None = None) -> Model:
     """With every array on its shards, as a new part's are not, nor any after `jax.device_get`.
 
-    No other is copied. The mesh of a new `placement` may differ at most in its axis types.
+    No other is copied. A new `placement` must suit the packed weights, as `reshard` makes sure.
     """
     check_whole(model)
     model = model if placement in (None, model.placement) else model.replace(placement=placement)
-    specs = partition_specs(model, model.placement)
+    specs = stored_specs(model, model.placement)
     shardings = jax.tree.map(functools.partial(jax.NamedSharding, model.mesh), specs)
 
     def in_place(array: Any, sharding: jax.NamedSharding) -> bool:
@@ -96,16 +103,17 @@ def place_linear(
 def place_lora(lora: Lora, spec: LinearSpec, placement: Placement) -> Lora:
     layout = spec.lora_specs(placement, lora.scale)
     return jax.tree.map(
-        lambda array, axes: jax.lax.with_sharding_constraint(
-            jnp.asarray(array, jnp.float32), jax.NamedSharding(placement.mesh, axes)
-        ),
-        lora,
-        layout,
+        lambda array, axes: _store(jnp.asarray(array, jnp.float32), axes, placement), lora, layout
     )
 
 
 def _place(array: ArrayLike, dtype: DTypeLike, placement: Placement, *axes: Axis | None) -> Array:
-    return jax.lax.with_sharding_constraint(jnp.asarray(array, dtype), placement.sharding(*axes))
+    return _store(jnp.asarray(array, dtype), placement.spec(*axes), placement)
+
+
+def _store(array: Array, spec: PartitionSpec, placement: Placement) -> Array:
+    sharding = jax.NamedSharding(placement.mesh, placement.stored(spec, array.shape))
+    return jax.lax.with_sharding_constraint(array, sharding)
 
 
 def shard_group_size(group_size: int, spec: LinearSpec, placement: Placement) -> int:
@@ -118,7 +126,9 @@ def shard_group_size(group_size: int, spec: LinearSpec, placement: Placement) ->
 def _pack_shards(codes: Codes, spec: LinearSpec, placement: Placement) -> PackedWeight:
     """Each device packs its own shard."""
     codes = codes.regroup(shard_group_size(codes.group_size, spec, placement))
-    return _on_shards(functools.partial(pack, backend=placement.kernels), spec, placement)(codes)
+    packed = _on_shards(functools.partial(pack, backend=placement.kernels), spec, placement)(codes)
+    layout = placement.spec(*spec.stacked_axes(*spec.axes))
+    return jax.tree.map(lambda array: _store(array, layout, placement), packed)
 
 
 @functools.partial(jax.jit, static_argnums=1)

@@ -66,10 +66,11 @@ class PagedKV(struct.PyTreeNode):
 
 
 class WholeSequences(struct.PyTreeNode):
-    """In the place of a cache, where the step has all of each sequence, padded to `width`."""
+    """In the place of a cache, where the step has all of each sequence, in rows of `width`."""
 
     width: int = static()
     kernels: Backend = static()
+    positions: Int32[Array, "batch width"] | None = None  # In their sequences, if a row may have several.
 
     def attend(
         self,
@@ -81,7 +82,7 @@ class WholeSequences(struct.PyTreeNode):
         sinks: Sinks | None = None,
     ) -> tuple[Heads, "WholeSequences"]:
         q, k, v = (x.reshape(-1, self.width, *x.shape[1:]) for x in (*preparation.apply(q, k), v))
-        out = causal_attention(q, k, v, scoring, backend=self.kernels, sinks=sinks)
+        out = causal_attention(q, k, v, scoring, backend=self.kernels, sinks=sinks, positions=self.positions)
         return out.reshape(-1, *q.shape[2:]), self
 
 

@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 
 from jaxllm.checks import check_choice, check_count, must_be
 from jaxllm.errors import attributed_to
-from jaxllm.model.sharding import DATA, EXPERT, MODEL, RULES, Placement
+from jaxllm.model.sharding import DATA, EXPERT, FSDP, MODEL, RULES, Placement
 from jaxllm.model.specs import is_linear, weights, whole_axes
 from jaxllm.model.transformer import Model
 from pallas_kernels.backend import choose_backend
@@ -22,16 +22,16 @@ WIDEST_AUTO_SPLIT = 8  # The GPUs of one host, between which an all-reduce is qu
 FLOAT_DTYPES = ("bfloat16", "float16", "float32")
 
 
-def make_mesh(data: int = 1, model: int = 1, expert: int = 1) -> Mesh:
-    """A mesh of the first `data * model * expert` devices. Sequences go over `data`, weights over the others.
+def make_mesh(data: int = 1, model: int = 1, expert: int = 1, fsdp: int = 1) -> Mesh:
+    """A mesh of as many of the first devices. Sequences go over `data`, and weights over `model`.
 
-    `expert` gives each device whole experts, and is an axis of the mesh only if it is more than 1.
+    `expert` gives each device whole experts. Both sequences and weights go over `fsdp`, where a block gathers
+    its weights to compute. Each of these two is an axis of the mesh only if it is more than 1.
     """
-    devices, sizes = jax.devices(), {DATA: data, EXPERT: expert, MODEL: model}
+    devices, sizes = jax.devices(), {DATA: data, FSDP: fsdp, EXPERT: expert, MODEL: model}
     for name, size in sizes.items():
         check_count(name, size)
-    if expert == 1:
-        del sizes[EXPERT]
+    sizes = {name: size for name, size in sizes.items() if size > 1 or name in (DATA, MODEL)}
     if (count := math.prod(sizes.values())) > len(devices):
         wanted = " by ".join(f"{name}={size}" for name, size in sizes.items())
         raise ValueError(f"a mesh of {wanted} does not fit {len(devices)} device(s)")
@@ -54,14 +54,14 @@ def place(
     stored = _one_of("param_dtype", stored, sorted({arithmetic.name, "float32"}))
     with attributed_to("kernels"):
         backend = choose_backend(device, arithmetic, kernels)
-    whole = Placement(mesh, arithmetic, stored, backend, frozenset())
+    whole = Placement(mesh, arithmetic, stored, backend, frozenset(), mesh.shape.get(FSDP, 1))
     return _split(blueprint, whole)
 
 
 def imagined_on(blueprint: Model, shards: int, mesh_axis: str = MODEL) -> Model:
     """Split over devices that need not exist: good only for sizes."""
     mesh: Any = AbstractMesh((shards,), (mesh_axis,))
-    return _split(blueprint, dataclasses.replace(blueprint.placement, mesh=mesh))
+    return _split(blueprint, dataclasses.replace(blueprint.placement, mesh=mesh, fsdp=1))
 
 
 def _split(blueprint: Model, placement: Placement) -> Model:

@@ -16,7 +16,7 @@ from jaxtyping import Array
 
 from pallas_kernels.backend import Backend
 
-DATA, MODEL, EXPERT = "data", "model", "expert"
+DATA, FSDP, MODEL, EXPERT = "data", "fsdp", "model", "expert"
 
 Axis = Literal["vocab", "heads", "kv_heads", "mlp", "experts"]
 
@@ -30,7 +30,7 @@ RULES: dict[Axis, tuple[str, ...]] = {
 }
 
 # A user's mesh may call its axes anything. These names say what an axis is for.
-_MODEL_NAMES, _DATA_NAMES = (MODEL, "tensor", "tp", "mp"), (DATA, "batch", "dp", "fsdp", "replica")
+_MODEL_NAMES, _DATA_NAMES = (MODEL, "tensor", "tp", "mp"), (DATA, "batch", "dp", FSDP, "replica")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +40,7 @@ class Placement:
     param_dtype: np.dtype  # Of the float matrices.
     kernels: Backend
     split_axes: frozenset[Axis]  # A logical axis that does not divide is whole on each device.
+    fsdp: int = 1  # Between uses, so many replicas share each matrix out among them; see fsdp.py.
 
     @property
     def stream_dtype(self) -> np.dtype:
@@ -80,6 +81,22 @@ class Placement:
 
     def sharding(self, *axes: Axis | None) -> NamedSharding:
         return NamedSharding(self.mesh, self.spec(*axes))
+
+    def fsdp_dimension(self, spec: PartitionSpec, shape: tuple[int, ...]) -> int | None:
+        """The first along which a device's shard of a matrix divides. Vectors are too small to matter."""
+        if self.fsdp == 1 or len(shape) < 2:
+            return None
+        shard = NamedSharding(self.mesh, spec).shard_shape(shape)
+        return next((index for index, size in enumerate(shard) if size % self.fsdp == 0), None)
+
+    def stored(self, spec: PartitionSpec, shape: tuple[int, ...]) -> PartitionSpec:
+        """Where an array is kept that is computed with as `spec` says."""
+        if (dimension := self.fsdp_dimension(spec, shape)) is None:
+            return spec
+        names = [*map(_as_tuple, spec), *[()] * (len(shape) - len(spec))]
+        return PartitionSpec(
+            *((*own, FSDP) if i == dimension else own or None for i, own in enumerate(names))
+        )
 
     def shards(self, axis: Axis | None) -> int:
         return self.devices_for(axis) if axis in self.split_axes else 1
@@ -128,9 +145,13 @@ def _reshard(sharding: NamedSharding, tree: Any) -> Any:
     return jax.tree.map(lambda array: jax.sharding.reshard(array, sharding), tree)
 
 
+def _as_tuple(names: Any) -> tuple[str, ...]:
+    """One dimension of a PartitionSpec."""
+    return names if isinstance(names, tuple) else (names,) if names else ()
+
+
 def _explicit(spec: PartitionSpec, mesh: Mesh | AbstractMesh) -> PartitionSpec:
-    by_dimension = (names if isinstance(names, tuple) else (names,) for names in spec)
-    return PartitionSpec(*(tuple(n for n in names if n in mesh.explicit_axes) for names in by_dimension))
+    return PartitionSpec(*(tuple(n for n in _as_tuple(names) if n in mesh.explicit_axes) for names in spec))
 
 
 def with_auto_axes(function: Callable, mesh: Mesh | AbstractMesh, out_specs: Any) -> Callable:

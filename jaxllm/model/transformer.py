@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, PartitionSpec
+from jax.sharding import Mesh
 from jaxtyping import Array, Float, Float32, Int32
 
 from jaxllm.model import fusion
@@ -16,6 +16,7 @@ from jaxllm.model.block import Stream, scaled
 from jaxllm.model.cache_guard import guarded, unguarded
 from jaxllm.model.config import Config
 from jaxllm.model.context import Context
+from jaxllm.model.fsdp import gathered, is_scattered, scattered, together
 from jaxllm.model.linear import Linear, Lora, project
 from jaxllm.model.part import Part, parameter, static
 from jaxllm.model.replay import Replay
@@ -111,9 +112,11 @@ def transform(
     replay: Replay | None = None,
 ) -> Stream:
     """The residual stream after the last block. With `remat`, a gradient computes each block again."""
-    layers, carry = model.layers, None
-    fused = [fusion.takes(layer, model.placement) for layer in layers] + [False]
+    layers, carry = list(model.layers), None
+    fused = [fusion.takes(layer, model.placement) and not is_scattered(layer) for layer in layers] + [False]
     for index, layer in enumerate(layers):
+        if is_scattered(upcoming := layers[index + 1 : index + 2]):  # It is gathered while this one runs.
+            x, layers[index + 1] = together((x, *upcoming))
         own = replay.for_block(layer, context) if replay else context
         if fused[index]:
             # The last of a run looks ahead to itself, so that all are traced alike. That wastes a matmul.
@@ -130,6 +133,7 @@ def transform(
 
 
 def plain_block(block: Any, x: Stream, cache: LayerCache, context: Context) -> tuple[Stream, LayerCache]:
+    block = gathered(block)
     y, returned = block(x, given := guarded(block, cache), context)
     if y.shape != x.shape:
         raise ValueError(
@@ -174,7 +178,16 @@ def _compiled(function: Callable, remat: bool, *static: int) -> Callable:
 
 
 def unembed(model: Model, x: Float[Array, "rows hidden"]) -> Float32[Array, "rows vocab"]:
-    x = scaled(model.final_norm(x.astype(jnp.float32)), model.config.logit_scale)
+    """The logits of the stream after the last block."""
+    return head_logits(model, final_states(model, x))
+
+
+def final_states(model: Model, x: Float[Array, "rows hidden"]) -> Float32[Array, "rows hidden"]:
+    return model.final_norm(x.astype(jnp.float32))
+
+
+def head_logits(model: Model, states: Float[Array, "rows hidden"]) -> Float32[Array, "rows vocab"]:
+    x = scaled(states, model.config.logit_scale)
     head = Linear(model.embedding) if model.head is None else model.head
     nowhere = jnp.zeros(len(x), jnp.int32)
     (logits,) = project(
@@ -186,11 +199,20 @@ def unembed(model: Model, x: Float[Array, "rows hidden"]) -> Float32[Array, "row
     return logits if cap is None else cap * jnp.tanh(logits / cap)
 
 
-def on_shards(function: Callable, model: Model, in_specs: tuple, out_specs: Any) -> Callable:
-    """`function(model, *arguments)`, run by each device on its shard of each."""
+def on_shards(
+    function: Callable, model: Model, in_specs: tuple, out_specs: Any, gather: bool = True
+) -> Callable:
+    """`function(model, *arguments)`, run by each device on its shard of each.
+
+    Without `gather`, weights that are split along `fsdp` come as they are, for it to gather part by part.
+    """
     check_whole(model)
-    specs: tuple[Model | PartitionSpec, ...] = (partition_specs(model, model.placement), *in_specs)
-    return functools.partial(model.placement.on_devices(function, specs, out_specs), model)
+    placement = model.placement
+    if gather or placement.fsdp == 1:
+        specs = partition_specs(model, placement)
+    else:
+        model, specs = scattered(model, placement)
+    return functools.partial(placement.on_devices(function, (specs, *in_specs), out_specs), model)
 
 
 def check_model(model: Any) -> None:

@@ -3,7 +3,7 @@
 import functools
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int32
 
 from pallas_kernels.attention.batch import FEW_TOKENS, RaggedBatch, locate_rows
 from pallas_kernels.attention.masks import for_kernels
@@ -100,9 +100,12 @@ def causal_attention(
     *,
     backend: Backend,
     sinks: Sinks | None = None,
+    positions: Int32[Array, "batch length"] | None = None,
 ) -> Float[Array, "batch length heads dim"]:
-    """Over whole sequences, with no cache."""
+    """Over whole sequences, with no cache. With `positions`, a new sequence starts wherever they are 0."""
     sinks = _checked(sinks, q)
+    if positions is not None:
+        return causal.attention(q, keys, values, sinks, scoring, positions)
     plain, (rows, length, kv_heads, dim) = functools.partial(causal.attention, scoring=scoring), keys.shape
     suits_kernel = backend in GPU_BACKENDS and q.dtype == jnp.bfloat16 and dim in GPU_HEAD_SIZES
     if not (suits_kernel and rows and length > causal.BLOCK and (in_kernel := for_kernels(scoring))):

@@ -40,7 +40,7 @@ def gradients(model, tokens, lengths=None):
 
 @pytest.mark.parametrize("name", GRADIENT_LENGTHS)
 def test_gradients_equal_pytorchs(name, tmp_path, monkeypatch):
-    monkeypatch.setattr("jaxllm.scoring.LOGITS_AT_ONCE", 256 * 30)
+    monkeypatch.setattr("jaxllm.scoring.logits.LOGITS_AT_ONCE", 256 * 30)
     model = jaxllm.load(write_variant(tmp_path, name, {"max_position_embeddings": 2048}), dtype="float32")
     parts = weights(gradients(model, gradient_tokens(name)))
     with np.load(DATA / "gradients.npz") as recorded:
