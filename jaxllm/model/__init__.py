@@ -4,6 +4,7 @@ from jaxllm.model.attention import Attention, KVSpec
 from jaxllm.model.block import Block, SandwichBlock, ScaledBlock
 from jaxllm.model.context import Context
 from jaxllm.model.experts import Experts, Router
+from jaxllm.model.heads import Classifier, NoHead
 from jaxllm.model.linear import Linear
 from jaxllm.model.mlp import MLP
 from jaxllm.model.norm import LayerNorm, RMSNorm
@@ -15,6 +16,7 @@ __all__ = [
     "MLP",
     "Attention",
     "Block",
+    "Classifier",
     "Context",
     "Experts",
     "Fold",
@@ -22,6 +24,7 @@ __all__ = [
     "LayerNorm",
     "Linear",
     "Model",
+    "NoHead",
     "Part",
     "RMSNorm",
     "Rope",

@@ -17,6 +17,7 @@ from jaxllm.model.cache_guard import guarded, unguarded
 from jaxllm.model.config import Config
 from jaxllm.model.context import Context
 from jaxllm.model.fsdp import gathered, is_scattered, scattered, together
+from jaxllm.model.heads import Classifier, check_predicts_tokens
 from jaxllm.model.linear import Linear, Lora, project
 from jaxllm.model.part import Part, parameter, static
 from jaxllm.model.replay import Replay
@@ -36,7 +37,7 @@ class Model(Part):
     position_embedding: Float[Array, "max_len hidden"] | None = parameter(None, None, table=True)
     layers: tuple[Any, ...]
     final_norm: Any
-    head: Linear | None
+    head: Any  # A Linear over the vocabulary, a Classifier or a NoHead.
     config: Config = static()
     placement: Placement = static(None)  # A blueprint has none until it is placed.
 
@@ -186,7 +187,12 @@ def final_states(model: Model, x: Float[Array, "rows hidden"]) -> Float32[Array,
     return model.final_norm(x.astype(jnp.float32))
 
 
+def head_outputs(model: Model, states: Float[Array, "rows hidden"]) -> Float32[Array, "rows outputs"]:
+    return model.head(states) if isinstance(model.head, Classifier) else head_logits(model, states)
+
+
 def head_logits(model: Model, states: Float[Array, "rows hidden"]) -> Float32[Array, "rows vocab"]:
+    check_predicts_tokens(model.head)
     x = scaled(states, model.config.logit_scale)
     head = Linear(model.embedding) if model.head is None else model.head
     nowhere = jnp.zeros(len(x), jnp.int32)

@@ -15,7 +15,7 @@ from jaxllm.inputs import as_array
 from jaxllm.model.devices import out_of_memory
 from jaxllm.model.hooks import Hook, HookFunction, with_state
 from jaxllm.model.replay import routes_shape
-from jaxllm.model.transformer import Model, final_states, head_logits, on_shards
+from jaxllm.model.transformer import Model, final_states, head_outputs, on_shards
 from jaxllm.scoring.logits import in_slices, map_logits, over_logits, unembed
 from jaxllm.scoring.rows import Finish, Rows, through_layers
 
@@ -144,7 +144,7 @@ def _hidden(model: Model, x: Stream, rows: Rows) -> Float32[Array, "batch length
 
 
 def _logits(model: Model, x: Stream, rows: Rows) -> Float32[Array, "batch length vocab"]:
-    return head_logits(model, final_states(model, x)).reshape(*rows.tokens.shape, -1)
+    return head_outputs(model, final_states(model, x)).reshape(*rows.tokens.shape, -1)
 
 
 def _logprobs(

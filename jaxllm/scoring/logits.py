@@ -16,7 +16,7 @@ from jaxllm.errors import InputError
 from jaxllm.inputs import as_array
 from jaxllm.model.devices import out_of_memory
 from jaxllm.model.fingerprint import Fingerprinted, fingerprint
-from jaxllm.model.transformer import Model, check_whole, head_logits, on_shards
+from jaxllm.model.transformer import Model, check_whole, head_logits, head_outputs, on_shards
 from pallas_kernels.padding import cdiv
 
 LOGITS_AT_ONCE = 2**26  # Each slice reads the head, and adds to its gradient, once more.
@@ -35,7 +35,7 @@ def unembed(model: Model, hidden: ArrayLike) -> Float32[Array, "*rows vocab"]:
 @jax.jit
 def _unembed(model: Model, hidden: Float[Array, "*rows hidden"]) -> Float32[Array, "*rows vocab"]:
     def run(model: Model, hidden: Array) -> Array:
-        return head_logits(model, hidden.reshape(-1, hidden.shape[-1])).reshape(*hidden.shape[:-1], -1)
+        return head_outputs(model, hidden.reshape(-1, hidden.shape[-1])).reshape(*hidden.shape[:-1], -1)
 
     rows = PartitionSpec(model.placement.row_axis(len(hidden))) if hidden.ndim > 1 else PartitionSpec()
     return on_shards(run, model, (rows,), rows)(hidden)
