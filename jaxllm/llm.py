@@ -4,26 +4,26 @@ import inspect
 import os
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
-from typing import Any, cast
+from typing import Any, cast, overload
 
 import numpy as np
 from jaxtyping import Float32
 
 from jaxllm.cache.pages import PAGE_SIZE
 from jaxllm.checkpoint.loading import load, load_adapter
-from jaxllm.checks import check_flag, check_integer, check_names, check_number, must_be
+from jaxllm.checks import check_flag, check_names, must_be
 from jaxllm.engine.adapters import greatest_rank
 from jaxllm.engine.core import Engine
-from jaxllm.engine.frontend.beams import Search, run_searches
+from jaxllm.engine.frontend.beams import beam_search
 from jaxllm.engine.frontend.continuations import Likelihood, Pair, likelihoods
 from jaxllm.engine.frontend.generations import Generations
 from jaxllm.engine.frontend.job import Job
+from jaxllm.engine.frontend.prefills import Pooling, as_scores, embeddings, scorings
 from jaxllm.engine.frontend.turns import Turns, constraint_named
 from jaxllm.engine.limits import EngineOptions, Limits
 from jaxllm.engine.loop import Stats
-from jaxllm.engine.options import MAX_TOKENS, Sampling, sampling_per_prompt
-from jaxllm.engine.outputs import Completion, Piece, Scores
-from jaxllm.engine.request import ScoreRequest, Update
+from jaxllm.engine.options import Sampling, sampling_per_prompt
+from jaxllm.engine.outputs import Completion, Embedding, Piece, Scores, TopScores
 from jaxllm.engine.speculation.choosing import check_draft_exists, choose_drafter
 from jaxllm.errors import attributed_to
 from jaxllm.hub.eos import eos_ids
@@ -93,7 +93,7 @@ class LLM:
         self.progress = progress
         self.vocabulary = None if self.tokenizer is None else Vocabulary(self.tokenizer.backend_tokenizer)
         self._vocab_size = drawable = model.config.vocab_size
-        eos = model.config.eos_token_ids
+        self._hidden_size, eos = model.config.hidden_size, model.config.eos_token_ids
         if self.tokenizer is not None:
             # A head is often padded beyond the tokenizer's ids.
             drawable = min(drawable, max(self.tokenizer.get_vocab().values()) + 1)
@@ -227,16 +227,34 @@ class LLM:
             generations = Generations(self._engine, self.vocabulary, ids, sampling, options, streamed=True)
         return turn.pieces(generations.pieces()) if turn else generations.pieces()
 
+    @overload
     def score(
         self, prompts: str | Sequence[Prompt], *, adapter: str | None = None
-    ) -> list[Float32[np.ndarray, " length-1"]]:
-        """For each prompt, the logprob of every token but the first."""
-        requests, batches = self._scorings(prompts, adapter)
-        bar = sequence_bar(len(requests), self.progress)
-        with closing(self._engine.run(batches, len(requests))) as steps, bar as advance:
-            for finished in steps:
-                advance(len(finished))
-        return [np.array(request.logprobs, np.float32) for request in requests]
+    ) -> list[Float32[np.ndarray, " length-1"]]: ...
+
+    @overload
+    def score(
+        self, prompts: str | Sequence[Prompt], *, top_logprobs: int, adapter: str | None = None
+    ) -> list[TopScores]: ...
+
+    def score(
+        self, prompts: str | Sequence[Prompt], *, top_logprobs: int | None = None, adapter: str | None = None
+    ) -> list[Any]:
+        """For each prompt, an array: the logprob of every token but the first. With `top_logprobs`, a
+        `TopScores`: that array, and the ids and logprobs of so many of the likeliest tokens in each place.
+        """
+        top = 0 if top_logprobs is None else top_logprobs
+        scored = scorings(self._engine, self._encode(prompts), top, adapter).run(self.progress)
+        if top_logprobs is None:
+            return [each.logprobs for each in scored]
+        return [TopScores(each.logprobs, each.top_tokens, each.top_logprobs) for each in scored]
+
+    def embed(
+        self, prompts: str | Sequence[Prompt], *, pooling: Pooling = "last", adapter: str | None = None
+    ) -> Float32[np.ndarray, "prompts hidden"]:
+        """The hidden state, after the final norm, of each prompt's "last" token, or the "mean" of all."""
+        pooled = embeddings(self._engine, self._encode(prompts), pooling, adapter).run(self.progress)
+        return np.array([each.embedding for each in pooled], np.float32).reshape(-1, self._hidden_size)
 
     def score_continuations(
         self, pairs: Sequence[Pair | tuple[str, str]], *, adapter: str | None = None
@@ -257,19 +275,8 @@ class LLM:
         length_penalty: float = 1.0,
     ) -> list[list[Completion]]:
         """`width` completions a prompt, best first by `sum(logprobs) / len(tokens) ** length_penalty`."""
-        check_integer("width", width, 1, self._engine.vocab)
-        check_integer("max_tokens", max_tokens, 1, MAX_TOKENS)
-        check_number("length_penalty", length_penalty, -10, 10)
-        limits, eos = self.limits, self._engine.eos
-        searches = [
-            Search(index, ids, width, min(max_tokens, limits.max_len - len(ids)), length_penalty, eos)
-            for index, ids in enumerate(self._checked(prompts, max_tokens))
-        ]
-        together = max(1, limits.max_batch // width)
-        with self._engine.same_weights() as version, sequence_bar(len(searches), self.progress) as advance:
-            for first in range(0, len(searches), together):
-                run_searches(self._engine, group := searches[first : first + together], version)
-                advance(len(group))
+        ids = self._encode(prompts)
+        searches = beam_search(self._engine, ids, width, max_tokens, length_penalty, self.progress)
         return [search.completions(self.vocabulary) for search in searches]
 
     def submit(
@@ -289,17 +296,18 @@ class LLM:
         generations = Generations(self._engine, self.vocabulary, ids, sampling, options, streamed)
         return Job(self._engine, generations.batches, generations.count, generations.piece)
 
-    def submit_score(self, prompts: str | Sequence[Prompt], *, adapter: str | None = None) -> Job[Scores]:
+    def submit_score(
+        self, prompts: str | Sequence[Prompt], *, top_logprobs: int = 1, adapter: str | None = None
+    ) -> Job[Scores]:
         """Queues a `score` call likewise."""
+        return scorings(self._engine, self._encode(prompts), top_logprobs, adapter).submit(as_scores)
 
-        def read(update: Update) -> Scores:
-            request = cast(ScoreRequest, update.request)
-            tops = [dict([best]) for best in zip(request.best, request.best_logprobs, strict=True)]
-            return Scores(request.index, list(request.logprobs), tops)
-
-        self._engine.check_not_released()
-        requests, batches = self._scorings(prompts, adapter)
-        return Job(self._engine, batches, len(requests), read)
+    def submit_embed(
+        self, prompts: str | Sequence[Prompt], *, pooling: Pooling = "last", adapter: str | None = None
+    ) -> Job[Embedding]:
+        """Queues an `embed` call likewise."""
+        call = embeddings(self._engine, self._encode(prompts), pooling, adapter)
+        return call.submit(lambda request: Embedding(request.index, request.embedding))
 
     def step(self) -> bool:
         """Takes one step for all that has been submitted, and says whether there is more to do."""
@@ -367,23 +375,8 @@ class LLM:
         )
         return ids, Turns(self.tokenizer, cast(Vocabulary, self.vocabulary), tools, options)
 
-    def _scorings(
-        self, prompts: str | Sequence[Prompt], adapter: str | None
-    ) -> tuple[list[ScoreRequest], list[list[ScoreRequest]]]:
-        requests = [ScoreRequest(index, ids) for index, ids in enumerate(self._checked(prompts, 0))]
-        size, loaded = self.limits.prompts_at_once, self._engine.adapters.find(adapter)
-        for request in requests:
-            request.adapter = loaded
-        return requests, [requests[first : first + size] for first in range(0, len(requests), size)]
-
     def _encode(self, prompts: str | Sequence[Prompt]) -> list[list[int]]:
         return encode_prompts(self.tokenizer, prompts, self._vocab_size, self.limits.max_len)
-
-    def _checked(self, prompts: str | Sequence[Prompt], new: int) -> list[list[int]]:
-        encoded = self._encode(prompts)
-        for index, ids in enumerate(encoded):
-            self.limits.check_prompt(index, len(ids), new)
-        return encoded
 
 
 def _adapted(model: Model, source: str | os.PathLike | Model) -> Model:

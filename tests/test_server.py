@@ -186,6 +186,17 @@ def test_echo_gives_the_likeliest_tokens_that_evaluation_clients_read(client, ll
     assert is_best[:-1] == (expected.argmax(-1)[:-1] == prompt[1:]).tolist() and all(is_best[-9:])
 
 
+def test_echo_gives_as_many_alternatives_as_were_asked_for(client):
+    (prompt,), spelling = tiny.prompts(40), TokenStrings(Vocabulary(tiny.tokenizer().backend_tokenizer))
+    expected = special.log_softmax(tiny.logits(prompt), -1)[:-1]
+    _, *tops = (
+        complete(client, [prompt], echo=True, logprobs=5, max_tokens=0).choices[0].logprobs.top_logprobs
+    )
+    for top, row, token in zip(tops, expected, prompt[1:], strict=True):
+        tokens = sorted({token, *np.argsort(-row)[:5].tolist()}, key=row.__getitem__)
+        assert top == pytest.approx({spelling.text(each): row[each] for each in tokens}, abs=1e-4)
+
+
 def test_64_streams_beside_bad_requests_and_clients_that_hang_up(server, llm):
     prompts = tiny.prompts(*range(1, 65))
     expected = llm.generate(prompts, max_tokens=12, temperature=0)
@@ -236,7 +247,7 @@ def test_64_streams_beside_bad_requests_and_clients_that_hang_up(server, llm):
         ({"top_p": math.nan}, "top_p must be"),
         ({"logit_bias": {"the": 1}}, "logit_bias"),
         ({"logit_bias": dict.fromkeys(range(1025), 1)}, "at most 1,024"),
-        ({"echo": True, "logprobs": 2}, "with echo, logprobs must be 0 or 1"),
+        ({"echo": True, "logprobs": 21}, "logprobs: Input should be less than or equal to 20"),
         ({"prompt": ["x" * 100] * 5, "echo": True, "n": 128}, "with echo, n times the size"),
         ({"messages": []}, "messages: List should have"),
         ({"messages": [{"role": "user"}]}, "message 0 of conversation 0 has no content"),

@@ -1,7 +1,10 @@
 """What callers get back."""
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Float32, Int32
 
 from jaxllm.engine.request import FinishReason
 from jaxllm.engine.routes import Routes
@@ -110,7 +113,21 @@ class Scores:
 
     index: int  # Of the prompt, in its call.
     logprobs: list[float]
-    top_logprobs: list[dict[int, float]]  # The one likeliest token at each position.
+    top_logprobs: list[dict[int, float]]  # The likeliest tokens at each position, best first.
+
+
+class TopScores(NamedTuple):
+    """Of every token of a prompt but the first: its logprob, and the likeliest tokens there, best first."""
+
+    logprobs: Float32[np.ndarray, " length-1"]
+    top_tokens: Int32[np.ndarray, "length-1 top"]
+    top_logprobs: Float32[np.ndarray, "length-1 top"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Embedding:
+    index: int  # Of the prompt, in its call.
+    embedding: Float32[np.ndarray, " hidden"]
 
 
 def for_json(logprob: float) -> float:

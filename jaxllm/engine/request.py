@@ -8,6 +8,9 @@ from collections import deque
 from collections.abc import Collection, Sequence
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
+from jaxtyping import Float32
+
 from jaxllm.engine.adapters import LoadedAdapter
 from jaxllm.engine.constraints import Constraint
 from jaxllm.engine.options import Features, Sampling
@@ -123,34 +126,63 @@ class Update(NamedTuple):
     characters: int | None  # None in the last update: all of the text.
 
 
-class ScoreRequest(Request):
-    """Wants the logprob of the token after each position from `first` on, and draws nothing.
+class PrefillRequest(Request):
+    """Wants something of the hidden states of its prompt from position `first` on, and draws nothing."""
 
-    `last` is the token after the prompt, if there is one. It is scored without passing through the layers.
-    """
-
-    def __init__(self, index: int, prompt: list[int], first: int = 0, last: int | None = None) -> None:
+    def __init__(self, index: int, prompt: list[int], first: int) -> None:
         super().__init__(index, prompt, len(prompt) + 1)
-        self.first, self.last = first, last
-        self.logprobs = array("f")
-        self.best, self.best_logprobs = array("i"), array("f")  # Of the likeliest token in each one's place.
+        self.first = first
 
     @property
     def reusable(self) -> int:
         return self.first
 
+    def accept(self, start: int, size: int, results: Float32[np.ndarray, "rows columns"]) -> None:
+        """Of `size` positions from `start`. After a preemption they come again from the `first`."""
+        raise NotImplementedError
+
+
+class ScoreRequest(PrefillRequest):
+    """Wants the logprob of the token after each position, and the `top` likeliest tokens in its place.
+
+    `last` is the token after the prompt, if there is one. It is scored without passing through the layers.
+    """
+
+    def __init__(
+        self, index: int, prompt: list[int], first: int = 0, last: int | None = None, top: int = 1
+    ) -> None:
+        super().__init__(index, prompt, first)
+        self.last, self.top = last, top
+        count = len(prompt) - first - (last is None)
+        self.logprobs = np.empty(count, np.float32)
+        self.top_tokens = np.empty((count, top), np.int32)
+        self.top_logprobs = np.empty((count, top), np.float32)
+
     def targets(self, start: int, size: int) -> list[int]:
         following = self.prompt[start + 1 : start + size + 1]
         return following if len(following) == size else [*following, self.last or 0]
 
-    def accept(self, start: int, logprobs: list[float], best: list[int], best_logprobs: list[float]) -> None:
-        # Assigned by position, because a preempted request starts again.
-        self.logprobs[start - self.first :] = array("f", logprobs)
-        self.best[start - self.first :] = array("i", best)
-        self.best_logprobs[start - self.first :] = array("f", best_logprobs)
-        if start + len(logprobs) == len(self.prompt):
-            if self.last is None:
-                del self.logprobs[-1], self.best[-1], self.best_logprobs[-1]
+    def accept(self, start: int, size: int, results: Float32[np.ndarray, "size 1+2*top"]) -> None:
+        """The step may have ranked more tokens than this request wants."""
+        own = slice(start - self.first, start - self.first + size)
+        results = results[: len(self.logprobs[own])]
+        tokens, logprobs = np.hsplit(results[:, 1:], 2)
+        self.logprobs[own] = results[:, 0]
+        self.top_tokens[own], self.top_logprobs[own] = tokens[:, : self.top], logprobs[:, : self.top]
+        if start + size == len(self.prompt):
+            self.finish()
+
+
+class EmbedRequest(PrefillRequest):
+    """Wants the mean of the hidden states, after the final norm."""
+
+    embedding: Float32[np.ndarray, " hidden"]
+
+    def accept(self, start: int, size: int, results: Float32[np.ndarray, "1 hidden"]) -> None:
+        """The `results` are their sum."""
+        share = results[0] / np.float32(len(self.prompt) - self.first)
+        self.embedding = share if start == self.first else self.embedding + share
+        if start + size == len(self.prompt):
             self.finish()
 
 

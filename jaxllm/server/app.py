@@ -12,23 +12,27 @@ from starlette.exceptions import HTTPException
 
 from jaxllm.llm import LLM
 from jaxllm.server import access
-from jaxllm.server.bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from jaxllm.server.bodies import ChatBody, CompletionBody, DetokenizeBody, EmbeddingBody, TokenizeBody
 from jaxllm.server.completions import Completions
+from jaxllm.server.embeddings import Embeddings
 from jaxllm.server.errors import ApiError
 from jaxllm.server.exchange import Exchange, Services
 from jaxllm.server.intake import Intake
 from jaxllm.server.memory import Memory
 from jaxllm.server.metrics import Metrics
 from jaxllm.server.options import ServerOptions
+from jaxllm.server.queue import Queue
 from jaxllm.server.stepper import Stepper
 from jaxllm.server.wire import json_response
 
 
 def create_app(llm: LLM, server_options: ServerOptions) -> FastAPI:
-    stepper, metrics = Stepper(llm), Metrics(llm)
+    stepper, queue, metrics = Stepper(llm), Queue(server_options.max_queue), Metrics(llm)
     intake, memory = Intake(llm, server_options), Memory(server_options.max_memory_bytes)
-    completions = Completions(llm, server_options, stepper, metrics)
-    services = Services(server_options, intake, completions, memory, metrics)
+    completions = Completions(llm, server_options, stepper, queue, metrics)
+    embeddings = Embeddings(llm, server_options, stepper, queue, metrics)
+    services = Services(server_options, intake, completions, embeddings, memory, metrics)
+    metrics.queued.set_function(lambda: queue.taken)
     metrics.memory.set_function(memory.in_use)
     card = {
         "object": "model",
@@ -86,6 +90,10 @@ def create_app(llm: LLM, server_options: ServerOptions) -> FastAPI:
     @app.post("/v1/chat/completions")
     async def chat() -> Response:
         return Exchange(ChatBody, services)
+
+    @app.post("/v1/embeddings")
+    async def embed() -> Response:
+        return Exchange(EmbeddingBody, services)
 
     @app.post("/tokenize")
     async def tokenize() -> Response:

@@ -4,6 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
+from jaxllm.engine.frontend.prefills import Pooling
 from jaxllm.engine.options import CONSTRAINTS, MAX_TOP_LOGPROBS, SAMPLING_NAMES
 from jaxllm.server.conversations import Conversation, Message
 from jaxllm.server.errors import ApiError
@@ -14,6 +15,12 @@ MAX_N = 128
 MAX_BIASES = 1024
 
 _TokenId = Annotated[str, Field(pattern=r"^[0-9]{1,10}$")]
+_Prompts = str | Items[int] | Items[str] | Items[Items[int]]
+
+
+def _listed(prompts: _Prompts) -> list[Any]:
+    several = isinstance(prompts, list) and prompts and not isinstance(prompts[0], int)
+    return list(prompts) if several else [prompts]
 
 
 class StreamOptions(Fields):
@@ -43,7 +50,7 @@ class ResponseFormat(Fields):
 
 
 class Body(Request):
-    """What both endpoints take. None leaves a sampling option to the server. `Sampling` checks the ranges."""
+    """For a completion or a chat. None leaves a sampling option to the server; `Sampling` checks ranges."""
 
     without_effect: ClassVar = {
         **dict.fromkeys(["user", "safety_identifier", "metadata"], ANY_VALUE),
@@ -123,14 +130,13 @@ class Body(Request):
 class CompletionBody(Body):
     without_effect: ClassVar = {**Body.without_effect, "suffix": ("",), "add_special_tokens": (True,)}
 
-    prompt: str | Items[int] | Items[str] | Items[Items[int]]
+    prompt: _Prompts
     logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
     echo: bool = False
 
     @property
     def prompts(self) -> list[Any]:
-        several = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
-        return list(self.prompt) if several else [self.prompt]
+        return _listed(self.prompt)
 
     @property
     def only_echoes(self) -> bool:
@@ -138,13 +144,6 @@ class CompletionBody(Body):
 
     def sampling(self) -> dict[str, Any]:
         return super().sampling() | {"top_logprobs": self.logprobs}
-
-    @model_validator(mode="after")
-    def _check_echo(self) -> Self:
-        if self.echo and (self.logprobs or 0) > 1:
-            message = "with echo, logprobs must be 0 or 1: a prompt's tokens get one alternative at most"
-            raise ApiError(400, message, param="logprobs")
-        return self
 
 
 class ChatBody(Body, Conversation):
@@ -170,6 +169,19 @@ class ChatBody(Body, Conversation):
             raise ApiError(400, "max_tokens and max_completion_tokens differ; give one", param="max_tokens")
         self.max_tokens = self.max_completion_tokens or self.max_tokens
         return self
+
+
+class EmbeddingBody(Request):
+    without_effect: ClassVar = {"user": ANY_VALUE, "add_special_tokens": (True,)}
+
+    input: _Prompts
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = Field(None, ge=1)
+    pooling: Pooling = "last"
+
+    @property
+    def prompts(self) -> list[Any]:
+        return _listed(self.input)
 
 
 class TokenizeBody(Request, Conversation):

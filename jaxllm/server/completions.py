@@ -5,7 +5,7 @@ import contextlib
 import functools
 import itertools
 import time
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -14,11 +14,11 @@ from jaxllm.engine.frontend.turns import constraint_named
 from jaxllm.engine.outputs import Piece, Scores
 from jaxllm.llm import LLM
 from jaxllm.server.bodies import ChatBody, CompletionBody
-from jaxllm.server.errors import ApiError
 from jaxllm.server.intake import Order
 from jaxllm.server.memory import Share
 from jaxllm.server.metrics import Metrics
 from jaxllm.server.options import ServerOptions
+from jaxllm.server.queue import Queue
 from jaxllm.server.replies import ChatReply, CompletionReply, Part, Reply
 from jaxllm.server.stepper import Stepper
 from jaxllm.server.token_strings import TokenStrings
@@ -30,19 +30,20 @@ _THREADS_FOR_GRAMMARS = 2
 
 
 class Completions:
-    def __init__(self, llm: LLM, server_options: ServerOptions, stepper: Stepper, metrics: Metrics) -> None:
+    def __init__(
+        self, llm: LLM, server_options: ServerOptions, stepper: Stepper, queue: Queue, metrics: Metrics
+    ) -> None:
         self._llm, self._options, self._stepper, self._metrics = llm, server_options, stepper, metrics
         self._token_strings = TokenStrings(llm.vocabulary)
         self._compilers = ThreadPoolExecutor(_THREADS_FOR_GRAMMARS)
-        self._queued = 0
-        metrics.queued.set_function(lambda: self._queued)
+        self._queue = queue
 
     def close(self) -> None:
         self._compilers.shutdown(wait=False, cancel_futures=True)
 
     async def answer(self, order: Order, share: Share, writer: Writer, arrived: float) -> None:
         body, prompts = order.body, order.prompts
-        with self._places_in_queue(body.n * len(prompts)):
+        with self._queue.places(body.n * len(prompts)):
             share.hold_prompts(order)
             reply, parts = self._start(order, share)
             async with contextlib.aclosing(parts):
@@ -51,17 +52,6 @@ class Completions:
                 else:
                     await writer.whole(reply.whole([part async for some in parts for part in some]))
         self._metrics.request_seconds.observe(time.monotonic() - arrived)
-
-    @contextlib.contextmanager
-    def _places_in_queue(self, count: int) -> Iterator[None]:
-        if self._queued + count > (most := self._options.max_queue):
-            message = f"the queue of {most:,} completions is full; try again later"
-            raise ApiError(429, message, code="queue_full", headers={"retry-after": "1"})
-        self._queued += count
-        try:
-            yield
-        finally:
-            self._queued -= count
 
     def _start(self, order: Order, share: Share) -> tuple[Reply, Parts]:
         body, prompts, model = order.body, order.prompts, order.body.model or self._options.served_model_name
@@ -103,7 +93,7 @@ class Completions:
         """Each choice's prompt, and then the `rest`."""
         scores: dict[int, Scores] = {}
         if body.logprobs is not None:
-            job = self._llm.submit_score(prompts, adapter=adapter)
+            job = self._llm.submit_score(prompts, top_logprobs=body.logprobs, adapter=adapter)
             async with contextlib.aclosing(self._stepper.follow(job)) as news:
                 scores = {each.index: each async for some in news for each in some}
         echoes = []

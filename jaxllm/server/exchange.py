@@ -12,8 +12,9 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from jaxllm.server.completions import Completions
+from jaxllm.server.embeddings import Embeddings
 from jaxllm.server.errors import ApiError
-from jaxllm.server.intake import Answer, Intake, Kind
+from jaxllm.server.intake import Answer, EmbeddingOrder, Intake, Kind
 from jaxllm.server.memory import Memory, Share
 from jaxllm.server.metrics import Metrics
 from jaxllm.server.options import ServerOptions
@@ -30,6 +31,7 @@ class Services(NamedTuple):
     server_options: ServerOptions
     intake: Intake
     completions: Completions
+    embeddings: Embeddings
     memory: Memory
     metrics: Metrics
 
@@ -66,6 +68,8 @@ class Exchange(Response):
         if isinstance(order, Answer):
             share.hold_answer(order)
             await writer.whole(order.content)
+        elif isinstance(order, EmbeddingOrder):
+            await self._services.embeddings.answer(order, share, writer, arrived)
         else:
             await self._services.completions.answer(order, share, writer, arrived)
 

@@ -9,7 +9,7 @@ from jaxllm.engine.frontend.turns import Turn, Turns, constraint_named
 from jaxllm.engine.options import Sampling
 from jaxllm.errors import ContextLengthError
 from jaxllm.llm import LLM
-from jaxllm.server.bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from jaxllm.server.bodies import ChatBody, CompletionBody, DetokenizeBody, EmbeddingBody, TokenizeBody
 from jaxllm.server.conversations import Conversation
 from jaxllm.server.errors import ApiError
 from jaxllm.server.options import ServerOptions
@@ -24,9 +24,14 @@ _THREADS_FOR_SHORT_BODIES = 4
 _PROMPT_MAX_TOKENS = 16  # OpenAI's default.
 _DETOKENIZED = 2**16  # Tokens, or max_len if that is more.
 
-Kind = type[ChatBody | CompletionBody | TokenizeBody | DetokenizeBody]
+Kind = type[ChatBody | CompletionBody | EmbeddingBody | TokenizeBody | DetokenizeBody]
 
-_PROMPT_FIELDS: dict[Kind, str] = {ChatBody: "messages", CompletionBody: "prompt", DetokenizeBody: "tokens"}
+_PROMPT_FIELDS: dict[Kind, str] = {
+    ChatBody: "messages",
+    CompletionBody: "prompt",
+    EmbeddingBody: "input",
+    DetokenizeBody: "tokens",
+}
 
 
 class Order(NamedTuple):
@@ -37,6 +42,13 @@ class Order(NamedTuple):
     constraint_characters: int  # As JSON.
     tool_characters: int = 0
     turn: Turn | None = None  # Reads a chat's reasoning and tool calls.
+
+
+class EmbeddingOrder(NamedTuple):
+    body: EmbeddingBody
+    prompts: list[list[int]]
+    adapter: str | None
+    hidden_size: int
 
 
 class Answer(NamedTuple):
@@ -68,10 +80,10 @@ class Intake:
             message = f"there is no model {name!r}; this server has {', '.join(map(repr, self.models))}"
             raise ApiError(404, message, code="model_not_found", param="model")
 
-    def _adapter_of(self, body: ChatBody | CompletionBody) -> dict[str, Any]:
+    def _adapter_of(self, body: ChatBody | CompletionBody | EmbeddingBody) -> dict[str, Any]:
         return {} if body.model in (None, self._options.served_model_name) else {"adapter": body.model}
 
-    async def order(self, kind: Kind, raw: bytearray) -> Order | Answer:
+    async def order(self, kind: Kind, raw: bytearray) -> Order | EmbeddingOrder | Answer:
         """Empties `raw`, to which the threads' queue would cling even after the client has hung up."""
         threads = self._long if len(raw) > _LONG_BODY else self._short
         try:
@@ -82,7 +94,7 @@ class Intake:
             raise order
         return order
 
-    def _try(self, kind: Kind, raw: bytearray) -> Order | Answer | ApiError:
+    def _try(self, kind: Kind, raw: bytearray) -> Order | EmbeddingOrder | Answer | ApiError:
         """A refusal is returned as a copy: a traceback would keep the parsed body until a full collection."""
         try:
             body = kind.parse(bytes(raw))
@@ -91,6 +103,8 @@ class Intake:
                 if self._llm.tokenizer is None:
                     raise ApiError(400, "this model has no tokenizer; see --tokenizer")
                 return self._tokenize(body) if isinstance(body, TokenizeBody) else self._detokenize(body)
+            if isinstance(body, EmbeddingBody):
+                return self._embedding(body)
             body.return_token_ids |= self._llm.tokenizer is None  # There is no text to give.
             return self._chat(body) if isinstance(body, ChatBody) else self._completion(body)
         except (ApiError, ValueError) as error:
@@ -162,15 +176,27 @@ class Intake:
             sampling = Sampling(**options | self._adapter_of(body))
         body.forget_constraint()
         body.skip_special_tokens = sampling.skip_special_tokens  # The echo follows it.
-        llm = self._llm
-        prompts = encode_prompts(llm.tokenizer, body.prompts, llm.model.config.vocab_size, llm.limits.max_len)
-        for index, prompt in enumerate(prompts):
-            llm.limits.check_prompt(index, len(prompt), 0 if body.only_echoes else sampling.max_tokens)
+        prompts = self._checked(body.prompts, 0 if body.only_echoes else sampling.max_tokens)
         return Order(body, prompts, sampling, source, _characters(sampling))
 
-    def _check_count(self, count: int) -> None:
+    def _embedding(self, body: EmbeddingBody) -> EmbeddingOrder:
+        self._check_count(len(body.prompts), "embeddings")
+        if (body.dimensions or 0) > (size := self._llm.model.config.hidden_size):
+            raise ApiError(400, f"dimensions may be at most {size}, the model's own", param="dimensions")
+        prompts = self._checked(body.prompts, 0)
+        body.input = []  # Of no more use, and it can be large.
+        return EmbeddingOrder(body, prompts, self._adapter_of(body).get("adapter"), size)
+
+    def _checked(self, given: list[Any], new_tokens: int) -> list[list[int]]:
+        llm = self._llm
+        prompts = encode_prompts(llm.tokenizer, given, llm.model.config.vocab_size, llm.limits.max_len)
+        for index, prompt in enumerate(prompts):
+            llm.limits.check_prompt(index, len(prompt), new_tokens)
+        return prompts
+
+    def _check_count(self, count: int, noun: str = "completions") -> None:
         if count > (most := self._options.max_queue):
-            raise ApiError(400, f"the request asks for {count:,} completions, and the queue holds {most:,}")
+            raise ApiError(400, f"the request asks for {count:,} {noun}, and the queue holds {most:,}")
 
 
 def _characters(sampling: Sampling) -> int:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 
 from jaxllm.server.bodies import CompletionBody
 from jaxllm.server.errors import ApiError
-from jaxllm.server.intake import Answer, Order
+from jaxllm.server.intake import Answer, EmbeddingOrder, Order
 
 # Upper bounds on what Python's objects take, in bytes.
 _CONNECTION = 2**17  # With its buffers.
@@ -21,7 +21,7 @@ _SCHEMA_CHARACTER = 48  # JSON as objects; nested empty lists take the most.
 _MATCHER, _MATCHER_CHARACTER = 2**18, 32  # Each sample has a copy of its compiled grammar.
 _READER, _READ_TOKEN = 2**13, 160  # For sorting a reply into answer, reasoning and calls.
 _PROMPT_TOKEN, _COPIED_TOKEN = 96, 20  # Each sample has its own lists of the prompt's ids.
-_SCORED_TOKEN = 512
+_SCORED_TOKEN, _SCORED_ALTERNATIVE = 512, 144  # The first alternative comes with the token.
 _DRAWN_TOKEN, _ALTERNATIVES, _ALTERNATIVE = 320, 256, 96
 
 _SECONDS_BETWEEN_CHECKS = 0.1
@@ -47,14 +47,20 @@ class Share:
     def hold_answer(self, answer: Answer) -> None:
         self.hold_body(answer.tokens * _PROMPT_TOKEN)
 
+    def hold_embeddings(self, order: EmbeddingOrder) -> None:
+        """In place of the body. Each embedding is kept in float32 until it is written."""
+        each = _SEQUENCE + 4 * order.hidden_size
+        self.hold_body(sum(len(prompt) * (_PROMPT_TOKEN + _COPIED_TOKEN) + each for prompt in order.prompts))
+
     def hold_prompts(self, order: Order) -> None:
         """In place of the body. A chat's messages are gone by now, and a prompt's text is kept for `echo`."""
         body, prompts, sampling = order.body, order.prompts, order.sampling
-        texts, scored = list(sampling.stop or ()), False
+        texts, scored = list(sampling.stop or ()), 0
         if isinstance(body, CompletionBody):
             texts += [prompt for prompt in body.prompts if isinstance(prompt, str)]
-            scored = body.echo and body.logprobs is not None
-        each_token = _PROMPT_TOKEN + _COPIED_TOKEN * sampling.n + _SCORED_TOKEN * scored
+            if body.echo and body.logprobs is not None:
+                scored = _SCORED_TOKEN + _SCORED_ALTERNATIVE * max(body.logprobs - 1, 0)
+        each_token = _PROMPT_TOKEN + _COPIED_TOKEN * sampling.n + scored
         sequences = sum(len(prompt) * each_token + _SEQUENCE * sampling.n for prompt in prompts)
         options = _BIAS * len(sampling.logit_bias or ())
         options += _SCHEMA_CHARACTER * (order.constraint_characters + order.tool_characters)

@@ -22,7 +22,7 @@ class Metrics(Collector):
         self.registry = registry = CollectorRegistry()
         registry.register(self)
         self.requests = Counter(
-            "jaxllm_requests", "Requests for completions, by outcome.", ["status"], registry=registry
+            "jaxllm_requests", "Requests with a body, by outcome.", ["status"], registry=registry
         )
         self.queued = Gauge("jaxllm_queued", "Sequences accepted and not yet answered.", registry=registry)
         self.memory = Gauge("jaxllm_request_memory_bytes", "Held by requests under way.", registry=registry)

@@ -294,6 +294,7 @@ def test_nothing_compiles_after_warmup():
         for count, options in enumerate(variants, 1):
             llm.generate(tiny.prompts(*range(1, 20 * count, 20), seed=count), max_tokens=4, **options)
         llm.score(tiny.prompts(1, 50))
+        llm.embed(tiny.prompts(1, 50), pooling="mean")
         llm.beam_search(tiny.prompts(7), width=3, max_tokens=3)
 
 

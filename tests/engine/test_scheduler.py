@@ -12,7 +12,7 @@ import pytest
 
 from jaxllm.cache.groups import CacheGroup
 from jaxllm.engine.cache.pool import PagePool
-from jaxllm.engine.execution.launched import Launched
+from jaxllm.engine.execution.launched import Launched, Readout
 from jaxllm.engine.execution.shapes import Shapes
 from jaxllm.engine.limits import Limits
 from jaxllm.engine.loop import advance
@@ -62,7 +62,7 @@ class Device:
             self.drawn = before | self.drawn
             results.append([drawn.get(request, [STOP, 0, 0]) for request in plan.draws])
         assert ends == {request: request.length for request in plan.draws}
-        return Launched([plan], np.array(results, np.int32), [], None)
+        return Launched([plan], np.array(results, np.int32))
 
     def run(self, plan, pool):
         shape = self.shapes.forward([plan])
@@ -114,7 +114,8 @@ class Device:
             self.drawn[request], self.accepted[request] = [*contexts[row + right], run[right]], right
             tokens += run
         results = np.pad(np.array(tokens, np.int32)[:, None], ((0, 0), (0, 2)))
-        return Launched([plan], results, plan.scored(), np.array(scores, np.float32))
+        parts = [(*chunk[:3], slice(chunk.row, chunk.row + chunk.size)) for chunk in plan.read_out()]
+        return Launched([plan], results, [Readout("logits", np.array(scores, np.float32), parts)])
 
     def tables(self, shape, plan):
         """For each request and table: the window, the first position and the pages."""
@@ -336,7 +337,7 @@ def simulate(seed, speculate, windows):
         if isinstance(request, ScoreRequest):
             positions = range(request.first, len(request.prompt) - (request.last is None))
             assert list(request.logprobs) == list(positions)
-            assert list(request.best) == [position % 2 for position in positions]
+            assert list(request.top_tokens[:, 0]) == [position % 2 for position in positions]
         elif not isinstance(request, Beam):
             expected = list(request.prompt)
             while len(expected) < request.max_length and expected[-1] not in request.stop_ids:

@@ -13,7 +13,7 @@ from jaxllm.engine.execution.compile_queue import CompileQueue
 from jaxllm.engine.execution.layer_groups import GroupedLayers, count_layer_groups, layer_group
 from jaxllm.engine.execution.packing import DRAW, ForwardShape
 from jaxllm.engine.execution.penalties import clear, empty_history, write
-from jaxllm.engine.execution.shapes import MultiStepShape, Program, SampleShape, ScoreShape
+from jaxllm.engine.execution.shapes import MultiStepShape, PoolShape, Program, SampleShape, ScoreShape
 from jaxllm.engine.limits import Limits
 from jaxllm.engine.options import Features
 from jaxllm.model.sharding import no_context_mesh
@@ -105,8 +105,10 @@ class Compiler(CompileQueue):
                 (tables, draws), own = drawing(sample), (self._model_of(forward), self._pages)
                 given = *map(describe_arrays, own), tables, previous, array((1, forward.size)), draws
                 return programs.multi_step.lower(program, tuple(map(jax.tree.structure, own)), *given)
-            case ScoreShape(rows):
-                return programs.score.lower(*self._without_layers, hidden, array((rows, 2)))
+            case ScoreShape(rows, top):
+                return programs.score.lower(top, *self._without_layers, hidden, array((rows, 2)))
+            case PoolShape(rows, sequences):
+                return programs.sum_states.lower(rows, *self._without_layers, hidden, array((sequences, 2)))
             case "copy":
                 pairs = array((programs.COPIES_AT_ONCE, 2))
                 return programs.copy.lower(self._placement, describe_arrays(self._pages), pairs)

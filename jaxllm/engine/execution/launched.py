@@ -9,13 +9,33 @@ import numpy as np
 from jaxtyping import Array, Float32, Int32
 
 from jaxllm.engine.execution.programs import Routed
-from jaxllm.engine.request import GenerationRequest, Request, ScoreRequest
-from jaxllm.engine.scheduling.plan import Chunk, Plan, Step
+from jaxllm.engine.request import GenerationRequest, PrefillRequest, Request
+from jaxllm.engine.scheduling.plan import Plan, Step
 from jaxllm.errors import InputError, NotFiniteError
 
-_NOT_FINITE = (
-    "the model's logits are not finite: its weights are damaged, or its activations overflow its dtype"
-)
+_WHY_NOT_FINITE = "are not finite: its weights are damaged, or its activations overflow its dtype"
+_NOT_FINITE = f"the model's logits {_WHY_NOT_FINITE}"
+
+
+class Readout(NamedTuple):
+    """What a program made of a step's hidden states."""
+
+    name: str  # For an error.
+    results: Float32[Array, "replicas*rows columns"]
+    parts: Sequence[
+        tuple[PrefillRequest, int, int, slice]
+    ]  # A chunk's start and size, and its rows of those.
+
+    def deliver(self) -> Iterator[Request]:
+        results = np.asarray(self.results)
+        for request, start, size, rows in self.parts:
+            if not request.finished:
+                if np.isnan(results[rows]).any():
+                    reason = f"the model's {self.name} {_WHY_NOT_FINITE}"
+                    request.finish(NotFiniteError.in_prompt(request.index, reason))
+                else:
+                    request.accept(start, size, results[rows])
+                yield request
 
 
 class Launched(NamedTuple):
@@ -23,8 +43,7 @@ class Launched(NamedTuple):
 
     step: Step
     results: Int32[Array, "*steps replicas*rows columns"] | None
-    scored: list[Chunk]  # With their rows in `scores`.
-    scores: Float32[Array, "replicas*rows 3"] | None
+    readouts: Sequence[Readout] = ()
     routed: Sequence[Routed] = ()  # Of each layer group, if any request wants routes.
     draw_later: Callable[[], Int32[Array, "replicas*rows columns"]] | None = (
         None  # In the place of `results`.
@@ -63,16 +82,8 @@ class Launched(NamedTuple):
                         request.top_logprobs.append(dict(pairs))
                     request.accept(token, logprob, sampling_logprob)
                 yield request
-        for scoring, start, size, row in self.scored:
-            if isinstance(scoring, ScoreRequest) and not scoring.finished:
-                logprobs, best, best_logprobs = np.asarray(self.scores)[row : row + size].T
-                if np.isnan(logprobs).any():
-                    scoring.finish(NotFiniteError.in_prompt(scoring.index, _NOT_FINITE))
-                else:
-                    scoring.accept(
-                        start, logprobs.tolist(), best.astype(int).tolist(), best_logprobs.tolist()
-                    )
-                yield scoring
+        for readout in self.readouts:
+            yield from readout.deliver()
 
     def _deliver_routes(self) -> None:
         """Fills the spans, even of a request that has ended: others may have started on its pages."""

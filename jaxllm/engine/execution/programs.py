@@ -46,7 +46,7 @@ ENTRIES_AT_ONCE = 4096
 
 
 class Hidden(NamedTuple):
-    """What the layers leave of each token for `sample` and `score`."""
+    """What the layers leave of each token for `sample`, `score` and `sum_states`."""
 
     states: Float[Array, "max_batch_tokens hidden"]
     positions: Int32[Array, " max_batch_tokens"]
@@ -74,7 +74,7 @@ class _Loop(NamedTuple):
 
 
 def without_layers(model: Model) -> Model:
-    """All that `sample` and `score` need. Every array passed to a program costs host time, used or not."""
+    """All that the programs after `forward` need. Every array passed costs host time, used or not."""
     return model.replace(layers=())
 
 
@@ -329,11 +329,11 @@ def _draw(
     )
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(jax.jit, static_argnums=(0, 1))
 def score(
-    tree: Any, weights: Leaves, hidden: Hidden, packed: Int32[Array, "rows 2"]
-) -> Float32[Array, "replicas*rows 3"]:
-    """For each row of `hidden` and target in `packed`: its logprob, the likeliest token, and that one's.
+    top: int, tree: Any, weights: Leaves, hidden: Hidden, packed: Int32[Array, "rows 2"]
+) -> Float32[Array, "replicas*rows 1+2*top"]:
+    """For each row of `hidden` and target in `packed`: its logprob, the `top` likeliest tokens, and theirs.
 
     It holds a slice of the logits at a time.
     """
@@ -341,10 +341,11 @@ def score(
     def run(model: Model, hidden: Array, packed: Array) -> Array:
         def score_slice(pairs: Array) -> Array:
             logits, targets = unembed(model, hidden[pairs[:, 0]]), pairs[:, 1]
-            best, greatest = best_tokens(logits, 1)
-            best_logprobs = token_logprobs(logits, best[:, 0])[:, None]
+            best, leading = best_tokens(logits, top)
+            # From the likeliest token's, so that a target and the same token among the top agree exactly.
+            greatest, its_logprob = leading[:, :1], token_logprobs(logits, best[:, 0])[:, None]
             behind = jnp.take_along_axis(logits, targets[:, None], axis=-1) - greatest
-            return jnp.column_stack([behind + best_logprobs, best, best_logprobs])
+            return jnp.column_stack([behind + its_logprob, best, leading - greatest + its_logprob])
 
         scores = in_slices(score_slice, min(SCORED_AT_ONCE, len(packed)), packed)
         return _for_every_host(scores, model.placement)
@@ -352,6 +353,27 @@ def score(
     model = tree.unflatten(weights)
     _, own = _specs(model.placement)
     return on_shards(run, model, (own, own), PartitionSpec())(hidden.states, packed)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def sum_states(
+    rows: int, tree: Any, weights: Leaves, hidden: Hidden, spans: Int32[Array, "sequences 2"]
+) -> Float32[Array, "replicas*sequences hidden"]:
+    """For each start and end among the first `rows` of `hidden`, their sum after the final norm.
+
+    It is a matmul, since a GPU's scatter adds in no fixed order.
+    """
+
+    def run(model: Model, states: Array, spans: Array) -> Array:
+        normed = model.final_norm(states[:rows].astype(jnp.float32))
+        own = (spans[:, :1] <= jnp.arange(rows)) & (jnp.arange(rows) < spans[:, 1:])
+        finite = jnp.isfinite(normed).all(1)  # Zero times another sequence's NaN would be NaN.
+        sums = jnp.dot(own.astype(jnp.float32), jnp.where(finite[:, None], normed, 0), precision="highest")
+        return _for_every_host(jnp.where((own & ~finite).any(1)[:, None], jnp.nan, sums), model.placement)
+
+    model = tree.unflatten(weights)
+    _, own = _specs(model.placement)
+    return on_shards(run, model, (own, own), PartitionSpec())(hidden.states, spans)
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=1)

@@ -1,13 +1,13 @@
 """Launches the scheduler's plans on the device."""
 
 import functools
-from collections.abc import Collection, Iterator, Mapping
-from typing import Any, cast
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float32, Int32
+from jaxtyping import Array, Int32
 
 from jaxllm.cache.groups import one_layer_a_pool
 from jaxllm.cache.pages import Pages, allocate_pages
@@ -15,7 +15,7 @@ from jaxllm.engine.execution.allocator_padding import AllocatorPadding
 from jaxllm.engine.execution.compile_queue import background_has_these_settings
 from jaxllm.engine.execution.compiler import Compiler
 from jaxllm.engine.execution.foresight import foresee
-from jaxllm.engine.execution.launched import Launched
+from jaxllm.engine.execution.launched import Launched, Readout
 from jaxllm.engine.execution.layer_groups import on_one_gpu
 from jaxllm.engine.execution.masks import make_masks
 from jaxllm.engine.execution.packing import Draw, pack_draws
@@ -28,11 +28,12 @@ from jaxllm.engine.execution.programs import (
     Leaves,
     without_layers,
 )
-from jaxllm.engine.execution.shapes import SampleShape, Shapes
+from jaxllm.engine.execution.readouts import launch_readouts
+from jaxllm.engine.execution.shapes import Program, SampleShape, Shapes
 from jaxllm.engine.limits import Limits
 from jaxllm.engine.options import Features
-from jaxllm.engine.request import GenerationRequest, ScoreRequest
-from jaxllm.engine.scheduling.plan import Chunk, Step
+from jaxllm.engine.request import GenerationRequest
+from jaxllm.engine.scheduling.plan import Step
 from jaxllm.engine.scheduling.rehearsal import can_rehearse
 from jaxllm.engine.scheduling.replicas import Replicas
 from jaxllm.lora import with_adapters
@@ -118,15 +119,15 @@ class Runner:
             program = self.compiler[multi_step]
             self._pages, *drawn, own = program(weights, self._pages, history, self._previous, packed, draws)
             results = self._after_drawing(multi_step.sample, *drawn)
-            return Launched(step, results, [], None, jax.copy_to_host_async([own]) if forward.routes else ())
+            return Launched(step, results, (), jax.copy_to_host_async([own]) if forward.routes else ())
         state = self._pages, self._hidden, self._previous
         self._pages, self._hidden, *by_group = self.compiler[forward](weights, *state, packed)
         routed = jax.copy_to_host_async(by_group) if forward.routes else ()
         if sample and sample.masked:
             return Launched(
-                step, None, *self._score(step), routed, functools.partial(self._draw, step, sample)
+                step, None, self._read_out(step), routed, functools.partial(self._draw, step, sample)
             )
-        return Launched(step, self._draw(step, sample) if sample else None, *self._score(step), routed)
+        return Launched(step, self._draw(step, sample) if sample else None, self._read_out(step), routed)
 
     @no_context_mesh()
     def _take_weights(self, model: Model) -> Model:
@@ -218,23 +219,14 @@ class Runner:
             results.copy_to_host_async()
         return results
 
-    def _score(self, step: Step) -> tuple[list[Chunk], Float32[Array, "replicas*rows 3"] | None]:
-        """The scored part of each chunk with its row in the results, and the results."""
-        wanted = [plan.scored() for plan in step]
-        if not any(wanted):
-            return [], None
-        shape = self.shapes.score(max(sum(chunk.size for chunk in chunks) for chunks in wanted))
-        packed, scored = np.zeros((len(step) * shape.rows, 2), np.int32), []
-        for replica, chunks in enumerate(wanted):
-            place = replica * shape.rows
-            for request, start, size, row in chunks:
-                targets = cast(ScoreRequest, request).targets(start, size)
-                packed[place : place + size].T[:] = range(row, row + size), targets
-                scored.append(Chunk(request, start, size, place))
-                place += size
-        scores = self.compiler[shape](self._without_layers, self._hidden, packed)
-        scores.copy_to_host_async()
-        return scored, scores
+    def _read_out(self, step: Step) -> Sequence[Readout]:
+        wanted = [plan.read_out() for plan in step]
+        return launch_readouts(wanted, self.shapes, self._run_on_states) if any(wanted) else ()
+
+    def _run_on_states(self, program: Program, packed: Int32[np.ndarray, "rows 2"]) -> Array:
+        results = self.compiler[program](self._without_layers, self._hidden, packed)
+        results.copy_to_host_async()
+        return results
 
 
 def _in_rounds(parts: list[Any], size: int, filler: Any, dtype: Any = np.int32) -> Iterator[np.ndarray]:

@@ -17,6 +17,7 @@ _SMALLEST_MIXED = 32
 _FEWEST_SHARERS, _SHORTEST_SHARED = 32, 256
 # A copy within the program arrives 0.4 ms sooner, but the next step waits for it. Few rows gain by that.
 _MOST_ROWS_TO_HOST = 8
+_FEWEST_RANKED = 32  # One program then serves all that the server allows.
 
 
 class SampleShape(NamedTuple):
@@ -41,10 +42,18 @@ class MultiStepShape(NamedTuple):
 
 class ScoreShape(NamedTuple):
     rows: int
+    top: int = 1
+
+
+class PoolShape(NamedTuple):
+    """Sums over the first `rows` of a step's hidden states, one for each of `sequences`."""
+
+    rows: int
+    sequences: int
 
 
 Chore = Literal["copy", "clear_history", "write_history"]
-Program = ForwardShape | SampleShape | MultiStepShape | ScoreShape | Chore
+Program = ForwardShape | SampleShape | MultiStepShape | ScoreShape | PoolShape | Chore
 
 
 class Shapes:
@@ -105,8 +114,13 @@ class Shapes:
         shape = self.forward(step) if verifies else _smallest(self._decode, rows)
         return self._sample(shape.tokens, features, top, verifies, any([each.constraint for each in drawn]))
 
-    def score(self, rows: int) -> ScoreShape:
-        return ScoreShape(_smallest(self._mixed, rows).tokens)
+    def score(self, rows: int, top: int) -> ScoreShape:
+        ranked = 1 if top <= 1 else max(_FEWEST_RANKED, 1 << (top - 1).bit_length())
+        return ScoreShape(_smallest(self._mixed, rows).tokens, min(ranked, self._vocab))
+
+    def pool(self, rows: int) -> PoolShape:
+        shape = _smallest(self._mixed, rows)
+        return PoolShape(shape.tokens, shape.sequences)
 
     def multi_step(self, step: Step) -> MultiStepShape | None:
         sample = self.sample(step) if any(plan.counts for plan in step) else None
@@ -147,6 +161,7 @@ class Shapes:
             *self.generating(Features, masked=True),
             *self._also_adapted(self._multi_steps()),
             *(ScoreShape(shape.tokens) for shape in self._mixed),
+            *(self.pool(shape.tokens) for shape in self._mixed),
         ]
 
     def _multi_steps(self) -> list[MultiStepShape]:

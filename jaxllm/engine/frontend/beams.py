@@ -5,9 +5,12 @@ import heapq
 from collections.abc import Collection
 from typing import NamedTuple
 
+from jaxllm.checks import check_integer, check_number
 from jaxllm.engine.core import Engine
+from jaxllm.engine.options import MAX_TOKENS
 from jaxllm.engine.outputs import Completion
 from jaxllm.engine.request import Beam
+from jaxllm.progress import sequence_bar
 from jaxllm.tokenizer.detokenizer import whole_text
 from jaxllm.tokenizer.vocabulary import Vocabulary
 
@@ -88,7 +91,32 @@ class Search:
         return Beam(self.index, self.prompt, tokens, top_count, parent)
 
 
-def run_searches(engine: Engine, searches: list[Search], version: int) -> None:
+def beam_search(
+    engine: Engine,
+    prompts: list[list[int]],
+    width: int,
+    max_tokens: int,
+    length_penalty: float,
+    progress: bool,
+) -> list[Search]:
+    """A finished search from each prompt."""
+    check_integer("width", width, 1, engine.vocab)
+    check_integer("max_tokens", max_tokens, 1, MAX_TOKENS)
+    check_number("length_penalty", length_penalty, -10, 10)
+    limits, searches = engine.limits, []
+    for index, ids in enumerate(prompts):
+        limits.check_prompt(index, len(ids), max_tokens)
+        most = min(max_tokens, limits.max_len - len(ids))
+        searches.append(Search(index, ids, width, most, length_penalty, engine.eos))
+    together = max(1, limits.max_batch // width)
+    with engine.same_weights() as version, sequence_bar(len(searches), progress) as advance:
+        for first in range(0, len(searches), together):
+            _run_searches(engine, group := searches[first : first + together], version)
+            advance(len(group))
+    return searches
+
+
+def _run_searches(engine: Engine, searches: list[Search], version: int) -> None:
     """Advances the searches together, a token at a time, until each has its `finished` hypotheses."""
     parents: list[Beam] = []
     try:

@@ -45,8 +45,8 @@ def likelihoods(
         for updates in steps:
             for request, _, _ in updates:
                 if isinstance(request, _Continuation):
-                    is_greedy = list(request.best) == list(pairs[request.index][1])
-                    yield request.index, Likelihood(sum(request.logprobs), is_greedy)
+                    is_greedy = request.top_tokens[:, 0].tolist() == list(pairs[request.index][1])
+                    yield request.index, Likelihood(sum(request.logprobs.tolist()), is_greedy)
 
 
 def _leader(pairs: Sequence[Pair], group: list[int], adapter: LoadedAdapter | None) -> Request:

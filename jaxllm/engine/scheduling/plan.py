@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from jaxllm.engine.cache.groups import Copies
 from jaxllm.engine.limits import MAX_DRAFTS
-from jaxllm.engine.request import GenerationRequest, Request, ScoreRequest
+from jaxllm.engine.request import GenerationRequest, PrefillRequest, Request
 from jaxllm.engine.routes import Span
 
 Drafts = dict[GenerationRequest, list[int]]  # Proposals for the tokens that follow those known.
@@ -77,12 +77,12 @@ class Plan:
         for request, tokens in drafts.items():
             request.unconfirmed += tokens
 
-    def scored(self) -> list[Chunk]:
-        """The parts of the chunks whose next tokens are scored."""
+    def read_out(self) -> list[Chunk]:
+        """The parts of the chunks whose hidden states are scored or pooled."""
         return [
             Chunk(request, start + skipped, size - skipped, row + skipped)
             for request, start, size, row in self.chunks
-            if isinstance(request, ScoreRequest) and (skipped := max(request.first - start, 0)) < size
+            if isinstance(request, PrefillRequest) and (skipped := max(request.first - start, 0)) < size
         ]
 
     def shares_page(self, column: int) -> bool:
