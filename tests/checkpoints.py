@@ -33,6 +33,8 @@ EXPERT_ADAPTERS = DATA / "expert-adapters"
 WHOLE_ADAPTERS = DATA / "whole-adapters"
 GRADIENT_LENGTHS = {"qwen3": 1100, "gemma3": 40}  # Three blocks of attention, and one.
 HIDDEN_STATES = ["qwen3", "gemma3", "gpt2", "granite-moe"]  # The last three scale or add to the embedding.
+# Arguments of `write_classifier`.
+CLASSIFIERS = {"llama3-rope": (1, False), "qwen3": (3, True), "gpt2": (2, False), "gpt-neox": (1, False)}
 SPARSE_GRADIENTS = ["qwen3-moe", "qwen2-moe", "gpt-oss"]
 
 
@@ -75,6 +77,18 @@ def write_variant(folder, base, settings=None, tensors=None, drop_settings=(), d
     stored |= {name: np.ascontiguousarray(tensor) for name, tensor in (tensors or {}).items()}
     safetensors.numpy.save_file(stored, folder / "model.safetensors", {"format": "pt"})
     return folder
+
+
+def write_classifier(folder, base, labels, per_token=False):
+    """The checkpoint `base` with a random classifier in the place of its head."""
+    rng, settings = np.random.default_rng(0), settings_of(base)
+    shapes = {"score.weight": (labels, settings.get("hidden_size") or settings["n_embd"])}
+    shapes |= {"score.bias": (labels,)} if per_token else {}
+    task = "ForTokenClassification" if per_token else "ForSequenceClassification"
+    changes = {"architectures": [re.sub("ForCausalLM|LMHeadModel", task, settings["architectures"][0])]}
+    changes |= {"id2label": {str(index): f"class {index}" for index in range(labels)}, "pad_token_id": 0}
+    tensors = {name: rng.normal(0, 0.2, shape).astype(np.float32) for name, shape in shapes.items()}
+    return write_variant(folder, base, changes, tensors, drop_tensors="^(lm_head|embed_out)")
 
 
 def with_experts(base, model_type):

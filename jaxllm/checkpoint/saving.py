@@ -13,6 +13,7 @@ from jaxllm.checkpoint import replacing
 from jaxllm.checkpoint.changes import first_difference, settings_for
 from jaxllm.checkpoint.configuration import read_blueprint, read_config
 from jaxllm.checkpoint.hf.exporting import Export
+from jaxllm.checkpoint.hf.heads import settings_for_head
 from jaxllm.checkpoint.hf.importing import plan_import
 from jaxllm.checkpoint.hf.slots import slots_by_path
 from jaxllm.checkpoint.hosts import on_every_host, on_first_host
@@ -33,6 +34,7 @@ from jaxllm.hub.files import (
 )
 from jaxllm.lora import adapters, check_only_lora
 from jaxllm.model.assembly import placed
+from jaxllm.model.heads import Classifier, NoHead
 from jaxllm.model.sharding import no_context_mesh
 from jaxllm.model.specs import blueprint, weights, with_weights
 from jaxllm.model.transformer import Model, check_model
@@ -85,7 +87,11 @@ def save(
 def _model_writer(model: Model, format: str, tokenizer: str | os.PathLike | None) -> Callable[[Path], None]:
     """Checks all that it can, and gives the function that fills an empty folder."""
     parts = blueprint(model, model.placement)
-    settings, changed = settings_for(parts)
+    if format == "hf" and isinstance(parts.head, Classifier | NoHead):
+        settings, changed = settings_for(parts.replace(head=None))
+        settings = settings_for_head(settings, parts.head)
+    else:
+        settings, changed = settings_for(parts)
     if changed and format == "hf":
         raise ValueError(
             f"format='hf' cannot hold {changed}, which is not as its family has it; use format='orbax'"

@@ -24,6 +24,8 @@ NAMES = {
     "layers": "model.layers",
     "final_norm": "model.norm",
     "head": "lm_head",
+    "head.weight": "score.weight",  # Of a Classifier.
+    "head.bias": "score.bias",
     "mixer_norm": "input_layernorm",
     "mixer.q": "self_attn.q_proj",
     "mixer.k": "self_attn.k_proj",

@@ -3,11 +3,13 @@
 import dataclasses
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxllm.checks import check_count
 from jaxllm.model.assembly import placed
+from jaxllm.model.heads import Classifier, NoHead
 from jaxllm.model.linear import Linear
 from jaxllm.model.sharding import no_context_mesh
 from jaxllm.model.transformer import Model, check_whole
@@ -18,7 +20,8 @@ def resize_vocabulary(model: Model, size: int) -> Model:
     """A model with `size` token ids. A new one's rows of the embedding and the head are the old mean."""
     check_whole(model)
     check_count("size", size)
-    if model.head and (not isinstance(model.head, Linear) or model.head.group_size or model.head.lora):
+    head = None if isinstance(model.head, Classifier | NoHead) else model.head  # Those have no row for an id.
+    if head and (not isinstance(head, Linear) or head.group_size or head.lora):
         raise ValueError("resize_vocabulary needs a float head with no adapter; quantise after resizing")
 
     def resized(rows: Float[Array, "vocab ..."]) -> Float[Array, "size ..."]:
@@ -26,11 +29,9 @@ def resize_vocabulary(model: Model, size: int) -> Model:
         return jnp.concatenate([rows[:size], mean.repeat(max(size - len(rows), 0), 0)])
 
     model, mesh = placed(model, model.placement.automatic), model.mesh
-    head = model.head and model.head.replace(
-        weight=resized(model.head.weight),  # type: ignore[arg-type]
-        bias=None if model.head.bias is None else resized(model.head.bias),
-    )
-    sized = with_vocabulary_size(model, size).replace(embedding=resized(model.embedding), head=head)
+    sized = with_vocabulary_size(model, size).replace(embedding=resized(model.embedding))
+    if head:
+        sized = sized.replace(head=jax.tree.map(resized, model.head))
     return placed(sized, dataclasses.replace(sized.placement, mesh=mesh))
 
 

@@ -9,6 +9,7 @@ import jax
 from jaxllm.families.settings import head_spec
 from jaxllm.lora import adapters
 from jaxllm.model.assembly import place_linear, placed
+from jaxllm.model.heads import check_predicts_tokens
 from jaxllm.model.linear import Linear
 from jaxllm.model.sharding import Placement, no_context_mesh
 from jaxllm.model.specs import weights, with_weights
@@ -42,6 +43,8 @@ def quantize(
     assert rounding is not None
     placement = model.placement
     model = placed(model, placement.automatic)
+    if head:
+        check_predicts_tokens(model.head)
     if head and model.head is None:
         model = model.replace(head=head_spec(model.config).linear(model.embedding))
     chosen = _chosen(model, head)

@@ -7,13 +7,11 @@ from jaxtyping import Array
 
 from jaxllm.checkpoint.formats import Format, read_format
 from jaxllm.checkpoint.formats.mxfp4 import Mxfp4
+from jaxllm.checkpoint.hf.heads import with_stored_head
 from jaxllm.checkpoint.hf.projections import is_packed, open_projection
 from jaxllm.checkpoint.hf.slots import Slot, slots_by_path, spellings
 from jaxllm.checkpoint.tensors import Tensor, Tensors
 from jaxllm.checkpoint.transfer import Loader, run_loaders, send_floats, send_words, upload
-from jaxllm.families.family import FAMILIES
-from jaxllm.families.settings import head_spec
-from jaxllm.model.config import Config
 from jaxllm.model.linear import Linear, LinearSpec
 from jaxllm.model.sharding import Placement
 from jaxllm.model.specs import ArraySpec, with_weights
@@ -36,8 +34,7 @@ def plan_import(
     if packed and rounding and not isinstance(format, Mxfp4):  # That leaves all but the experts in floats.
         raise ValueError(ALREADY_QUANTIZED)
     named = {usual: stored[name] for usual, name in spellings(stored, config.family).items()}
-    if blueprint.head is None and not _share_head(config, named, format):
-        blueprint = blueprint.replace(head=head_spec(config).blueprint())
+    blueprint, named = with_stored_head(blueprint, named, format)
     tensors = Tensors(named)
     loaders = {
         path: open_weight(tensors, slot, format, placement, rounding)
@@ -57,25 +54,6 @@ def open_weight(
     if isinstance(slot.spec, ArraySpec):
         return _array(tensors, slot, slot.spec, format, placement)
     return _linear(tensors, slot, format, placement, None if slot.spec.exact else rounding)
-
-
-def _share_head(config: Config, named: dict[str, Tensor], format: Format | None) -> bool:
-    """Whether a head that is said to be tied really is. If so, only the embedding is left in `named`."""
-    names = FAMILIES[config.family].names
-    embedding, head = names["embedding"], f"{names['head']}.weight"
-    if format and f"{names['head']}{format.marker}" in named:
-        return False
-    if head in named:
-        if embedding in named and not _equal(named[embedding], named[head]):
-            return False
-        named[embedding] = named.pop(head)
-    return True
-
-
-def _equal(first: Tensor, second: Tensor) -> bool:
-    return first.shape == second.shape and all(
-        (first.read_rows(*rows) == second.read_rows(*rows)).all() for rows in first.blocks()
-    )
 
 
 def _array(

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxllm.families.settings import head_spec
 from jaxllm.lora import check_not_adapted, merge_linear, with_adapters
 from jaxllm.model.assembly import placed
+from jaxllm.model.heads import check_predicts_tokens
 from jaxllm.model.linear import Linear, Lora
 from jaxllm.model.specs import with_weights
 from jaxllm.model.transformer import Model
@@ -30,6 +31,8 @@ class PeftAdapter(NamedTuple):
     def _overwrite(self, model: Model) -> Model:
         if not (paths := (*self.merged, *self.whole)):
             return model
+        if "head" in paths:
+            check_predicts_tokens(model.head)
         tied, config = model.head is None, model.config
         model = model.replace(head=model.head or head_spec(config).linear(model.embedding))
         if self.vocab_size != config.vocab_size:
