@@ -24,7 +24,7 @@ from pallas_kernels.matmul.gpu.kernel import Kernel, Operands
 from pallas_kernels.matmul.gpu.launch import blocks_of, first_operands, output_shapes, streamed
 from pallas_kernels.matmul.gpu.norms import BranchNorm
 from pallas_kernels.matmul.gpu.roles import BlockIndex
-from pallas_kernels.matmul.gpu.tiling import Problem, choose_tiling
+from pallas_kernels.matmul.gpu.tiling import Problem, beside_a_link, choose_tiling
 from pallas_kernels.matmul.layouts.gpu import ROWS, split_outputs
 from pallas_kernels.matmul.links import Chained, CompletionCounter, Link, with_upcoming
 from pallas_kernels.matmul.norm import Normed, PartialNorm
@@ -35,7 +35,6 @@ from pallas_kernels.mosaic.threads import pause
 from pallas_kernels.padding import pad_to, round_up
 
 _BRANCH_NORM_BLOCKS = 16
-_FEWEST_SHRINKING_BLOCKS = 4
 _HEAD_START = 1200  # Cycles. Later links' weights would otherwise hold up those of the first.
 
 
@@ -134,15 +133,11 @@ def _product(
 
 
 def _shrink(tokens: int, link: Link, spare_blocks: int) -> "Shrink | Product | None":
-    """The link's own blocks wait for any of its blocks that are not spare."""
     factors = tuple(adapter.a for adapter in _rounded_adapters(link) if adapter)
     if not factors or link.chosen is None:
         return Shrink(tokens, sum(map(len, factors))) if factors else None
-    product = _product(tokens, factors, None, None)
-    if product.blocks <= spare_blocks or product.blocks // 2 < _FEWEST_SHRINKING_BLOCKS:
-        return product
-    halved = dataclasses.replace(product.kernel.tiling, tiles=2, split_k_groups=1)
-    return Product(dataclasses.replace(product.kernel, tiling=halved))
+    tiling = beside_a_link(Problem.of(tokens, factors, False), spare_blocks)
+    return Product(Kernel.of(factors, None, None, "hopper", tiling))
 
 
 def _rounded_adapters(link: Link) -> list[Adapter | None]:

@@ -24,6 +24,7 @@ MOST_SMALL_FLOAT_TOKENS = 256  # With a small one, the launches that the kernel 
 MOST_MMA_TOKENS = 256  # Above this, writing the weight out for cuBLAS costs less than mma.sync loses.
 MOST_TOKENS_TO_PREFETCH = 32  # Above this, memory is not what a matmul waits for.
 MOST_ACCUMULATORS = 512  # Tokens times warpgroups: half of a multiprocessor's registers.
+_FEWEST_SPARE_BLOCKS = 4  # What a link of 128 blocks leaves.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -143,6 +144,20 @@ def _chained_floats(p: Problem) -> Tiling:
     spread = p.tiles * (1 if p.gated else CLUSTER) <= MULTIPROCESSORS
     tiles, split = (1, CLUSTER) if spread else (1 + p.gated, 1)
     t = Tiling(p.tokens, tiles, split, 0, 1, 2 // tiles, overlap=True, sides=1 + p.gated, prefetched=0)
+    return _deepest(p, t)
+
+
+def beside_a_link(p: Problem, spare_blocks: int) -> Tiling:
+    """For a stack of adapters, on the few multiprocessors that a link leaves. Its blocks wait for any others.
+
+    Each reads much while memory is busy, so the slots go to one long ring and not to several short ones.
+    """
+    blocks = p.tiles * CLUSTER
+    tiles = 1 if blocks <= spare_blocks or blocks // 2 < _FEWEST_SPARE_BLOCKS else 2
+    return _deepest(p, Tiling(p.tokens, tiles, CLUSTER, 0, 1, overlap=True, prefetched=0))
+
+
+def _deepest(p: Problem, t: Tiling) -> Tiling:
     steps = cdiv(p.depth, t.parts)
     deep = (dataclasses.replace(t, stages=stages) for stages in range(min(max(steps, 2), 6), 1, -1))
     return next(t for t in deep if _block_bytes(p, t) <= SHARED_MEMORY["hopper"])
