@@ -106,6 +106,7 @@ def info(
     if rounding and not leaves_floats(stored):
         raise ValueError(ALREADY_QUANTIZED)
     model = place(read_blueprint(config), mesh, dtype, kernels, param_dtype)
+    model = model.replace(placement=dataclasses.replace(model.placement, fsdp=1))  # An engine gathers them.
     placement, memory = model.placement, device_memory(model.mesh)
     options.check_against(model)
     size = weight_bytes(model, *stored, rounding)
