@@ -180,3 +180,21 @@ def test_each_long_examples_gradient_is_as_in_float32():
     )
     for actual, desired in zip(ours, exact, strict=True):
         assert np.linalg.norm(np.float32(actual) - desired) < 0.05 * np.linalg.norm(desired)
+
+
+@pytest.mark.gpu
+def test_the_entropy_of_packed_rows_and_its_gradient_are_as_in_float32():
+    tokens, segment_ids = RNG(0).integers(1024, size=(2, 1100)), np.arange(1100) // np.array([[300], [550]])
+
+    def entropy(logits):
+        return jax.scipy.special.entr(jax.nn.softmax(logits)).sum(1)
+
+    @jax.jit
+    @functools.partial(jax.grad, has_aux=True)
+    def gradients(model):
+        entropies = jaxllm.map_logits(model, jaxllm.hidden(model, tokens, segment_ids=segment_ids), entropy)
+        return entropies.mean(), entropies
+
+    exact, ours = (gradients(jaxllm.init(SHAPE, KEY, dtype=dtype)) for dtype in ("float32", "bfloat16"))
+    for actual, desired in zip(jax.tree.leaves(ours), jax.tree.leaves(exact), strict=True):
+        assert np.linalg.norm(np.float32(actual) - desired) < 0.05 * np.linalg.norm(desired)
