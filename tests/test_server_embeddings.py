@@ -10,6 +10,7 @@ from engine import tiny
 from servers import in_a_thread
 
 import jaxllm
+from jaxllm.model import NoHead
 
 RECORDED = np.load(tiny.DATA / "embeddings.npz")
 PROMPTS = [RECORDED["tokens"][:length].tolist() for length in RECORDED["lengths"]]
@@ -87,6 +88,13 @@ def test_a_bad_request_is_refused_by_name(server, embed, given, options, param, 
         embed(given, **options)
     assert refusal.value.param == param and message in str(refusal.value.body)
     server.wait_until_idle()
+
+
+def test_a_model_with_no_head_serves_only_embeddings():
+    with in_a_thread(tiny.engine(tiny.model().replace(head=NoHead()))) as server, server.client() as client:
+        assert server.refusal("/v1/completions", {"prompt": [5]}).startswith("400 this model has no head")
+        response = client.embeddings.create(model="org/tiny", input=PROMPTS)
+    assert_directions(response, RECORDED["llama3-rope last"])
 
 
 def test_the_key_the_model_and_the_memory_limit_apply(llm):

@@ -14,8 +14,10 @@ from jaxllm.engine.scheduling.inbox import Call, Inbox
 from jaxllm.engine.speculation.draft_model import checked_draft
 from jaxllm.engine.step_lock import StepLock
 from jaxllm.engine.weights import Signature, donated, not_donated
+from jaxllm.errors import attributed_to
 from jaxllm.model.assembly import for_inference, placed
 from jaxllm.model.devices import device_memory, from_every_device, out_of_memory
+from jaxllm.model.heads import Classifier, NoHead, check_predicts_tokens
 from jaxllm.model.replay import RoutesShape, routes_shape
 from jaxllm.model.transformer import Model
 
@@ -38,6 +40,9 @@ class Engine:
     ) -> None:
         options.check_against(model)
         model = for_inference(placed(not_donated(model)))
+        if speculate is not None:
+            with attributed_to("speculate"):
+                check_predicts_tokens(model.head)
         self._speculate = (
             checked_draft(speculate, model, vocab) if isinstance(speculate, Model) else speculate
         )
@@ -63,6 +68,10 @@ class Engine:
         if self._model is None:
             raise RuntimeError("this LLM was released; call update(model) to use it again")
         return self._model
+
+    def check_predicts_tokens(self) -> None:
+        """At the call, since a step that fails ends every call under way."""
+        check_predicts_tokens(self._signature.head)
 
     @property
     def limits(self) -> Limits:
@@ -144,6 +153,8 @@ class Engine:
     def warmup(self, batches: Sequence[Sequence[GenerationRequest]] | None) -> None:
         """Compiles every program, or those that a call's `batches` would need. It uses the requests up."""
         loop = self._started()
+        if isinstance(self.model.head, Classifier | NoHead):
+            return loop.runner.compiler.compile(loop.runner.shapes.embedding())
         loop.compile(batches, self.model.stretch)
         if batches is None:
             with self._step_lock.take():
@@ -152,7 +163,8 @@ class Engine:
 
     def update(self, model: Model, wait: bool) -> None:
         """Changes the weights once the calls made so far have ended, or if not `wait`, between two steps."""
-        model = self._signature.conform(not_donated(model))
+        with out_of_memory("release() before update(), or lower cache_tokens, to make room for the copy"):
+            model = self._signature.conform(not_donated(model))
         if wait:
             self._swap_when(self._inbox.holding_new_calls(), self._finish_earlier_calls, model)
         else:

@@ -12,6 +12,7 @@ from jaxllm.engine.execution.compiler import describe_arrays
 from jaxllm.model.assembly import for_inference
 from jaxllm.model.config import Origin
 from jaxllm.model.linear import Lora
+from jaxllm.model.resharding import reshard
 from jaxllm.model.transformer import Model
 from pallas_kernels.matmul import PackedWeight
 
@@ -25,15 +26,19 @@ class Signature:
         self._tree: Any = jax.tree.structure(model)
         self._arrays = describe_arrays(model)
         self._model: Model = jax.tree.unflatten(self._tree, self._arrays)
+        self.head = self._model.head
 
     def conform(self, model: Model) -> Model:
-        """`model` as the programs take it. A training step's results are sharded as XLA saw fit."""
+        """`model` as the programs take it. It may be on any mesh, and sharded there as XLA saw fit."""
         tree, arrays, config = self._tree, self._arrays, self._model.config
         if not model.config.agrees_with(config):
             _check_same("model.config", model.config, config)
         if model.config != config:
             model = model.replace(config=config)  # The engine keeps its tokenizer.
         _check_same("model.dtype", model.dtype, self._model.dtype)
+        model, placement = _rounded_where_it_is(model), self._model.placement
+        if _with_fsdp(model, 1).placement != placement:
+            model = reshard(model, placement.mesh, kernels=placement.kernels)
         model = for_inference(model)
         leaves, structure = jax.tree.flatten(model)
         if structure != tree or list(map(_array_type, leaves)) != list(map(_array_type, arrays)):
@@ -58,6 +63,18 @@ def not_donated(model: Model) -> Model:
     if path := donated(model):
         raise ValueError(f"{path} was donated or deleted; give LLM() or update() the model that replaced it")
     return model
+
+
+def _rounded_where_it_is(model: Model) -> Model:
+    """Master weights are halved before they move, and never gathered on a trainer's devices."""
+    if model.placement.param_dtype == model.dtype:
+        return model
+    return _with_fsdp(for_inference(_with_fsdp(model, 1)), model.placement.fsdp)
+
+
+def _with_fsdp(model: Model, size: int) -> Model:
+    """No array moves."""
+    return model.replace(placement=dataclasses.replace(model.placement, fsdp=size))
 
 
 def _check_same(path: str, new: Any, old: Any) -> None:

@@ -9,6 +9,8 @@ from scipy import special
 import jaxllm
 from engine import tiny
 from engine.tiny import PAGE
+from jaxllm.errors import field_of
+from jaxllm.model import Classifier, NoHead
 
 RECORDED = np.load(tiny.DATA / "embeddings.npz")
 PROMPTS = [RECORDED["tokens"][:length].tolist() for length in RECORDED["lengths"]]
@@ -46,6 +48,38 @@ def test_embeddings_are_those_of_transformers(name, sizes):
         embeddings = llm.embed(PROMPTS, pooling=pooling)
         assert embeddings.dtype == np.float32
         assert_close(embeddings, RECORDED[f"{name} {pooling}"])
+
+
+@pytest.mark.parametrize("name", ["qwen3-moe", "phi3-longrope"])
+def test_embeddings_are_those_of_the_pure_function(name):
+    model, prompts = on_mesh(name), tiny.prompts(120, 3, 40)
+    llm, tokens = tiny.engine(model), [prompt + [0] * (120 - len(prompt)) for prompt in prompts]
+    padded = np.asarray(jaxllm.hidden(model, tokens, list(map(len, prompts))))
+    states = [own[: len(prompt)] for own, prompt in zip(padded, prompts, strict=True)]
+    assert_close(llm.embed(prompts, pooling="mean"), [own.mean(0) for own in states])
+    assert_close(llm.embed(prompts), [own[-1] for own in states])
+
+
+@pytest.mark.parametrize("has_classifier", [False, True])
+def test_a_model_that_predicts_no_tokens_embeds_and_refuses_the_rest(has_classifier):
+    head = (
+        Classifier(np.ones((1, tiny.model().config.hidden_size), np.float32)) if has_classifier else NoHead()
+    )
+    llm = tiny.engine(headless := tiny.model().replace(head=head), max_batch=1)
+    llm.warmup()
+    with tiny.no_compilation():
+        job = llm.submit_embed(PROMPTS)
+        for call in (llm.generate, llm.submit, llm.score, llm.beam_search):
+            with pytest.raises(ValueError, match="predicts no tokens"):
+                call([[5, 6]])
+        with pytest.raises(ValueError, match="predicts no tokens"):
+            next(llm.score_continuations([([5], [6])]))
+        (found,) = finish(llm, job)
+    assert_close([each.embedding for each in found], RECORDED["llama3-rope last"])
+    for model, speculate in [(headless, "ngram"), (tiny.model(), headless)]:
+        with pytest.raises(ValueError, match="predicts no tokens") as refusal:
+            tiny.engine(model, speculate=speculate)
+        assert field_of(refusal.value) == "speculate"
 
 
 def test_only_the_last_token_can_be_pooled_from_a_cached_prefix():

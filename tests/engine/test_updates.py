@@ -76,6 +76,54 @@ def test_a_refusal_names_what_differs():
         llm.update(held, wait="no")
 
 
+def on(sizes, **options):
+    if jax.device_count() < np.prod([*sizes.values()]):
+        pytest.skip("needs more devices")
+    return jaxllm.load(tiny.CHECKPOINT, mesh=jaxllm.make_mesh(**sizes), **{"dtype": "float32"} | options)
+
+
+def trained(model):
+    trainable, frozen = jaxllm.split(model)
+    return jaxllm.combine(jax.tree.map(lambda array: array + 0.02, trainable), frozen)
+
+
+@pytest.mark.parametrize("quantize", [None, "int4"])
+@pytest.mark.parametrize(
+    ("engines", "trainers"),
+    [
+        ({}, {"data": 2, "fsdp": 2, "model": 2}),
+        ({"data": 2, "model": 2}, {"fsdp": 8}),
+        ({"fsdp": 2}, {"fsdp": 2}),
+        ({"fsdp": 2}, {"model": 2}),
+    ],
+    ids=str,
+)
+def test_a_model_may_come_from_a_trainers_mesh(engines, trainers, quantize):
+    llm, prompts = tiny.engine(with_lora(on(engines, quantize=quantize))), tiny.prompts(20, 5)
+    before = llm.generate(prompts, max_tokens=3, **GREEDY)
+    llm.update(trained(with_lora(on(trainers, quantize=quantize))))
+    with tiny.no_compilation():
+        after = llm.generate(prompts, max_tokens=3, **GREEDY)
+    tiny.assert_right(after, source=trained(with_lora(on({}, quantize=quantize))))
+    assert after != before and llm.model.mesh == jaxllm.make_mesh(**engines)
+    assert not any("fsdp" in str(array.sharding.spec) for array in jax.tree.leaves(llm.model))
+
+
+def test_master_weights_are_rounded_on_their_way_from_another_mesh():
+    expected = on({"model": 2}, dtype="bfloat16")
+    llm = tiny.engine(jax.tree.map(lambda array: array * 0, expected))
+    llm.update(on({"fsdp": 4}, dtype="bfloat16", param_dtype="float32"), wait=False)
+    assert llm.model.placement == expected.placement
+    jax.tree.map(functools.partial(np.testing.assert_array_equal, strict=True), llm.model, expected)
+
+
+def test_weights_packed_for_other_kernels_are_packed_again(tpu_kernels_anywhere):
+    expected, given = (on({}, dtype="bfloat16", quantize="int4", kernels=name) for name in ("xla", "tpu"))
+    llm = tiny.engine(jax.tree.map(lambda array: array * 0, expected))
+    llm.update(given)
+    jax.tree.map(np.testing.assert_array_equal, llm.model, expected)
+
+
 def test_a_sequence_goes_on_from_its_old_keys_as_the_pure_functions_would():
     llm, (prompt,) = tiny.engine(), tiny.prompts(20)
     stream = llm.stream(prompt, max_tokens=12, **GREEDY)

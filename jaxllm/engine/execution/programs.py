@@ -28,7 +28,7 @@ from jaxllm.engine.options import Features
 from jaxllm.engine.scheduling.multi_step import MOST_STEPS
 from jaxllm.model.replay import NOT_ROUTED, ROUTES_DTYPE, Replay, routes_shape
 from jaxllm.model.sharding import Placement
-from jaxllm.model.transformer import Model, on_shards, unembed
+from jaxllm.model.transformer import Model, final_states, on_shards, unembed
 from jaxllm.sampling import best_tokens, draw, token_logprobs
 from jaxllm.scoring import in_slices
 from jaxllm.steps import ragged_step
@@ -365,7 +365,7 @@ def sum_states(
     """
 
     def run(model: Model, states: Array, spans: Array) -> Array:
-        normed = model.final_norm(states[:rows].astype(jnp.float32))
+        normed = final_states(model, states[:rows])
         own = (spans[:, :1] <= jnp.arange(rows)) & (jnp.arange(rows) < spans[:, 1:])
         finite = jnp.isfinite(normed).all(1)  # Zero times another sequence's NaN would be NaN.
         sums = jnp.dot(own.astype(jnp.float32), jnp.where(finite[:, None], normed, 0), precision="highest")

@@ -161,8 +161,13 @@ class Shapes:
             *self.generating(Features, masked=True),
             *self._also_adapted(self._multi_steps()),
             *(ScoreShape(shape.tokens) for shape in self._mixed),
-            *(self.pool(shape.tokens) for shape in self._mixed),
+            *self.embedding(),
         ]
+
+    def embedding(self) -> list[Program]:
+        """All that a model with no head can run. A step of one token a prompt has a decoding shape."""
+        forwards = self._also_adapted([*self._decode, *self._mixed, *self._sharing.values()])
+        return [*forwards, *(self.pool(shape.tokens) for shape in self._mixed)]
 
     def _multi_steps(self) -> list[MultiStepShape]:
         return [

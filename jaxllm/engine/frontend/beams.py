@@ -100,6 +100,7 @@ def beam_search(
     progress: bool,
 ) -> list[Search]:
     """A finished search from each prompt."""
+    engine.check_predicts_tokens()
     check_integer("width", width, 1, engine.vocab)
     check_integer("max_tokens", max_tokens, 1, MAX_TOKENS)
     check_number("length_penalty", length_penalty, -10, 10)

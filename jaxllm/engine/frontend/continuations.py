@@ -27,6 +27,7 @@ def likelihoods(
     engine: Engine, pairs: Sequence[Pair], adapter: LoadedAdapter | None = None
 ) -> Generator[tuple[int, Likelihood], None, None]:
     """Yields each pair's index and result as it finishes. Its last token does not count against `max_len`."""
+    engine.check_predicts_tokens()
     limits = engine.limits
     by_context = defaultdict(list)
     for index, (context, continuation) in enumerate(pairs):

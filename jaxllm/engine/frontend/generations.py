@@ -34,6 +34,7 @@ class Generations:
         keywords: Mapping[str, Any],
         streamed: bool = False,
     ) -> None:
+        engine.check_predicts_tokens()
         self._engine, self._vocabulary = engine, vocabulary
         per_prompt = sampling_per_prompt(len(prompts), sampling, keywords)
         self._check(prompts, per_prompt)

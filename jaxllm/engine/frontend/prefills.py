@@ -49,6 +49,7 @@ class Prefills(Generic[Kind]):
 def scorings(
     engine: Engine, prompts: Sequence[list[int]], top: int, adapter: str | None
 ) -> Prefills[ScoreRequest]:
+    engine.check_predicts_tokens()
     check_integer("top_logprobs", top, 0, min(_MOST_RANKED, engine.vocab))
     return Prefills(
         engine, [ScoreRequest(index, ids, top=int(top)) for index, ids in enumerate(prompts)], adapter

@@ -20,8 +20,9 @@ from jaxllm.engine.scheduling.costs import Costs
 from jaxllm.engine.scheduling.plan import Drafts, Plan, Step
 from jaxllm.engine.scheduling.replicas import Replicas
 from jaxllm.engine.speculation.speculator import Counts
-from jaxllm.errors import InputError
-from jaxllm.model.assembly import placed
+from jaxllm.errors import InputError, attributed_to
+from jaxllm.model.assembly import for_inference, placed
+from jaxllm.model.heads import check_predicts_tokens
 from jaxllm.model.sharding import no_context_mesh
 from jaxllm.model.transformer import Model
 
@@ -41,8 +42,10 @@ def checked_draft(draft: Model, model: Model, vocab: int) -> Model:
             f"the draft model in speculate has {draft.config.vocab_size} token ids, and needs {vocab}",
             "speculate",
         )
-    shared = set(map(id, jax.tree.leaves(model)))
-    return jax.tree.map(lambda array: array.copy() if id(array) in shared else array, placed(draft))
+    with attributed_to("speculate"):
+        check_predicts_tokens(draft.head)
+    draft, shared = for_inference(placed(draft)), set(map(id, jax.tree.leaves(model)))
+    return jax.tree.map(lambda array: array.copy() if id(array) in shared else array, draft)
 
 
 class Shadow(GenerationRequest):
