@@ -11,20 +11,20 @@ import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
-from jaxtyping import Array, Bool, Float32, Int16, Int32, Key
+from jaxtyping import Array, Bool, Float, Float32, Int16, Int32, Key
 
 from jaxllm.cache.pages import PAGE_SIZE, Pages, copy_pages, local_pages
 from jaxllm.cache.rings import PageTables, Ring, choose_rings, pages_kept, slot
 from jaxllm.checks import check_count, check_flag
 from jaxllm.errors import ContextLengthError
-from jaxllm.inputs import check_key, integers, padded_prompts
+from jaxllm.inputs import check_key, integers
 from jaxllm.model.assembly import for_inference, with_rounded_adapters
 from jaxllm.model.devices import check_room
-from jaxllm.model.hooks import Hook, HookFunction, anywhere, with_state
+from jaxllm.model.hooks import Hook, HookFunction, anywhere, hook_spec, with_state
 from jaxllm.model.replay import NOT_ROUTED, Replay, routes_shape
 from jaxllm.model.transformer import Model, on_shards
 from jaxllm.sampling import PerRow, draw, traced_options
-from jaxllm.steps import append_rows, recompute_rows
+from jaxllm.steps import append_rows, checked_prompts, recompute_rows
 from pallas_kernels.padding import cdiv
 
 PAD_ID = 0
@@ -49,10 +49,11 @@ Loop = tuple[Int32[Array, ""], Pages, Generation, Hook | None]  # The step, and 
 
 def generate(
     model: Model,
-    tokens: ArrayLike,
+    tokens: ArrayLike | None,
     lengths: ArrayLike | None,
     key: Key[Array, ""],
     *,
+    embeds: ArrayLike | None = None,
     max_tokens: int = 256,
     n: int = 1,
     temperature: PerRow = 1.0,
@@ -70,6 +71,7 @@ def generate(
 
     A row stops after the checkpoint's EOS or one of `stop_token_ids`. It fails, and keeps the tokens it
     had, when its logits are not finite or it would pass the model's length limit.
+    `embeds` [batch, length, hidden] take the place of `embed(model, tokens)`; `sequences` has id 0 for them.
     `return_routes` keeps the experts that each token took, for `score`.
     The result is a `Generation`; with `hook`, that and the hook's last state.
     """
@@ -80,7 +82,7 @@ def generate(
     check_flag("return_routes", return_routes)
     if return_routes:
         routes_shape(model.layers, "return_routes")
-    ids, counts = padded_prompts(tokens, lengths, config.vocab_size, None, shortest=1)
+    ids, counts, vectors = checked_prompts(model, tokens, lengths, embeds, shortest=1)
     if not isinstance(counts, jax.Array) and counts.max() + max_tokens > config.max_len:
         raise ContextLengthError.of_prompt(
             int(counts.argmax()),
@@ -92,9 +94,9 @@ def generate(
     if stop_token_ids is not None and np.shape(stop_token_ids) != (0,):
         stops = integers("stop_token_ids", stop_token_ids, (None,), 0, config.vocab_size - 1)
     eos = () if ignore_eos else config.eos_token_ids
-    tap = Hook.of(hook, hook_state, model, ids.shape, (len(ids) * n, 1))
+    tap = Hook.of(hook, hook_state, model, ids.shape, (len(ids) * n, 1), cached=True)
     static = eos, max_tokens, n, kv_dtype, bool(return_routes)
-    return with_state(*_generate(model, ids, counts, key, options, stops, tap, *static))
+    return with_state(*_generate(model, ids, counts, key, options, stops, tap, *static, vectors))
 
 
 @functools.partial(jax.jit, static_argnums=(7, 8, 9, 10, 11))
@@ -111,14 +113,15 @@ def _generate(
     n: int,
     kv_dtype: str | None,
     return_routes: bool,
+    embeds: Float[Array, "batch length hidden"] | None = None,
 ) -> tuple[Generation, Hook | None]:
     batch = prompts.shape[0]
     per_row = [None if o is None else jnp.broadcast_to(jnp.asarray(o, jnp.float32), batch) for o in options]
     keys = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(batch * n))
     # No token is -1. It keeps the array from being empty, which crashes XLA's partitioner.
     stop_ids = jnp.concatenate([jnp.array((-1, *eos), jnp.int32), *([] if stops is None else [stops])])
-    model, per_row, hook = lax.stop_gradient(
-        (with_rounded_adapters(for_inference(model)), per_row, hook and hook.without_gradient())
+    model, per_row, hook, embeds = lax.stop_gradient(
+        (with_rounded_adapters(for_inference(model)), per_row, hook and hook.without_gradient(), embeds)
     )
 
     def run(
@@ -129,17 +132,21 @@ def _generate(
         per_row: list,
         stop_ids: Array,
         hook: Hook | None,
+        embeds: Array | None,
     ) -> tuple[Generation, Hook | None]:
         fits = (lengths >= 1) & (lengths <= min(prompts.shape[1], model.config.max_len))
         lengths = jnp.where(fits, lengths, 0)
-        prefill = functools.partial(_prefill_and_fork, model, prompts, lengths, max_tokens, n, kv_dtype)
+        prefill = functools.partial(
+            _prefill_and_fork, model, prompts, embeds, lengths, max_tokens, n, kv_dtype
+        )
         first_hook = hook and dataclasses.replace(hook)
         logits, pages, tables = prefill(lengths, hook, replay := Replay(record=return_routes))
         logits = jnp.where(fits[:, None], logits, jnp.nan).repeat(n, axis=0)
         prompts, lengths, per_row, routes = jax.tree.map(
             lambda x: x.repeat(n, axis=0), (prompts, lengths, per_row, replay.recorded(*prompts.shape))
         )
-        refresh = functools.partial(_refresh, model, tables, prompts, lengths, n, prefill, first_hook)
+        again = prefill if hook or embeds is not None else None
+        refresh = functools.partial(_refresh, model, tables, prompts, lengths, n, again, first_hook)
         out, hook = _decode_loop(
             model,
             pages,
@@ -158,8 +165,9 @@ def _generate(
         return out._replace(sequences=_join(prompts, lengths, out.tokens)), hook
 
     rows, whole = PartitionSpec(model.placement.row_axis(batch)), PartitionSpec()
-    sharded = on_shards(run, model, (rows, rows, rows, rows, whole, whole), (rows, whole))
-    out, hook = sharded(prompts, lengths, keys, per_row, stop_ids, hook)
+    state = hook_spec(hook, rows)
+    sharded = on_shards(run, model, (rows, rows, rows, rows, whole, state, rows), (rows, state))
+    out, hook = sharded(prompts, lengths, keys, per_row, stop_ids, hook, embeds)
     if model.mesh.is_multi_process:  # So that every host can read all the rows.
         out = model.placement.on_devices(lambda out: out, (whole,), whole)(out)
     return out, hook
@@ -168,6 +176,7 @@ def _generate(
 def _prefill_and_fork(
     model: Model,
     prompts: Int32[Array, "batch length"],
+    embeds: Float[Array, "batch length hidden"] | None,
     lengths: Int32[Array, " batch"],
     max_tokens: int,
     n: int,
@@ -189,8 +198,19 @@ def _prefill_and_fork(
     prompt_tables = PageTables.consecutive(rings, batch, shared)
     cached = jnp.zeros_like(lengths)
     logits, pages = append_rows(
-        model, pages, prompt_tables, prompts, cached, lengths, rope_lengths, hook=hook, replay=replay
+        model,
+        pages,
+        prompt_tables,
+        prompts,
+        cached,
+        lengths,
+        rope_lengths,
+        hook=hook,
+        replay=replay,
+        embeds=embeds,
     )
+    if hook:
+        hook.repeat_rows(n)
 
     sample, column = (
         jnp.arange(batch * n, dtype=jnp.int32)[:, None],
@@ -289,24 +309,27 @@ def _refresh(
     prompts: Int32[Array, "rows length"],
     prompt_lengths: Int32[Array, " rows"],
     n: int,
-    prefill: Callable[[Array, Hook | None], tuple[Array, Pages, PageTables]],
+    prefill: Callable[[Array, Hook | None], tuple[Array, Pages, PageTables]] | None,
     first_hook: Hook | None,
     pages: Pages,
     out: Generation,
     step: Int32[Array, ""],
 ) -> Pages:
-    """The pages for a step, computed again for the rows that it takes past LongRoPE's trained length."""
+    """The pages for a step, computed again for the rows that it takes past LongRoPE's trained length.
+
+    With a hook or embeds the tokens are not enough for that, so it starts again from `prefill`.
+    """
     stretch, lengths = model.stretch, prompt_lengths + step
     if not (
         stretch and stretch.recomputes and prompts.shape[1] + out.tokens.shape[1] - 1 > stretch.trained_len
     ):
         return pages
     stale = ~(out.stopped | out.failed) & (lengths == stretch.trained_len + 1)
-    if first_hook is None:
+    if prefill is None:
         sequences = _join(prompts, prompt_lengths, out.tokens)
         return recompute_rows(model, pages, tables, sequences, stale * (lengths - 1), lengths)
 
-    def decode_again(index: Array, state: tuple[Pages, Hook]) -> tuple[Pages, Hook]:
+    def decode_again(index: Array, state: tuple[Pages, Hook | None]) -> tuple[Pages, Hook | None]:
         (pages, hook), token = state, lax.dynamic_slice_in_dim(out.tokens, index, 1, axis=1)
         new = (index < out.lengths - out.stopped).astype(jnp.int32)
         return append_rows(model, pages, tables, token, prompt_lengths + index, new, lengths, hook=hook)[
@@ -315,7 +338,7 @@ def _refresh(
 
     def repeat_every_call(*_: Any) -> Pages:
         """A hook may go by its input's shape or its state, so it gets the same calls from the same start."""
-        hook = dataclasses.replace(first_hook)
+        hook = first_hook and dataclasses.replace(first_hook)
         pages = prefill(lengths[::n], hook)[1]
         return lax.fori_loop(0, step - 1, decode_again, (pages, hook))[0]
 

@@ -15,13 +15,13 @@ from jaxtyping import Array, Bool, Float, Float32, Int32
 from jaxllm.cache.pages import Pages, pages_spec
 from jaxllm.cache.rings import PageTables
 from jaxllm.cache.rows import Cache
-from jaxllm.errors import ContextLengthError
-from jaxllm.inputs import as_array, padded_prompts
+from jaxllm.errors import ContextLengthError, InputError
+from jaxllm.inputs import as_array, padded_inputs, padded_prompts
 from jaxllm.model.context import Context
 from jaxllm.model.devices import out_of_memory
-from jaxllm.model.hooks import Hook, HookFunction, with_state
+from jaxllm.model.hooks import Hook, HookFunction, hook_spec, with_state
 from jaxllm.model.replay import Replay
-from jaxllm.model.transformer import AfterBlock, Caches, Model, embed, on_shards, transform, unembed
+from jaxllm.model.transformer import Caches, Model, PassHook, embed, on_shards, transform, unembed
 from pallas_kernels.attention import RaggedBatch, locate_rows
 from pallas_kernels.backend import TOKEN_MULTIPLE
 from pallas_kernels.padding import pad_to, round_up
@@ -35,7 +35,7 @@ def ragged_step(
     tokens: Int32[Array, " tokens"],
     batch: RaggedBatch,
     rope_lengths: Int32[Array, " sequences"],
-    after_block: AfterBlock | None = None,
+    hook: PassHook | None = None,
     before_blocks: Callable[[Array], Array] = lambda embedded: embedded,
     adapters: Bool[Array, "sequences slots"] | None = None,
     replay: Replay | None = None,
@@ -53,7 +53,7 @@ def ragged_step(
         rows.position, rope_lengths[rows.sequence], model.placement, real=rows.used, adapters=chosen
     )
     x = before_blocks(embed(model, padded, rows.position))
-    return transform(model, x, caches, context, after_block, replay=replay)[: len(tokens)]
+    return transform(model, x, caches, context, hook, replay=replay)[: len(tokens)]
 
 
 def append_rows(
@@ -68,15 +68,24 @@ def append_rows(
     shares_pages: bool = False,
     hook: Hook | None = None,
     replay: Replay | None = None,
+    embeds: Float[Array, "batch length hidden"] | None = None,
 ) -> tuple[Float32[Array, "batch *length vocab"], Pages]:
     """The step on right-padded rows, inside `shard_map`. Logits are 0 where there is no token."""
     rows, length = tokens.shape
     starts = jnp.arange(rows, dtype=jnp.int32) * length
     batch = RaggedBatch(tables.whole, starts, cached, new, length, shares_pages)
     real = jnp.arange(length) < new[:, None]
-    after_block = hook.at(jnp.where(real, cached[:, None] + jnp.arange(length), -1)) if hook else None
+    hooked = hook.at(jnp.where(real, cached[:, None] + jnp.arange(length), -1)) if hook else None
     caches = tables.caches(pages, batch, model.kernels)
-    hidden = ragged_step(model, caches, tokens.reshape(-1), batch, rope_lengths, after_block, replay=replay)
+
+    def first_input(embedded: Array) -> Array:
+        if embeds is None:
+            return embedded
+        given = lax.collapse(jnp.where(real[..., None], embeds, 0), 0, 2)
+        return pad_to(given.astype(embedded.dtype), *embedded.shape)
+
+    flat = tokens.reshape(-1)
+    hidden = ragged_step(model, caches, flat, batch, rope_lengths, hooked, first_input, replay=replay)
     if all_logits:
         logits = unembed(model, hidden).reshape(rows, length, -1)
     else:
@@ -107,12 +116,28 @@ def recompute_rows(
     return lax.while_loop(lambda state: (state[1] < lengths).any(), advance, start)[0]
 
 
+def checked_prompts(
+    model: Model,
+    tokens: ArrayLike | None,
+    lengths: ArrayLike | None,
+    embeds: ArrayLike | None,
+    shortest: int,
+    batch: int | None = None,
+) -> tuple[Any, Any, Any]:
+    """`padded_inputs`, for prompts that are either tokens or embeds."""
+    if tokens is not None and embeds is not None:
+        raise InputError.of_option("embeds", "take the place of tokens, so pass None for those")
+    config = model.config
+    return padded_inputs(tokens, lengths, embeds, config.vocab_size, config.hidden_size, shortest, batch)
+
+
 def prefill(
     model: Model,
     cache: Cache,
-    tokens: ArrayLike,
+    tokens: ArrayLike | None,
     lengths: ArrayLike | None = None,
     *,
+    embeds: ArrayLike | None = None,
     all_logits: bool = False,
     hook: HookFunction | None = None,
     hook_state: Any = None,
@@ -122,13 +147,14 @@ def prefill(
 
     The cache is donated: use the one that is returned. A row of length 0 is left alone. A row that
     would pass `max_len` is left alone too, and its logits are NaN.
+    `embeds` [batch, length, hidden] take the place of `embed(model, tokens)`.
     """
-    ids, counts = padded_prompts(tokens, lengths, model.config.vocab_size, cache.lengths.shape[0], shortest=0)
+    ids, counts, vectors = checked_prompts(model, tokens, lengths, embeds, 0, cache.lengths.shape[0])
     if isinstance(counts, np.ndarray) and counts.max() > cache.max_len:
         raise ContextLengthError.of_prompt(
             int(counts.argmax()), f"has {counts.max()} tokens, but the cache's max_len is {cache.max_len}"
         )
-    return _step(model, cache, ids, counts, all_logits, hook, hook_state)
+    return _step(model, cache, ids, counts, all_logits, hook, hook_state, vectors)
 
 
 def decode(
@@ -157,14 +183,16 @@ def _step(
     all_logits: bool,
     hook: HookFunction | None,
     hook_state: Any,
+    embeds: Float[Array, "batch length hidden"] | None = None,
 ) -> tuple[Any, ...]:
     on_host = isinstance(tokens, np.ndarray) and not isinstance(cache.lengths, jax.core.Tracer)
     if on_host and not model.mesh.is_multi_process:  # Placed like `sample`'s, or the step compiles twice.
         tokens = jax.device_put(tokens, cache.lengths.sharding)
-    tap = Hook.of(hook, hook_state, model, (len(tokens), tokens.size // len(tokens)))
-    if tap:
+    tap = Hook.of(hook, hook_state, model, (len(tokens), tokens.size // len(tokens)), cached=True)
+    if tap or embeds is not None:
         cache.check_can_steer(model, counts)
-    return with_state(*_append(model, cache.pages, cache.replace(pages=()), tokens, counts, tap, all_logits))
+    rest = cache.replace(pages=())
+    return with_state(*_append(model, cache.pages, rest, tokens, counts, tap, all_logits, embeds))
 
 
 @functools.partial(jax.jit, static_argnums=6, donate_argnums=1)
@@ -176,31 +204,33 @@ def _append(
     counts: Array,
     hook: Hook | None,
     all_logits: bool,
+    embeds: Float[Array, "batch length hidden"] | None = None,
 ) -> tuple[tuple[Array, Cache], Hook | None]:
     """The pages come apart, and only they are donated: callers keep `cache.lengths` to rewind to."""
     cache.replace(pages=pages).check_made_for(model)
 
     def run(
-        model: Model, pages: Pages, cache: Cache, tokens: Array, new: Array, hook: Hook | None
+        model: Model, pages: Pages, cache: Cache, tokens: Array, new: Array, hook: Hook | None, embeds: Any
     ) -> tuple[Array, Pages, Cache, Hook | None]:
         fits = (new >= 0) & (new <= tokens.shape[1]) & cache.can_append(model, new)
         cached, new, tables = cache.lengths, jnp.where(fits, new, 0), cache.page_tables()
         history, rope_lengths = cache.rope_history, cached + new
         if history and (stretch := model.stretch):
-            history, stale = history.appended(stretch, tokens, cached, new, steered=hook is not None)
+            steered = hook is not None or embeds is not None
+            history, stale = history.appended(stretch, tokens, cached, new, steered)
             rope_lengths = history.rope_lengths
             if stretch.recomputes:
                 pages = recompute_rows(model, pages, tables, history.tokens, stale, rope_lengths)
         logits, pages = append_rows(
-            model, pages, tables, tokens, cached, new, rope_lengths, all_logits, hook=hook
+            model, pages, tables, tokens, cached, new, rope_lengths, all_logits, hook=hook, embeds=embeds
         )
         logits = jnp.where(fits.reshape(-1, *[1] * (logits.ndim - 1)), logits, jnp.nan)
         return logits, pages, cache.appended(new).replace(rope_history=history), hook
 
     axis = model.placement.row_axis(tokens.shape[0])
-    pool, rows, whole = pages_spec(model.placement, axis), PartitionSpec(axis), PartitionSpec()
-    sharded = on_shards(run, model, (pool, rows, rows, rows, whole), (rows, pool, rows, whole))
-    logits, pages, cache, hook = sharded(
-        pages, cache, tokens.reshape(tokens.shape[0], -1).astype(jnp.int32), counts.astype(jnp.int32), hook
-    )
+    pool, rows = pages_spec(model.placement, axis), PartitionSpec(axis)
+    state = hook_spec(hook, rows)
+    sharded = on_shards(run, model, (pool, rows, rows, rows, state, rows), (rows, pool, rows, state))
+    tokens = tokens.reshape(tokens.shape[0], -1).astype(jnp.int32)
+    logits, pages, cache, hook = sharded(pages, cache, tokens, counts.astype(jnp.int32), hook, embeds)
     return (logits, cache.replace(pages=pages)), hook

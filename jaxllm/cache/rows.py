@@ -29,7 +29,7 @@ class RopeHistory(struct.PyTreeNode):
 
     rope_lengths: Int32[Array, " batch"]  # By which each row's frequencies were last chosen.
     tokens: Int32[Array, "batch trained_len"]  # To compute a row again with other frequencies.
-    steered: Bool[Array, " batch"]  # A hook has run on the row. Its calls cannot be repeated.
+    steered: Bool[Array, " batch"]  # It has had a hook or embeds, so its tokens cannot give it again.
 
     def changes_sides(self, stretch: Stretch, cached: Counts, new: Counts) -> Bool[Array, " batch"]:
         """Whether LongRoPE must compute a row's `cached` tokens again before it can take `new` ones."""
@@ -111,7 +111,8 @@ class Cache(struct.PyTreeNode):
         if not isinstance(stuck, jax.core.Tracer) and stuck.any():
             raise ValueError(
                 f"row {stuck.argmax()} would cross LongRoPE's trained length, so its tokens must be computed "
-                "again, but a hook has run on them: rewind it to 0 and prefill all of it, or use generate"
+                "again, but a hook has run on them or they came as embeds: rewind it to 0 and prefill all "
+                "of it, or use generate"
             )
 
     def _steered_across(self, model: Model, new: Counts) -> Bool[Array, " batch"]:

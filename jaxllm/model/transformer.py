@@ -27,7 +27,7 @@ from jaxllm.model.specs import partition_specs
 from pallas_kernels.backend import Backend
 from pallas_kernels.matmul import PackedWeight
 
-AfterBlock = Callable[[int, Stream], Stream]
+BEFORE_BLOCKS = -1  # The embedding's layer, for a hook.
 
 
 class Model(Part):
@@ -89,6 +89,18 @@ class Caches(Protocol):
     def __setitem__(self, layer: int, cache: Any, /) -> None: ...
 
 
+class PassHook(Protocol):
+    """A caller's hook during one pass; see hooks/."""
+
+    def __call__(self, place: str, layer: int, x: Stream) -> Stream: ...
+
+    def looks_inside(self, layer: int) -> bool: ...
+
+    def run_block(
+        self, layer: int, block: Any, x: Stream, cache: Any, context: Context, remat: bool
+    ) -> tuple[Stream, Any]: ...
+
+
 def embed(model: Model, tokens: Int32[Array, " tokens"], positions: Int32[Array, " tokens"]) -> Stream:
     """The residual stream before the first block. An id outside the vocabulary gives NaN."""
     placement, table = model.placement, model.embedding
@@ -108,28 +120,31 @@ def transform(
     x: Stream,
     caches: Caches,
     context: Context,
-    after_block: AfterBlock | None = None,
+    hook: PassHook | None = None,
     remat: bool = False,
     replay: Replay | None = None,
 ) -> Stream:
     """The residual stream after the last block. With `remat`, a gradient computes each block again."""
     layers, carry = list(model.layers), None
     fused = [fusion.takes(layer, model.placement) and not is_scattered(layer) for layer in layers] + [False]
+    x = hook("embedding", BEFORE_BLOCKS, x) if hook else x
     for index, layer in enumerate(layers):
         if is_scattered(upcoming := layers[index + 1 : index + 2]):  # It is gathered while this one runs.
             x, layers[index + 1] = together((x, *upcoming))
         own = replay.for_block(layer, context) if replay else context
-        if fused[index]:
+        if hook and hook.looks_inside(index):
+            x, caches[index] = hook.run_block(index, layer, x, caches[index], own, remat)
+        elif fused[index]:
             # The last of a run looks ahead to itself, so that all are traced alike. That wastes a matmul.
             following = layers[index + fused[index + 1]]
             carry = carry or fusion.Carry.into(layer, x, model.placement)
             before = carry, layer, following, caches[index]
-            carry, caches[index] = _call(fusion.fused_block, remat, before, own, after_block is None)
+            carry, caches[index] = call_compiled(fusion.fused_block, remat, before, own, hook is None)
             x = carry.stream.x
         else:
-            x, caches[index] = _call(plain_block, remat, (layer, x, caches[index]), own)
-        if after_block or not fused[index + 1]:
-            x, carry = after_block(index, x) if after_block else x, None
+            x, caches[index] = call_compiled(plain_block, remat, (layer, x, caches[index]), own)
+        if hook or not fused[index + 1]:
+            x, carry = hook("block", index, x) if hook else x, None
     return x
 
 
@@ -143,7 +158,7 @@ def plain_block(block: Any, x: Stream, cache: LayerCache, context: Context) -> t
     return y.astype(x.dtype), unguarded(block, given, returned)
 
 
-def _call(function: Callable, remat: bool, before: tuple, context: Context, *static: Any) -> Any:
+def call_compiled(function: Callable, remat: bool, before: tuple, context: Context, *static: Any) -> Any:
     """`function(*before, context, *static)`, compiled.
 
     A callback cannot take an array out of a `jit`, so routes leave it as results and are reported outside.

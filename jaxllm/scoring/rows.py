@@ -18,7 +18,7 @@ from jaxllm.inputs import are_routes, as_array, padded_inputs, padded_routes
 from jaxllm.model.attention import WholeSequences
 from jaxllm.model.context import Context
 from jaxllm.model.fsdp import gathered
-from jaxllm.model.hooks import Hook
+from jaxllm.model.hooks import Hook, hook_spec
 from jaxllm.model.replay import NOT_ROUTED, Replay, routes_shape
 from jaxllm.model.transformer import Model, embed, on_shards, transform
 
@@ -118,7 +118,7 @@ def through_layers(
 
     def run(model: Model, rows: Rows, hook: Hook | None, *per_row: Any) -> tuple[Array, Hook | None, Any]:
         ends, (real, positions, lengths) = gathered(model.replace(layers=())), rows.layout
-        after_block = hook.at(jnp.where(real, positions, -1)) if hook else None
+        hooked = hook.at(jnp.where(real, positions, -1)) if hook else None
         context = Context(positions.reshape(-1), lengths.reshape(-1), model.placement, real=real.reshape(-1))
         whole = WholeSequences(real.shape[1], model.kernels, None if rows.segment_ids is None else positions)
         x, given = rows.stream(ends), None
@@ -127,9 +127,10 @@ def through_layers(
             given = lax.collapse(jnp.where(right[..., None], rows.routes.astype(jnp.int32), NOT_ROUTED), 0, 2)
             x = jnp.where((right.all(2) | ~real).all(1)[:, None, None], x, jnp.nan)
         replay, caches = Replay(given, return_routes), [spec and whole for spec in model.cache_specs]
-        x = transform(model, lax.collapse(x, 0, 2), caches, context, after_block, remat, replay)
+        x = transform(model, lax.collapse(x, 0, 2), caches, context, hooked, remat, replay)
         return finish(ends, x, rows, *per_row), hook, replay.recorded(*real.shape)
 
-    own, shared = PartitionSpec(model.placement.row_axis(len(rows.tokens))), PartitionSpec()
-    sharded = on_shards(run, model, (own, shared, *[own] * len(per_row)), (own, shared, own), gather=False)
+    own = PartitionSpec(model.placement.row_axis(len(rows.tokens)))
+    state = hook_spec(hook, own)
+    sharded = on_shards(run, model, (own, state, *[own] * len(per_row)), (own, state, own), gather=False)
     return sharded(rows, hook, *per_row)

@@ -36,9 +36,23 @@ def route(
     given: Int32[Array, "tokens top_k"] | None = None,
 ) -> Routes:
     """Only `real` rows choose. A token takes the experts `given` to it, unless they are -1."""
+    return choose(router_logits(x, router, real), router, real, given)
+
+
+def router_logits(
+    x: Float[Array, "tokens hidden"], router: Router, real: Bool[Array, " tokens"] | None
+) -> Float32[Array, "tokens experts"]:
     x = x if real is None else jnp.where(real[:, None], x, 0)  # Or a NaN there would reach the gradient.
     logits = (_by_terms if x.dtype == jnp.bfloat16 else _in_float32)(x, router.weight)
-    logits = logits if router.bias is None else logits + router.bias
+    return logits if router.bias is None else logits + router.bias
+
+
+def choose(
+    logits: Float32[Array, "tokens experts"],
+    router: Router,
+    real: Bool[Array, " tokens"] | None,
+    given: Int32[Array, "tokens top_k"] | None,
+) -> Routes:
     experts = _best(logits, router.top_k)
     experts = experts if given is None else jnp.where(given[:, :1] < 0, experts, given)
     chosen = jnp.take_along_axis(logits, experts, axis=1)
