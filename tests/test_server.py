@@ -84,7 +84,7 @@ def test_models_and_health(server, client):
     with pytest.raises(openai.NotFoundError, match="this server has 'org/tiny'"):
         client.completions.create(model="gpt", prompt="hi")
     assert Server(server.port).ask("/health")[0] == 200
-    assert server.refusal("/v1/embeddings", {}).startswith("404")
+    assert server.refusal("/v1/images", {}).startswith("404")
     assert server.refusal("/v1/completions").startswith("405")
 
 
