@@ -27,6 +27,8 @@ from jaxllm.engine.outputs import Completion, Embedding, Piece, Scores, TopScore
 from jaxllm.engine.speculation.choosing import check_draft_exists, choose_drafter
 from jaxllm.errors import attributed_to
 from jaxllm.hub.eos import eos_ids
+from jaxllm.model.hooks import HookFunction
+from jaxllm.model.hooks.steering import steering
 from jaxllm.model.transformer import Model, check_model
 from jaxllm.progress import sequence_bar
 from jaxllm.tokenizer import (
@@ -68,6 +70,8 @@ class LLM:
         adapters: Mapping[str, str | os.PathLike | Model] | None = None,
         max_adapters: int | None = None,
         max_adapter_rank: int | None = None,
+        hook: HookFunction | None = None,
+        hook_state: Any = None,
         progress: bool = True,
         **load_options: Any,
     ) -> None:
@@ -103,9 +107,8 @@ class LLM:
             max(8, len(adapted)) if max_adapters is None else max_adapters,
             max(16, greatest_rank(adapted)) if max_adapter_rank is None else max_adapter_rank,
         )
-        self._engine = Engine(
-            model, options, drawable, eos, choose_drafter(speculate, model, self.tokenizer), sizes
-        )
+        steer, drafter = steering(hook, hook_state, model), choose_drafter(speculate, model, self.tokenizer)
+        self._engine = Engine(model, options, drawable, eos, drafter, sizes, steer)
         for name, each in adapted.items():
             self._engine.add_adapter(name, each)
 

@@ -18,6 +18,7 @@ from jaxllm.errors import attributed_to
 from jaxllm.model.assembly import for_inference, placed
 from jaxllm.model.devices import device_memory, from_every_device, out_of_memory
 from jaxllm.model.heads import Classifier, NoHead, check_predicts_tokens
+from jaxllm.model.hooks.steering import Steer
 from jaxllm.model.replay import RoutesShape, routes_shape
 from jaxllm.model.transformer import Model
 
@@ -37,6 +38,7 @@ class Engine:
         eos: tuple[int, ...],
         speculate: Speculate,
         adapter_sizes: tuple[int, int],
+        steer: Steer,
     ) -> None:
         options.check_against(model)
         model = for_inference(placed(not_donated(model)))
@@ -51,7 +53,7 @@ class Engine:
         self._model: Model | None = model
         self.version = 0  # Of the weights: how many times they have been updated.
         self._admits = True  # Not while an update lets the prompts under way end.
-        self._signature, self._options = Signature(model), options
+        self._signature, self._options, self._steer = Signature(model), options, steer
         self.adapters = AdapterSlots(model, *adapter_sizes)
         self._inbox = Inbox(model.stretch)
         self._seeds = random.Random(from_every_device(model.mesh, secrets.randbits(64))[0][0])
@@ -262,7 +264,7 @@ class Engine:
     @out_of_memory(_NO_ROOM_FOR_THE_POOL)
     def _start(self, model: Model) -> Loop:
         limits = Limits.choose(model, self._options, device_memory(model.mesh), self._speculate)
-        loop = Loop(model, limits, self.vocab, self._speculate)
+        loop = Loop(model, limits, self.vocab, self._speculate, self._steer)
         loop.replicas.change_weights(self.version)
         if self.adapters.stacked:
             loop.runner.use_adapters(self.adapters.stacked, self.adapters.count, model)

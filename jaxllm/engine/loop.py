@@ -20,6 +20,7 @@ from jaxllm.engine.scheduling.scheduler import Counters
 from jaxllm.engine.speculation.draft_model import DraftModel
 from jaxllm.engine.speculation.ngrams import Ngrams
 from jaxllm.engine.speculation.speculator import Drafter, Speculator
+from jaxllm.model.hooks.steering import Steer
 from jaxllm.model.rope import Stretch
 from jaxllm.model.transformer import Model
 
@@ -39,14 +40,16 @@ class Stats(Counters):
 class Loop:
     """The schedulers, the device's programs and memory, and the step under way. It takes no locks."""
 
-    def __init__(self, model: Model, limits: Limits, vocab: int, speculate: Speculate) -> None:
+    def __init__(self, model: Model, limits: Limits, vocab: int, speculate: Speculate, steer: Steer) -> None:
         self.limits = limits
         costs = Costs(model, limits)
         shares_launches = speculate is None and gains_from_multi_step(model)
         self.replicas = Replicas(limits, costs if shares_launches else None)
         # Drafts depend on the tokens, and several hosts must all compile the same programs.
         foreseeable = speculate is None and not model.mesh.is_multi_process
-        self.runner = Runner(model, limits, vocab, shares_launches, self.replicas if foreseeable else None)
+        self.runner = Runner(
+            model, limits, vocab, shares_launches, self.replicas if foreseeable else None, steer
+        )
         self.speculator: Speculator | None = None
         self._draft_runners: Sequence[Runner] = ()
         self._unread: Launched | None = None

@@ -38,6 +38,7 @@ from jaxllm.engine.scheduling.rehearsal import can_rehearse
 from jaxllm.engine.scheduling.replicas import Replicas
 from jaxllm.lora import with_adapters
 from jaxllm.model.assembly import with_rounded_adapters
+from jaxllm.model.hooks.steering import Steer, unsteered
 from jaxllm.model.linear import Lora
 from jaxllm.model.sharding import no_context_mesh
 from jaxllm.model.transformer import Model
@@ -56,12 +57,14 @@ class Runner:
         vocab: int,
         multi_step: bool = False,
         replicas: Replicas | None = None,
+        steer: Steer = unsteered,
     ) -> None:
         """With the `replicas` that plan its steps, it compiles their programs ahead of need."""
         self._limits, self._vocab, self._mesh, self._replicas = limits, vocab, model.mesh, replicas
         self.shapes = Shapes(limits, vocab, model.kernels in GPU_BACKENDS, on_one_gpu(model), multi_step)
         self._pool_size = limits.pages * limits.tables
         self._stacked: Mapping[str, Lora] = {}
+        self._steer = steer
         self.release()
         pages = self._allocate_pages(model)
         self.compiler = Compiler(self._take_weights(model), pages, limits, vocab)
@@ -132,13 +135,13 @@ class Runner:
     @no_context_mesh()
     def _take_weights(self, model: Model) -> Model:
         """Gives the model as its programs see it."""
-        launched = with_rounded_adapters(model)
+        launched = self._steer(rounded := with_rounded_adapters(model))
         self._weights = tuple(jax.tree.leaves(launched))
         self._without_layers = tuple(jax.tree.leaves(without_layers(launched)))
-        pairs = zip(jax.tree.leaves(model), self._weights, strict=True)
+        pairs = zip(jax.tree.leaves(model), jax.tree.leaves(rounded), strict=True)
         self._copied = tuple(given for given, own in pairs if given is not own)
         if self._stacked:
-            self.compiler.expect_adapters(adapted := with_adapters(model, self._stacked))
+            self.compiler.expect_adapters(adapted := self._steer(with_adapters(model, self._stacked)))
             self._adapted = tuple(jax.tree.leaves(adapted))
         return launched
 

@@ -38,6 +38,10 @@ class Steered(Part):
         return hooked("block", self.layer, y), cache
 
 
+def unsteered(model: Model) -> Model:
+    return model
+
+
 @no_context_mesh()
 def steering(hook: HookFunction | None, state: Any, model: Model) -> Steer:
     """What puts `hook` into the layers of models like this one. Those that it leaves alone stay as they are.
@@ -45,7 +49,7 @@ def steering(hook: HookFunction | None, state: Any, model: Model) -> Steer:
     The hook is traced and its state is copied now: programs compiled later must agree with cached pages.
     """
     if hook is None and state is None:
-        return lambda model: model
+        return unsteered
     if isinstance(state, RowState) and jax.tree.leaves(state.rows):
         raise InputError.of_option("hook_state", "can have no rows in an LLM, whose batch keeps changing")
     function, sites = resolve(hook, model, cached=True)
