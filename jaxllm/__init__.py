@@ -10,6 +10,7 @@ from jaxllm.families import register_family
 from jaxllm.generation import generate
 from jaxllm.llm import LLM
 from jaxllm.lora import add_lora, combine, merge_lora, split
+from jaxllm.model.hooks import RowState
 from jaxllm.model.placement import make_mesh
 from jaxllm.model.resharding import reshard
 from jaxllm.model.vocabulary import resize_vocabulary
@@ -22,6 +23,7 @@ from jaxllm.steps import decode, prefill
 __all__ = [
     "LLM",
     "Completion",
+    "RowState",
     "Sampling",
     "add_lora",
     "combine",

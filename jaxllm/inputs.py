@@ -74,6 +74,11 @@ def padded_prompts(
     return ids.astype(np.int32), counts
 
 
+def check_one_input(tokens: ArrayLike | None, embeds: ArrayLike | None) -> None:
+    if tokens is not None and embeds is not None:
+        raise InputError.of_option("embeds", "take the place of tokens, so pass None for those")
+
+
 def padded_inputs(
     tokens: ArrayLike | None,
     lengths: ArrayLike | None,

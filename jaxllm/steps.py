@@ -15,8 +15,8 @@ from jaxtyping import Array, Bool, Float, Float32, Int32
 from jaxllm.cache.pages import Pages, pages_spec
 from jaxllm.cache.rings import PageTables
 from jaxllm.cache.rows import Cache
-from jaxllm.errors import ContextLengthError, InputError
-from jaxllm.inputs import as_array, padded_inputs, padded_prompts
+from jaxllm.errors import ContextLengthError
+from jaxllm.inputs import as_array, check_one_input, padded_inputs, padded_prompts
 from jaxllm.model.context import Context
 from jaxllm.model.devices import out_of_memory
 from jaxllm.model.hooks import Hook, HookFunction, hook_spec, with_state
@@ -125,8 +125,7 @@ def checked_prompts(
     batch: int | None = None,
 ) -> tuple[Any, Any, Any]:
     """`padded_inputs`, for prompts that are either tokens or embeds."""
-    if tokens is not None and embeds is not None:
-        raise InputError.of_option("embeds", "take the place of tokens, so pass None for those")
+    check_one_input(tokens, embeds)
     config = model.config
     return padded_inputs(tokens, lengths, embeds, config.vocab_size, config.hidden_size, shortest, batch)
 

@@ -63,7 +63,8 @@ def _sorted_fields(completion: Completion) -> dict[str, Any]:
 def all_fields(completion: Completion) -> dict[str, Any]:
     tops = completion.top_logprobs
     routes = {} if completion.routes is None else {"routes": completion.routes.tolist()}
-    return {name: value for name, value in vars(completion).items() if name not in ("said", "routes")} | {
+    apart = "said", "routes", "versions"  # The command never updates its weights.
+    return {name: value for name, value in vars(completion).items() if name not in apart} | {
         **routes,
         **_sorted_fields(completion),
         "logprobs": list(map(for_json, completion.logprobs)),

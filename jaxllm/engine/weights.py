@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxllm.engine.execution.compiler import describe_arrays
-from jaxllm.model.assembly import for_inference
+from jaxllm.model.assembly import for_inference, without_masters
 from jaxllm.model.config import Origin
 from jaxllm.model.linear import Lora
 from jaxllm.model.resharding import reshard
@@ -36,8 +36,8 @@ class Signature:
         if model.config != config:
             model = model.replace(config=config)  # The engine keeps its tokenizer.
         _check_same("model.dtype", model.dtype, self._model.dtype)
-        model, placement = _rounded_where_it_is(model), self._model.placement
-        if _with_fsdp(model, 1).placement != placement:
+        model, placement = without_masters(model), self._model.placement  # Halved before they move.
+        if dataclasses.replace(model.placement, fsdp=1) != placement:
             model = reshard(model, placement.mesh, kernels=placement.kernels)
         model = for_inference(model)
         leaves, structure = jax.tree.flatten(model)
@@ -63,18 +63,6 @@ def not_donated(model: Model) -> Model:
     if path := donated(model):
         raise ValueError(f"{path} was donated or deleted; give LLM() or update() the model that replaced it")
     return model
-
-
-def _rounded_where_it_is(model: Model) -> Model:
-    """Master weights are halved before they move, and never gathered on a trainer's devices."""
-    if model.placement.param_dtype == model.dtype:
-        return model
-    return _with_fsdp(for_inference(_with_fsdp(model, 1)), model.placement.fsdp)
-
-
-def _with_fsdp(model: Model, size: int) -> Model:
-    """No array moves."""
-    return model.replace(placement=dataclasses.replace(model.placement, fsdp=size))
 
 
 def _check_same(path: str, new: Any, old: Any) -> None:

@@ -24,11 +24,12 @@ from pallas_kernels.matmul.adapter import Adapter
 def for_inference(model: Model) -> Model:
     """With master weights rounded, and gathered along `fsdp`, once and not at every step."""
     check_whole(model)
-    model = _in_own_dtype(model)
+    model = without_masters(model)
     return model if model.placement.fsdp == 1 else placed(model, dataclasses.replace(model.placement, fsdp=1))
 
 
-def _in_own_dtype(model: Model) -> Model:
+def without_masters(model: Model) -> Model:
+    """With its float weights in the arithmetic's dtype, each where it is."""
     if model.placement.param_dtype == model.dtype:
         return model
 

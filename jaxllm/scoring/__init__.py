@@ -11,15 +11,15 @@ from jaxtyping import Array, Float, Float32, Int32
 
 from jaxllm.checks import check_flag, check_positive
 from jaxllm.errors import InputError
-from jaxllm.inputs import as_array
+from jaxllm.inputs import as_array, check_one_input
 from jaxllm.model.devices import out_of_memory
 from jaxllm.model.hooks import Hook, HookFunction, with_state
 from jaxllm.model.replay import routes_shape
 from jaxllm.model.transformer import Model, final_states, head_outputs, on_shards
-from jaxllm.scoring.logits import in_slices, map_logits, over_logits, unembed
+from jaxllm.scoring.logits import map_logits, over_logits, unembed
 from jaxllm.scoring.rows import Finish, Rows, through_layers
 
-__all__ = ["embed", "forward", "hidden", "in_slices", "map_logits", "score", "unembed"]
+__all__ = ["embed", "forward", "hidden", "map_logits", "score", "unembed"]
 
 Stream = Float[Array, "tokens hidden"]
 
@@ -48,7 +48,7 @@ def hidden(
 
     The options are `forward`'s.
     """
-    _check_one_input(tokens, embeds)
+    check_one_input(tokens, embeds)
     rows = Rows.checked(model, tokens, lengths, embeds, segment_ids, routes)
     return _run(model, rows, _hidden, remat, return_routes, hook, hook_state)
 
@@ -73,7 +73,7 @@ def forward(
     In a mixture of experts, each token takes its `routes` [batch, length, layers, top_k], unless they are -1.
     With `return_routes`, those that it took come second in the result.
     """
-    _check_one_input(tokens, embeds)
+    check_one_input(tokens, embeds)
     rows = Rows.checked(model, tokens, None, embeds, segment_ids, routes)
     return _run(model, rows, _logits, remat, return_routes, hook, hook_state)
 
@@ -107,11 +107,6 @@ def score(
             check_positive("temperature", each.item())
     arguments = remat, return_routes, hook, hook_state, temperatures.astype(np.float32)
     return _run(model, rows, _logprobs, *arguments)
-
-
-def _check_one_input(tokens: ArrayLike | None, embeds: ArrayLike | None) -> None:
-    if tokens is not None and embeds is not None:
-        raise InputError.of_option("embeds", "take the place of tokens, so pass None for those")
 
 
 @out_of_memory("pass fewer rows or shorter ones, and under a gradient keep remat=True")

@@ -30,7 +30,7 @@ from jaxllm.model.replay import NOT_ROUTED, ROUTES_DTYPE, Replay, routes_shape
 from jaxllm.model.sharding import Placement
 from jaxllm.model.transformer import Model, final_states, on_shards, unembed
 from jaxllm.sampling import best_tokens, draw, token_logprobs
-from jaxllm.scoring import in_slices
+from jaxllm.scoring.logits import in_slices
 from jaxllm.steps import ragged_step
 from pallas_kernels.attention import RaggedBatch, locate_rows
 from pallas_kernels.padding import pad_to
