@@ -34,7 +34,7 @@ WHOLE_ADAPTERS = DATA / "whole-adapters"
 GRADIENT_LENGTHS = {"qwen3": 1100, "gemma3": 40}  # Three blocks of attention, and one.
 HIDDEN_STATES = ["qwen3", "gemma3", "gpt2", "granite-moe"]  # The last three scale or add to the embedding.
 # Arguments of `write_classifier`.
-CLASSIFIERS = {"llama3-rope": (1, False), "qwen3": (3, True), "gpt2": (2, False), "gpt-neox": (1, False)}
+CLASSIFIERS = {"llama3-rope": (1, False), "qwen3": (3, True), "gpt2": (2, False), "gpt-neox": (2, True)}
 SPARSE_GRADIENTS = ["qwen3-moe", "qwen2-moe", "gpt-oss"]
 
 
@@ -82,8 +82,9 @@ def write_variant(folder, base, settings=None, tensors=None, drop_settings=(), d
 def write_classifier(folder, base, labels, per_token=False):
     """The checkpoint `base` with a random classifier in the place of its head."""
     rng, settings = np.random.default_rng(0), settings_of(base)
-    shapes = {"score.weight": (labels, settings.get("hidden_size") or settings["n_embd"])}
-    shapes |= {"score.bias": (labels,)} if per_token else {}
+    module = "classifier" if per_token and base.startswith("gpt") else "score"
+    shapes = {f"{module}.weight": (labels, settings.get("hidden_size") or settings["n_embd"])}
+    shapes |= {f"{module}.bias": (labels,)} if per_token else {}
     task = "ForTokenClassification" if per_token else "ForSequenceClassification"
     changes = {"architectures": [re.sub("ForCausalLM|LMHeadModel", task, settings["architectures"][0])]}
     changes |= {"id2label": {str(index): f"class {index}" for index in range(labels)}, "pad_token_id": 0}

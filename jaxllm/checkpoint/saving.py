@@ -13,7 +13,7 @@ from jaxllm.checkpoint import replacing
 from jaxllm.checkpoint.changes import first_difference, settings_for
 from jaxllm.checkpoint.configuration import read_blueprint, read_config
 from jaxllm.checkpoint.hf.exporting import Export
-from jaxllm.checkpoint.hf.heads import settings_for_head
+from jaxllm.checkpoint.hf.heads import settings_for_export
 from jaxllm.checkpoint.hf.importing import plan_import
 from jaxllm.checkpoint.hf.slots import slots_by_path
 from jaxllm.checkpoint.hosts import on_every_host, on_first_host
@@ -34,7 +34,7 @@ from jaxllm.hub.files import (
 )
 from jaxllm.lora import adapters, check_only_lora
 from jaxllm.model.assembly import placed
-from jaxllm.model.heads import Classifier, NoHead
+from jaxllm.model.heads import Classifier
 from jaxllm.model.sharding import no_context_mesh
 from jaxllm.model.specs import blueprint, weights, with_weights
 from jaxllm.model.transformer import Model, check_model
@@ -87,11 +87,7 @@ def save(
 def _model_writer(model: Model, format: str, tokenizer: str | os.PathLike | None) -> Callable[[Path], None]:
     """Checks all that it can, and gives the function that fills an empty folder."""
     parts = blueprint(model, model.placement)
-    if format == "hf" and isinstance(parts.head, Classifier | NoHead):
-        settings, changed = settings_for(parts.replace(head=None))
-        settings = settings_for_head(settings, parts.head)
-    else:
-        settings, changed = settings_for(parts)
+    settings, changed = (settings_for_export if format == "hf" else settings_for)(parts)
     if changed and format == "hf":
         raise ValueError(
             f"format='hf' cannot hold {changed}, which is not as its family has it; use format='orbax'"
@@ -117,6 +113,8 @@ def _model_writer(model: Model, format: str, tokenizer: str | os.PathLike | None
 
 def _adapter_writer(model: Model, tokenizer: str | os.PathLike | None) -> Callable[[Path], None]:
     check_only_lora(model, "format='peft' would leave that out; use format='orbax'")
+    if isinstance(model.head, Classifier):
+        raise ValueError("format='peft' would leave out the classifier's head; use format='orbax'")
     if not adapters(model) or tokenizer is not None:
         raise ValueError("format='peft' holds adapters and nothing else: it needs them, and no tokenizer")
     whole = jax.sharding.NamedSharding(model.mesh, jax.sharding.PartitionSpec())

@@ -24,8 +24,8 @@ NAMES = {
     "layers": "model.layers",
     "final_norm": "model.norm",
     "head": "lm_head",
-    "head.weight": "score.weight",  # Of a Classifier.
-    "head.bias": "score.bias",
+    "sequence_classifier": "score",  # A Classifier with no bias,
+    "token_classifier": "score",  # and one with.
     "mixer_norm": "input_layernorm",
     "mixer.q": "self_attn.q_proj",
     "mixer.k": "self_attn.k_proj",

@@ -35,6 +35,7 @@ NAMES = {
     "position_embedding": "transformer.wpe.weight",
     "layers": "transformer.h",
     "final_norm": "transformer.ln_f",
+    "token_classifier": "classifier",
     "mixer_norm": "ln_1",
     **dict.fromkeys(QKV, "attn.c_attn"),
     "mixer.o": "attn.c_proj",

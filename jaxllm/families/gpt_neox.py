@@ -42,6 +42,7 @@ NAMES = {
     "layers": "gpt_neox.layers",
     "final_norm": "gpt_neox.final_layer_norm",
     "head": "embed_out",
+    "token_classifier": "classifier",
     **dict.fromkeys(QKV, "attention.query_key_value"),
     "mixer.o": "attention.dense",
     "ffn.up": "mlp.dense_h_to_4h",

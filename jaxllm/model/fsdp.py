@@ -50,10 +50,12 @@ def is_scattered(tree: Any) -> bool:
 
 
 def gathered(tree: Tree) -> Tree:
+    """The very same tree if nothing in it is scattered, since calibration knows parts by their identity."""
+
     def gather(node: Any) -> Any:
         return lax.all_gather(node.array, FSDP, axis=node.dimension, tiled=True) if _is_slice(node) else node
 
-    return jax.tree.map(gather, tree, is_leaf=_is_slice)
+    return jax.tree.map(gather, tree, is_leaf=_is_slice) if is_scattered(tree) else tree
 
 
 @jax.custom_jvp

@@ -14,6 +14,10 @@ class Classifier(Part):
     bias: Float32[Array, " labels"] | None = parameter(initial="zeros", default=None)
 
     def __call__(self, states: Float32[Array, "rows hidden"]) -> Float32[Array, "rows labels"]:
+        if self.weight.shape[1:] != states.shape[1:]:
+            raise ValueError(
+                f"a Classifier's weight must be [labels, {states.shape[1]}], not {list(self.weight.shape)}"
+            )
         outputs = jnp.matmul(states, self.weight.T, precision="highest")
         return outputs if self.bias is None else outputs + self.bias
 
@@ -29,4 +33,4 @@ def check_predicts_tokens(head: object) -> None:
             "this model has a classifier's head, so it predicts no tokens; forward gives its outputs"
         )
     if isinstance(head, NoHead):
-        raise ValueError("this model has no head, so it predicts no tokens; use hidden or LLM.embed")
+        raise ValueError("this model has no head, so it predicts no tokens: it gives only embeddings")

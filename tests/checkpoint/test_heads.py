@@ -102,3 +102,17 @@ def test_transformers_reads_an_exported_head(head, tmp_path):
 def test_what_needs_tokens_says_that_there_are_none(head, call):
     with pytest.raises(ValueError, match="predicts no tokens"):
         call(on_mesh("qwen3").replace(head=HEADS[head]))
+
+
+def test_a_language_head_is_exported_under_its_own_class(tmp_path):
+    reward = jaxllm.load(write_classifier(tmp_path / "reward", "qwen3", 1), dtype="float32")
+    jaxllm.save(reward.replace(head=None), tmp_path / "saved", format="hf")
+    assert jaxllm.read_config(tmp_path / "saved").origin.settings["architectures"] == ["Qwen3ForCausalLM"]
+
+
+def test_a_classifier_is_neither_left_out_of_an_adapter_nor_taken_transposed(tmp_path):
+    model = jaxllm.add_lora(on_mesh("qwen3").replace(head=HEADS["reward"]), KEY)
+    with pytest.raises(ValueError, match="would leave out the classifier's head"):
+        jaxllm.save(model, tmp_path / "saved", format="peft")
+    with pytest.raises(ValueError, match=r"must be \[labels, 64\], not \[64, 1\]"):
+        jaxllm.forward(model.replace(head=Classifier(np.ones((64, 1), np.float32))), [[1]])

@@ -102,3 +102,18 @@ def test_what_an_engine_cannot_do_is_named():
     ):
         with pytest.raises(ValueError, match=message):
             tiny.engine(hook=hook, hook_state=state)
+
+
+@pytest.mark.parametrize("on_the_mesh", [False, True])
+def test_arrays_that_the_hook_closes_over_are_copied(on_the_mesh):
+    model, tokens = on_mesh("qwen3", (1, 2)), [[5, 6, 7, 8]]
+    direction = jaxllm.hidden(model, tokens).mean((0, 1))
+    direction = direction if on_the_mesh else np.array(direction)
+
+    def add_direction(state, layer, x, positions):
+        return x + direction, state
+
+    desired = np.array(jaxllm.score(model, tokens, hook=add_direction)[0])
+    llm = jaxllm.LLM(model, hook=add_direction, max_len=16, progress=False)
+    direction.delete() if on_the_mesh else direction.fill(0)
+    np.testing.assert_allclose(llm.score(tokens), desired, atol=1e-4)

@@ -1,7 +1,9 @@
 """Which head a checkpoint has. Its tensors decide: embedding models often name another architecture."""
 
 import re
+from typing import Any
 
+from jaxllm.checkpoint.changes import settings_for
 from jaxllm.checkpoint.formats import Format
 from jaxllm.checkpoint.tensors import Tensor
 from jaxllm.families.family import FAMILIES
@@ -23,9 +25,12 @@ def with_stored_head(
     has_head = any(name.startswith(f"{names['head']}.") for name in named)
     if bare := embedding in named and not has_head:  # The trunk was saved alone, as by AutoModel.
         named = {f"{trunk}.{name}": tensor for name, tensor in named.items()}
-    if not has_head and (weight := named.get(names["head.weight"])) and len(weight.shape) == 2:
-        bias = abstract(weight.shape[0]) if names["head.bias"] in named else None
-        return blueprint.replace(head=Classifier(abstract(weight.shape[0], config.hidden_size), bias)), named
+    for module in () if has_head else (names["sequence_classifier"], names["token_classifier"]):
+        if (weight := named.get(f"{module}.weight")) and len(weight.shape) == 2:
+            bias = abstract(weight.shape[0]) if f"{module}.bias" in named else None
+            return blueprint.replace(
+                head=Classifier(abstract(weight.shape[0], config.hidden_size), bias)
+            ), named
     if blueprint.head is None:
         tied = _share_head(config, named, format)
         return blueprint if tied else blueprint.replace(head=head_spec(config).blueprint()), named
@@ -33,19 +38,27 @@ def with_stored_head(
     return blueprint.replace(head=NoHead()) if headless else blueprint, named
 
 
-def settings_for_head(settings: Settings, head: Classifier | NoHead) -> Settings:
-    """With the class and the labels under which transformers reads such a head."""
-    own: Settings
+def settings_for_export(blueprint: Model) -> tuple[Settings, str | None]:
+    """`settings_for`, with the class and the labels under which transformers reads the model's head."""
+    head, own = blueprint.head, dict[str, Any]()
+    settings, changed = settings_for(
+        blueprint.replace(head=None) if isinstance(head, Classifier | NoHead) else blueprint
+    )
     if isinstance(head, NoHead):
         task, own = "Model", {"tie_word_embeddings": False}
-    else:
+    elif isinstance(head, Classifier):
         task = "ForSequenceClassification" if head.bias is None else "ForTokenClassification"
         labels = settings.get("id2label") or {}
         if len(labels) != (count := head.weight.shape[0]):
             labels = {str(index): f"LABEL_{index}" for index in range(count)}
         own = {"id2label": labels, "label2id": {name: int(index) for index, name in labels.items()}}
-    classes = [_TASK.sub(task, name) for name in settings.get("architectures") or ()]
-    return settings | own | {"architectures": classes or [task]}
+    else:
+        task = "LMHeadModel" if blueprint.config.family == "gpt2" else "ForCausalLM"
+    if classes := settings.get("architectures"):
+        own["architectures"] = [_TASK.sub(task, name) for name in classes]
+    elif task == "Model":  # Or loading would take the head for lost.
+        own["architectures"] = [task]
+    return settings | own, changed
 
 
 def _task(config: Config) -> str | None:

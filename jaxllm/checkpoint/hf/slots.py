@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Int
 
 from jaxllm.families.family import FAMILIES, Family
+from jaxllm.model.heads import Classifier
 from jaxllm.model.linear import LinearSpec
 from jaxllm.model.specs import Spec, describe
 from jaxllm.model.transformer import Model
@@ -56,6 +57,9 @@ class Slot:
 def slots_by_path(blueprint: Model, named_only: bool = False) -> dict[str, Slot]:
     """`named_only` passes over the weights of a user's parts, which the family cannot name."""
     family, specs = FAMILIES[blueprint.config.family], describe(blueprint, blueprint.placement)
+    if isinstance(blueprint.head, Classifier):
+        module = family.names["sequence_classifier" if blueprint.head.bias is None else "token_classifier"]
+        family = dataclasses.replace(family, names={**family.names, "head": module})
     stacks = {path for path, spec in specs.items() if isinstance(spec, LinearSpec) and spec.experts}
     members: dict[str, list[str]] = {}
     for path in specs:

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr
 
 from jaxllm.errors import InputError
 from jaxllm.model.block import Stream
@@ -46,32 +46,41 @@ def unsteered(model: Model) -> Model:
 def steering(hook: HookFunction | None, state: Any, model: Model) -> Steer:
     """What puts `hook` into the layers of models like this one. Those that it leaves alone stay as they are.
 
-    The hook is traced and its state is copied now: programs compiled later must agree with cached pages.
+    The hook is traced now, and its state and the arrays that it closes over are copied: programs that are
+    compiled later must agree with cached pages.
     """
     if hook is None and state is None:
         return unsteered
     if isinstance(state, RowState) and jax.tree.leaves(state.rows):
         raise InputError.of_option("hook_state", "can have no rows in an LLM, whose batch keeps changing")
     function, sites = resolve(hook, model, cached=True)
-    state = jax.device_put(jax.tree.map(jnp.array, state), model.placement.sharding())
+
+    def kept(tree: Any) -> Any:
+        return jax.device_put(jax.tree.map(jnp.array, tree), model.placement.sharding())
+
+    state = kept(state)
     traced = {
         site: _traced(function, site, state)
         for site in sites
         if not Hook(state, function, sites).is_idle(site, 1, 1)
     }
-    by_name = {(site.place, site.layer): each for site, each in traced.items()}
+    sites_by_name = {(site.place, site.layer): site for site in traced}
+    constants = {site: kept(each.consts) for site, each in traced.items()}
 
     def frozen(place: str, own: RowState, layer: int, x: Rows, positions: Positions) -> tuple[Rows, RowState]:
-        return by_name[place, layer](x, positions, own.shared), own
+        site, (given, closed_over) = sites_by_name[place, layer], own.shared
+        arguments = x.astype(site.dtype), positions, *jax.tree.leaves(given)
+        return jax.core.eval_jaxpr(traced[site].jaxpr, closed_over[place], *arguments)[0], own
 
     def steered(index: int, block: Any) -> Any:
         own = tuple(site for site in traced if max(site.layer, 0) == index)
-        return Steered(block, Hook(RowState(shared=state), frozen, own), index) if own else block
+        shared = state, {site.place: constants[site] for site in own}
+        return Steered(block, Hook(RowState(shared=shared), frozen, own), index) if own else block
 
     return lambda model: model.replace(layers=[steered(*each) for each in enumerate(model.layers)])
 
 
-def _traced(function: AtAnyPlace, site: Site, state: Any) -> Callable[[Rows, Positions, Any], Rows]:
+def _traced(function: AtAnyPlace, site: Site, state: Any) -> ClosedJaxpr:
     def call(x: Rows, positions: Positions, state: Any) -> Rows:
         x, new = function(site.place, copied(state), site.layer, x, positions)
         if not is_same(new, state):
@@ -79,5 +88,4 @@ def _traced(function: AtAnyPlace, site: Site, state: Any) -> Callable[[Rows, Pos
         return x
 
     positions = jax.ShapeDtypeStruct((1, 1), jnp.int32)
-    run = jaxpr_as_fun(jax.make_jaxpr(call)(site.like(1, 1), positions, unsharded(state)))
-    return lambda x, positions, state: run(x.astype(site.dtype), positions, *jax.tree.leaves(state))[0]
+    return jax.make_jaxpr(call)(site.like(1, 1), positions, unsharded(state))
