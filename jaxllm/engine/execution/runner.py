@@ -181,8 +181,9 @@ class Runner:
         before, nowhere = self._draws[replica], self._limits.max_batch
         kept, given = {request: before[request] for request in requests if request in before}, {}
         if len(kept) < len(requests):
-            free = set(range(nowhere)).difference(draw.slot for draw in kept.values())
-            given = {r: free.pop() for r in requests if r not in kept and r.sampling.adjusts_logits}
+            taken = {draw.slot for draw in kept.values()}
+            free = (slot for slot in range(nowhere) if slot not in taken)
+            given = {r: next(free) for r in requests if r not in kept and r.sampling.adjusts_logits}
             kept = {r: kept.get(r) or Draw.of(r, given.get(r, nowhere)) for r in requests}
         self._draws[replica] = kept
         return given
