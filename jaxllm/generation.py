@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Float32, Int16, Int32, Key
 
 from jaxllm.cache.pages import PAGE_SIZE, Pages, copy_pages, local_pages
-from jaxllm.cache.rings import PageTables, Ring, choose_rings, pages_kept, slot
+from jaxllm.cache.rings import OneState, PageTables, Ring, choose_rings, pages_kept, slot
 from jaxllm.checks import check_count, check_flag
 from jaxllm.errors import ContextLengthError
 from jaxllm.inputs import check_key, integers
@@ -187,12 +187,17 @@ def _prefill_and_fork(
 ) -> tuple[Float32[Array, "batch vocab"], Pages, PageTables]:
     """Each sample reads its prompt's full pages, and continues in its own from a copy of the last.
 
-    In a sliding layer the prompt's pages are a ring, and each sample's are another.
+    In a sliding layer the prompt's pages are a ring, and each sample's are another. A prompt's recurrent
+    state is in a slot that one of the samples then takes.
     """
     batch, length = prompts.shape
     shared, own = cdiv(length, PAGE_SIZE), cdiv(max_tokens, PAGE_SIZE) + 1
     rings = choose_rings(model, max(shared, own) * PAGE_SIZE, slack=0)
-    counts = tuple(batch * (pages_kept(ring, shared) + n * pages_kept(ring, own)) for ring in rings)
+
+    def prompt_pages(ring: Ring | None) -> int:
+        return 0 if ring == OneState() else batch * pages_kept(ring, shared)
+
+    counts = tuple(prompt_pages(ring) + batch * n * pages_kept(ring, own) for ring in rings)
     pages = local_pages(model, counts, PAGE_SIZE, kv_dtype)
     check_room(model.mesh, (model, pages), "pass fewer prompts, lower n or max_tokens, or set kv_dtype")
     prompt_tables = PageTables.consecutive(rings, batch, shared)
@@ -222,7 +227,7 @@ def _prefill_and_fork(
         return prompt_tables.tables[ring][:, :1].repeat(n, axis=0) + slot(ring, column, shared)
 
     def first_own(ring: Ring | None) -> Array:
-        return batch * pages_kept(ring, shared) + pages_kept(ring, own) * sample
+        return prompt_pages(ring) + pages_kept(ring, own) * sample
 
     def table(ring: Ring | None) -> Array:
         own_page = first_own(ring) + slot(ring, jnp.minimum(column - full, own - 1), own)

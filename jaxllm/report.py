@@ -7,7 +7,7 @@ from typing import Any, get_args
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from jaxllm.cache.pages import page_bytes
+from jaxllm.cache.pages import page_bytes, state_bytes
 from jaxllm.checkpoint.configuration import ConfigSource, named_shapes, read_blueprint, read_config
 from jaxllm.checkpoint.footprint import (
     check_fits,
@@ -18,7 +18,7 @@ from jaxllm.checkpoint.footprint import (
 )
 from jaxllm.checkpoint.peft import read_settings
 from jaxllm.checks import check_names
-from jaxllm.engine.limits import EngineOptions, Limits, Speculate
+from jaxllm.engine.limits import MAX_DRAFTS, EngineOptions, Limits, Speculate
 from jaxllm.errors import InputError
 from jaxllm.hub.download import is_hub_id
 from jaxllm.hub.files import local_path
@@ -46,7 +46,8 @@ class Info:
     read_bytes: int  # Of the model's own weights, in a step of one token.
     replicated: list[str]  # What does not divide over its mesh axis, and so is whole on each device.
     token_bytes: int  # Of the KV cache, while the token is within every window.
-    cache_bytes: int
+    state_bytes: int  # Of a sequence's states in the recurrent layers.
+    cache_bytes: int  # Pages and states together.
     limits: Limits | None  # What an LLM would choose, or None if `problem` stops it.
     problem: str | None
 
@@ -65,8 +66,12 @@ class Info:
             ("", f"{self.read_bytes / 1e9:.2f} GB a device read in a step of one token"),
             ("cache", f"{self.token_bytes / 1e3:,.1f} kB a token on each device"),
         ]
+        if self.state_bytes:
+            lines.append(("", f"{self.state_bytes / 1e6:,.1f} MB a sequence for its recurrent states"))
         if limits := self.limits:
-            held = f"{self.cache_bytes / 1e9:.2f} GB a device for {limits.cache_tokens:,} tokens"
+            states = limits.state_slots * self.state_bytes
+            held = f"{(self.cache_bytes - states) / 1e9:.2f} GB a device for {limits.cache_tokens:,} tokens"
+            held += f" and {states / 1e9:.2f} GB for {limits.state_slots} states" if states else ""
             lines.append(("engine", f"{held}; max_len {limits.max_len:,}, max_batch {limits.max_batch}"))
             lines += [
                 (
@@ -112,12 +117,15 @@ def info(
     size = weight_bytes(model, *stored, rounding)
     parameters, active_parameters = count_parameters(model)
     token_bytes = page_bytes(model, options.page_size, options.kv_dtype) // options.page_size
+    drafts = 0 if speculate is None else MAX_DRAFTS
+    slot_bytes = state_bytes(model, drafts)
     drafter: Speculate = "ngram" if speculate == "ngram" else None
     if speculate is not None and drafter is None:
         draft = _configuration(speculate, None, None)
         drafter = place(read_blueprint(draft), placement.mesh, placement.dtype, placement.kernels)
         size += weight_bytes(drafter, *stored_roundings(draft))
         token_bytes += page_bytes(drafter, options.page_size, options.kv_dtype) // options.page_size
+        slot_bytes += state_bytes(drafter, drafts)
     limits = problem = None
     try:
         check_fits(model, stored, rounding, memory)
@@ -139,7 +147,8 @@ def info(
         read_bytes=read_bytes(model, *stored, rounding),
         replicated=placement.replicated_axes,
         token_bytes=token_bytes,
-        cache_bytes=limits.cache_tokens * token_bytes if limits else 0,
+        state_bytes=slot_bytes,
+        cache_bytes=limits.cache_tokens * token_bytes + limits.state_slots * slot_bytes if limits else 0,
         limits=limits,
         problem=problem,
     )

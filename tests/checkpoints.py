@@ -21,8 +21,9 @@ from jaxllm.checkpoint.configuration import read_blueprint
 DATA = Path(__file__).parent / "data"
 CHECKPOINTS = DATA / "checkpoints"
 SPARSE = ["qwen3-moe", "qwen2-moe", "mixtral", "granite-moe", "gpt-oss", "gpt-oss-mxfp4", "ct-w4-moe"]
+RECURRENT, GEMMA4 = ["qwen3_5", "qwen3_5-moe"], ["gemma4-moe", "gemma4-shared", "gemma4-unified"]
 NAMES = sorted(
-    {path.name for path in CHECKPOINTS.iterdir() if path.is_dir()} - set(SPARSE)
+    {path.name for path in CHECKPOINTS.iterdir() if path.is_dir()} - {*SPARSE, *RECURRENT, *GEMMA4}
 )  # The dense ones.
 # Dense checkpoints of which `with_experts` makes sparse ones, and their families then.
 GIVEN_EXPERTS = {"awq-gemm-g64": "mixtral", "gptq-v1-asym-actorder-g64": "qwen2_moe"}

@@ -3,6 +3,7 @@
 The layers are dealt out evenly over some page tables, and the layers of one table have a pool each. All
 tables draw on the same pools. Gemma-3-12B's 48 layers have 8 pools and 6 tables: one table for the full
 layers, and five that keep only a window. A model with no window has one table, and a pool for each layer.
+A recurrent layer has a pool of its own, and its slots come after the tables.
 """
 
 import math
@@ -12,9 +13,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from jaxllm.model.attention import KVSpec
+from jaxllm.model.delta_net import StateSpec
 from jaxllm.model.transformer import Model
 
-Specs = Sequence[KVSpec | None]
+Specs = Sequence[KVSpec | StateSpec | None]
 
 # Each table is work for the host and makes the pools fewer and larger, so it must save this much memory.
 _COST_OF_A_TABLE = 0.02
@@ -62,6 +64,7 @@ def place_layers(specs: Specs, groups: Sequence[CacheGroup]) -> tuple[Place | No
             for index, layer in enumerate(sorted(layers[first * pools : (first + count) * pools])):
                 found[layer] = (shape, index // count), first + index % count
             first += count
+    found |= {layer: ((-1, layer), tables) for layer, spec in enumerate(specs) if isinstance(spec, StateSpec)}
     numbers: dict[tuple[int, int], int] = {}
     places: list[Place | None] = [None] * len(specs)
     for layer, (pool, table) in sorted(found.items()):
@@ -80,10 +83,10 @@ def _layers_by_shape(specs: Specs) -> list[list[int]]:
     """The layers that could share a pool, longest window first."""
     layers = defaultdict(list)
     for layer, spec in sorted(enumerate(specs), key=lambda pair: -_window(pair[1])):
-        if spec:
+        if isinstance(spec, KVSpec):
             layers[spec.kv_heads, spec.head_dim].append(layer)
     return list(layers.values())
 
 
-def _window(spec: KVSpec | None) -> float:
-    return spec.window if spec and spec.window else math.inf
+def _window(spec: KVSpec | StateSpec | None) -> float:
+    return spec.window if isinstance(spec, KVSpec) and spec.window else math.inf

@@ -2,6 +2,7 @@
 
 A page table has a column for every page of a row, as ever, but in a ring the columns name the same few pages
 again and again. So positions stay as they are, and the kernels need know nothing of rings.
+A recurrent layer's state is a ring of one slot, which every token writes over.
 """
 
 import dataclasses
@@ -14,11 +15,13 @@ from jax import lax
 from jaxtyping import Array, Bool, Int32
 
 from jaxllm.cache.pages import PAGE_SIZE, Pages
-from jaxllm.model.attention import Heads, PagedKV
+from jaxllm.model.attention import Heads, KVSpec, PagedKV
+from jaxllm.model.delta_net import RecurrentState, StateSpec
 from jaxllm.model.part import static
 from jaxllm.model.transformer import Model
 from pallas_kernels.attention import Preparation, RaggedBatch, Scoring, Sinks
 from pallas_kernels.backend import Backend
+from pallas_kernels.delta_rule import Runs
 from pallas_kernels.padding import cdiv
 
 Table = Int32[Array, "rows columns"]
@@ -47,13 +50,28 @@ class Ring:
         return (cached > 0) & (self.first_column(cached) < cdiv(longest, PAGE_SIZE) - self.pages)
 
 
+@dataclasses.dataclass(frozen=True)
+class OneState(Ring):
+    window: int = 0
+    pages: int = 1
+
+    def has_lost(self, cached: Int32[Array, " rows"], longest: Int32[Array, " rows"]) -> Bool[Array, " rows"]:
+        return (cached > 0) & (cached < longest)
+
+
 Rings = tuple[Ring | None, ...]  # For each layer. None if it keeps all of a row, or nothing.
 
 
 def choose_rings(model: Model, max_len: int, slack: int) -> Rings:
     """A ring for each layer where that is smaller than a row of `max_len` tokens."""
-    rings = [spec and spec.window and Ring.with_slack(spec.window, slack) for spec in model.cache_specs]
-    return tuple(ring if ring and ring.pages < cdiv(max_len, PAGE_SIZE) else None for ring in rings)
+
+    def choose(spec: KVSpec | StateSpec | None) -> Ring | None:
+        if isinstance(spec, StateSpec):
+            return OneState()
+        ring = spec and spec.window and Ring.with_slack(spec.window, slack)
+        return ring if ring and ring.pages < cdiv(max_len, PAGE_SIZE) else None
+
+    return tuple(map(choose, model.cache_specs))
 
 
 def pages_kept(ring: Ring | None, columns: int) -> int:
@@ -97,8 +115,11 @@ class PageTables:
     def caches(self, pages: Pages, batch: RaggedBatch, kernels: Backend) -> list[Any]:
         """Each layer's cache, for a step of `batch`."""
 
-        def cache(pool: Any, ring: Ring | None) -> PagedKV:
+        def cache(pool: Any, ring: Ring | None) -> PagedKV | RecurrentState:
             own = dataclasses.replace(batch, page_table=self.tables[ring])
+            if isinstance(ring, OneState):
+                slots, drafts = own.page_table[:, -1], jnp.zeros_like(own.new)
+                return RecurrentState(pool, Runs(slots, own.starts, own.cached, own.new, drafts, own.max_new))
             if ring and _pages_for_step(ring, own) > ring.pages:
                 return StagedKV(pool, own, kernels, ring)
             return PagedKV(pool, own, kernels)

@@ -12,9 +12,11 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Int32
 
 from jaxllm.cache.pages import PAGE_SIZE, Pages, allocate_pages, pages_spec
-from jaxllm.cache.rings import PageTables, Rings, choose_rings, pages_kept
+from jaxllm.cache.rings import OneState, PageTables, Rings, choose_rings, pages_kept
 from jaxllm.checks import check_count, check_integer
 from jaxllm.inputs import integers
+from jaxllm.model.attention import KVSpec
+from jaxllm.model.delta_net import StateSpec
 from jaxllm.model.devices import out_of_memory
 from jaxllm.model.rope import Stretch
 from jaxllm.model.sharding import Placement, with_auto_axes
@@ -74,18 +76,24 @@ class Cache(struct.PyTreeNode):
     def truncate(self, lengths: ArrayLike) -> "Cache":
         """Rewinds each row to at most `lengths` tokens. The result shares this cache's pages.
 
-        A row that goes further back than `init_cache`'s `max_rewind` may need keys that are gone. That raises
-        a ValueError; or under `jit`, the row gives NaN logits until it is rewound to 0.
+        A row that goes further back than `init_cache`'s `max_rewind` may need keys that are gone, and a
+        recurrent layer can go back only to 0. That raises a ValueError; or under `jit`, the row gives NaN
+        logits until it is rewound to 0.
         """
         limits = integers("lengths", lengths, self.lengths.shape, 0, self.max_len, broadcast=True)
         cache = self.replace(lengths=jnp.clip(limits, 0, self.lengths))
         if self.longest is not None:
             back = _rewound_too_far(cache.lengths, self.longest, self.rings)
             if not isinstance(back, jax.core.Tracer) and (most := int(back.max())):
+                why = (
+                    "a recurrent layer's state cannot forget tokens. Keep a copy from cache.take to return to"
+                    if OneState() in self.rings
+                    else "its sliding layers have freed those pages. "
+                    f"Pass init_cache a max_rewind of {most} or more, or None to keep everything"
+                )
                 raise ValueError(
                     f"row {back.argmax()} cannot be rewound by {most} tokens from its greatest length: "
-                    f"its sliding layers have freed those pages. Pass init_cache a max_rewind of {most} or "
-                    "more, or None to keep everything; or rewind the row to 0"
+                    f"{why}; or rewind the row to 0"
                 )
         return cache
 
@@ -94,8 +102,9 @@ class Cache(struct.PyTreeNode):
         if (
             self.placement != model.placement
             or [pool is None for pool in self.pages] != [spec is None for spec in specs]
+            or [ring == OneState() for ring in self.rings] != [isinstance(spec, StateSpec) for spec in specs]
             or any(
-                ring and spec and (spec.window or self.max_len) > ring.window
+                ring and isinstance(spec, KVSpec) and (spec.window or self.max_len) > ring.window
                 for ring, spec in zip(self.rings, specs, strict=True)
             )
         ):

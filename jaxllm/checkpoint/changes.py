@@ -6,9 +6,10 @@ import json
 from typing import Any
 
 from jaxllm.families.family import FAMILIES
-from jaxllm.families.frequencies import FULL, SLIDING
+from jaxllm.families.frequencies import FULL, RECURRENT, SLIDING
 from jaxllm.families.settings import family_blueprint, to_config
 from jaxllm.model.config import Settings
+from jaxllm.model.delta_net import StateSpec
 from jaxllm.model.part import walk
 from jaxllm.model.transformer import Model
 
@@ -59,5 +60,9 @@ def _layer_settings(given: Settings, blueprint: Model) -> Settings:
     }
     settings: Settings = dict.fromkeys(given.keys() & counts, len(blueprint.layers))
     settings |= {key: list(map(read, blueprint.layers)) for key, read in family.per_layer.items()}
-    types = [SLIDING if spec and spec.window else FULL for spec in blueprint.cache_specs]
-    return settings | ({"layer_types": types} if given.get("layer_types") or SLIDING in types else {})
+    types = [
+        RECURRENT if isinstance(spec, StateSpec) else SLIDING if spec and spec.window else FULL
+        for spec in blueprint.cache_specs
+    ]
+    listed = given.get("layer_types") or set(types) != {FULL} or RECURRENT in family.layer_types
+    return settings | ({"layer_types": types} if listed else {})

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from jaxllm.cache.groups import CacheGroup, choose_groups
-from jaxllm.cache.pages import PAGE_SIZE, page_bytes
+from jaxllm.cache.pages import PAGE_SIZE, page_bytes, state_bytes
 from jaxllm.checks import check_count, check_integer
 from jaxllm.engine.options import Sampling
 from jaxllm.errors import ContextLengthError, InputError, attributed_to
@@ -21,6 +21,7 @@ Speculate = Literal["ngram"] | Model | None
 _GIB = 2**30
 _CPU_POOL_BYTES = _GIB // 2
 _SHARE_OF_FREE_MEMORY = 0.9
+_SMALLEST_BATCH = 4  # That the memory for recurrent states is allowed to bring the default down to.
 _PADDED_GROUPS = 1.3  # The experts' rows with their padding, over those without.
 
 # A step's tokens are padded to powers of two, and to the midpoints from where padding costs real time.
@@ -37,6 +38,11 @@ def verify_sizes(max_batch: int, max_batch_tokens: int) -> dict[int, int]:
         for tokens, sequences in _VERIFY_SIZES.items()
         if tokens // 2 < min(max_batch * (MAX_DRAFTS + 1), max_batch_tokens)
     }
+
+
+def _rounded(count: int) -> int:
+    """So that a few bytes more or less in use do not miss the compilation cache."""
+    return count - count % 2 ** max(count.bit_length() - 6, 0)
 
 
 def _activation_bytes(model: Model) -> int:
@@ -86,11 +92,17 @@ class Limits:
     speculates: bool = False
     groups: tuple[CacheGroup, ...] = (CacheGroup(),)
     window_stride: int = 1  # A window's table starts at a multiple of this many pages.
+    recurrent: bool = False
+    state_slots: int = 0  # Each holds a sequence's states in every recurrent layer, or a snapshot of them.
 
     @property
     def tables(self) -> int:
         """Of a sequence. The pools hold this many times `pages`, each page for that share of the layers."""
         return sum(group.tables for group in self.groups)
+
+    @property
+    def pool_size(self) -> int:
+        return self.pages * self.tables
 
     def table_width(self, window: int | None, new: int) -> int:
         """The pages that a step of `new` tokens can reach, after any drafts that are yet to be accepted."""
@@ -121,7 +133,7 @@ class Limits:
         by_lane = model.kernels == "tpu" and self.kv_dtype == "int8"
         stride = cdiv(LANES, self.page_size) if by_lane else 1
         groups = choose_groups(model.cache_specs, self.max_len)
-        return dataclasses.replace(self, groups=groups, window_stride=stride)
+        return dataclasses.replace(self, groups=groups, window_stride=stride, recurrent=model.is_recurrent)
 
     @property
     def prompts_at_once(self) -> int:
@@ -187,29 +199,42 @@ class Limits:
             replicas=model.placement.replicas,
             speculates=speculate is not None,
         ).for_model(model)
+        one_slot = sum(state_bytes(each, MAX_DRAFTS * limits.speculates) for each in models)
+
+        def with_states(room: float) -> "Limits":
+            """They get `room` bytes, or what a batch that the user chose needs. Spare slots are snapshots."""
+            if not one_slot:
+                return limits
+            fewest, spare = options.max_batch or min(batch, _SMALLEST_BATCH), options.prefix_cache
+            slots = min(max(_rounded(int(room // one_slot)), fewest + spare), batch * (1 + spare))
+            running = max(min(batch, slots - spare * cdiv(slots, 8)), fewest)
+            return dataclasses.replace(limits, state_slots=slots, max_batch=running)
+
         if options.cache_tokens:
             pages = cdiv(options.cache_tokens, size)
-            if memory and pages * one_page > memory[1]:
+            limits = with_states(pages * one_page)
+            if memory and (needed := pages * one_page + limits.state_slots * one_slot) > memory[1]:
                 raise InputError(
-                    f"cache_tokens={options.cache_tokens} takes {pages * one_page / 1e9:.1f} GB a device, "
+                    f"cache_tokens={options.cache_tokens} takes {needed / 1e9:.1f} GB a device, "
                     f"and {memory[1] / 1e9:.1f} GB are free",
                     "cache_tokens",
                 )
         elif memory is None:
             pages = max(_CPU_POOL_BYTES // one_page, limits.pages_needed(options.max_len or 2))
+            limits = with_states(_CPU_POOL_BYTES)
         else:
             # Several copies of the logits and the penalties' tables, and one layer's activations.
             rows = max([batch, *(verify_sizes(batch, batch_tokens) if speculate else ())])
             workspace = 32 * rows * config.vocab_size + batch_tokens * _activation_bytes(model)
-            pages = int(_SHARE_OF_FREE_MEMORY * (memory[1] - workspace)) // one_page
-            # Rounded, so that a few bytes more or less in use do not miss the compilation cache.
-            pages -= pages % 2 ** max(pages.bit_length() - 6, 0)
+            room = int(_SHARE_OF_FREE_MEMORY * (memory[1] - workspace))
+            limits = with_states(room / 2)
+            pages = _rounded((room - limits.state_slots * one_slot) // one_page)
             if pages < 1:
                 raise ValueError(
                     f"the device has {memory[1] / 1e9:.1f} GB free, which leaves nothing for the KV cache; "
                     "release() any other LLM, or lower max_batch and max_batch_tokens"
                 )
         if not options.cache_tokens:
-            pages = min(pages, batch * cdiv(max_len, size))
+            pages = min(pages, limits.max_batch * cdiv(max_len, size))
         limits = dataclasses.replace(limits, pages=pages)
         return dataclasses.replace(limits, max_len=options.max_len or limits.longest)

@@ -35,6 +35,16 @@ class PageTable:
     pages: "array[int]"
 
 
+@dataclasses.dataclass(slots=True)
+class StateSlot:
+    """Where a sequence's recurrent states are."""
+
+    slot: int
+    since: int  # The position of its start or its last snapshot.
+    stops: tuple[int, ...] = ()  # The positions in its prompt at which snapshots are wanted.
+    newest: bytes | None = None  # The name of its last snapshot, unless that was at one of those.
+
+
 class Request:
     """What the scheduler knows of a sequence: its tokens, and how many of them are in its pages."""
 
@@ -54,6 +64,7 @@ class Request:
         self.unconfirmed: list[int] = []  # Drafts on the device. The accepted ones will add to both.
         self.replica = 0  # Whose pool its pages are in.
         self.tables: list[PageTable] = []  # One for each cache group, while it has pages.
+        self.state: StateSlot | None = None  # Likewise, in a recurrent model.
         self.settled_until = 0  # Steps that end by this position need no change to them.
         self.published = 0  # Pages already offered to the prefix cache, or not to be.
         self.version = 0  # Of the weights that it last ran on.
@@ -69,6 +80,7 @@ class Request:
         other = copy.copy(self)
         other.tokens, other._digests, other.outbox = self.tokens[:], self._digests[:], _UNHEARD
         other.tables, other.forks = copy.deepcopy(self.tables, memo), copy.deepcopy(self.forks, memo)
+        other.state = copy.copy(self.state)
         return other
 
     @property

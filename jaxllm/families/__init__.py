@@ -17,6 +17,7 @@ from jaxllm.families import (  # noqa: F401
     olmo3,
     phi3,
     qwen,
+    qwen3_5,
     qwen_moe,
     smollm3,
 )

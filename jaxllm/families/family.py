@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from jaxllm.families.builders import rms_norm
+from jaxllm.families.frequencies import FULL, SLIDING
 from jaxllm.model.config import Settings
 from jaxllm.model.part import Part
 
@@ -75,6 +76,7 @@ class Family:
     # The settings that list a value for each layer, and how to read that from a block.
     per_layer: Mapping[str, Callable[[Any], Any]] = dataclasses.field(default_factory=dict)
     architecture: str | None = None  # Its class in transformers, if a multimodal model may hold it.
+    layer_types: tuple[str, ...] = (FULL, SLIDING)  # Those that `block` knows.
     learned_positions: bool = False
     eos_token_ids: tuple[int, ...] = ()  # Those that only the family's own code knows.
     norm_offset: float = 0.0  # Added to a norm's stored weight.

@@ -13,7 +13,7 @@ from jaxllm.model.rope import Rope, Stretch
 
 Frequencies = Float64[np.ndarray, " pairs"]
 
-FULL, SLIDING = "full_attention", "sliding_attention"  # In `layer_types`.
+FULL, SLIDING, RECURRENT = "full_attention", "sliding_attention", "linear_attention"  # In `layer_types`.
 MOST_POSITIONS = 2**30
 TRAINED_LEN = "original_max_position_embeddings"
 WORDS = {"rope_type", "type", "truncate", "finetuned", "short_factor", "long_factor"}

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from jaxllm.checks import check_count, check_positive, is_number, must_be
 from jaxllm.families.family import FAMILIES, WRAPPERS, Family
-from jaxllm.families.frequencies import FULL, MOST_POSITIONS, SLIDING, longest_sequence, rope_parameters
+from jaxllm.families.frequencies import FULL, MOST_POSITIONS, longest_sequence, rope_parameters
 from jaxllm.hub.eos import eos_ids
 from jaxllm.model.config import Config, Origin, Settings
 from jaxllm.model.linear import LinearSpec
@@ -161,5 +161,5 @@ def _check(s: Settings, family: Family) -> None:
                 f"{key} names {len(s[key])} layers, but num_hidden_layers is {s['num_hidden_layers']}"
             )
     for layer_type in s.get("layer_types") or ():
-        if layer_type not in (FULL, SLIDING):
+        if layer_type not in family.layer_types:
             raise ValueError(f"layers of type {layer_type!r} are not supported")

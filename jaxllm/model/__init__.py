@@ -3,6 +3,7 @@
 from jaxllm.model.attention import Attention, KVSpec
 from jaxllm.model.block import Block, SandwichBlock, ScaledBlock
 from jaxllm.model.context import Context
+from jaxllm.model.delta_net import GatedDeltaNet
 from jaxllm.model.experts import Experts, Router
 from jaxllm.model.heads import Classifier, NoHead
 from jaxllm.model.linear import Linear
@@ -20,6 +21,7 @@ __all__ = [
     "Context",
     "Experts",
     "Fold",
+    "GatedDeltaNet",
     "KVSpec",
     "LayerNorm",
     "Linear",

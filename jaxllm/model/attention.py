@@ -9,6 +9,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Float32, Int32
 
 from jaxllm.model.context import Context
+from jaxllm.model.delta_net import Inputs, Outputs
 from jaxllm.model.linear import Linear, disagreeing_axes, project
 from jaxllm.model.norm import RMSNorm
 from jaxllm.model.part import Fold, Part, parameter, register, static
@@ -24,6 +25,7 @@ from pallas_kernels.attention import (
     causal_attention,
 )
 from pallas_kernels.backend import Backend
+from pallas_kernels.delta_rule import DeltaWeights, delta_rule
 
 Columns = Float[Array, "tokens _"]  # A device's heads, side by side.
 Heads = Float[Array, "tokens _ head_dim"]
@@ -84,6 +86,10 @@ class WholeSequences(struct.PyTreeNode):
         q, k, v = (x.reshape(-1, self.width, *x.shape[1:]) for x in (*preparation.apply(q, k), v))
         out = causal_attention(q, k, v, scoring, backend=self.kernels, sinks=sinks, positions=self.positions)
         return out.reshape(-1, *q.shape[2:]), self
+
+    def recur(self, inputs: Inputs, weights: DeltaWeights) -> tuple[Outputs, "WholeSequences"]:
+        out = delta_rule(inputs.reshape(-1, self.width, inputs.shape[1]), weights, self.positions)
+        return lax.collapse(out, 0, 2), self
 
 
 LayerCache = PagedKV | WholeSequences

@@ -4,9 +4,11 @@ from typing import Any
 
 from flax import struct
 
-from jaxllm.model.attention import Heads, KVSpec, PagedKV
+from jaxllm.model.attention import Heads, PagedKV
+from jaxllm.model.delta_net import Inputs, Outputs, RecurrentState
 from jaxllm.model.part import static
 from pallas_kernels.attention import Preparation, Scoring, Sinks
+from pallas_kernels.delta_rule import DeltaWeights
 
 
 class _Calls:
@@ -15,9 +17,9 @@ class _Calls:
     count = 0
 
 
-class GuardedKV(struct.PyTreeNode):
-    cache: PagedKV
-    spec: KVSpec = static()
+class GuardedCache(struct.PyTreeNode):
+    cache: Any
+    spec: Any = static()
     calls: _Calls = static()
     written: bool = static(False)
 
@@ -29,12 +31,8 @@ class GuardedKV(struct.PyTreeNode):
         preparation: Preparation,
         scoring: Scoring,
         sinks: Sinks | None = None,
-    ) -> tuple[Heads, "GuardedKV"]:
-        self.calls.count += 1
-        if self.calls.count > 1:
-            raise ValueError(
-                "a layer attends twice, but its cache holds one set of keys; repeat the layer in model.layers"
-            )
+    ) -> tuple[Heads, "GuardedCache"]:
+        self._count("attends twice, but its cache holds one set of keys")
         if (kept := self.spec.window) and (scoring.mask or not scoring.window or scoring.window > kept):
             raise ValueError(
                 f"a layer's cache_spec keeps a sliding window of {kept} keys, but it attends with a mask or "
@@ -43,14 +41,28 @@ class GuardedKV(struct.PyTreeNode):
         out, cache = self.cache.attend(q, k, v, preparation, scoring, sinks)
         return out, self.replace(cache=cache, written=True)
 
+    def recur(self, inputs: Inputs, weights: DeltaWeights) -> tuple[Outputs, "GuardedCache"]:
+        self._count("recurs twice, but its cache holds one state")
+        out, cache = self.cache.recur(inputs, weights)
+        return out, self.replace(cache=cache, written=True)
+
+    def _count(self, fault: str) -> None:
+        self.calls.count += 1
+        if self.calls.count > 1:
+            raise ValueError(f"a layer {fault}; repeat the layer in model.layers")
+
 
 def guarded(block: Any, cache: Any) -> Any:
-    return GuardedKV(cache, block.cache_spec, _Calls()) if isinstance(cache, PagedKV) else cache
+    return (
+        GuardedCache(cache, block.cache_spec, _Calls())
+        if isinstance(cache, PagedKV | RecurrentState)
+        else cache
+    )
 
 
 def unguarded(block: Any, given: Any, returned: Any) -> Any:
-    if not isinstance(given, GuardedKV):
+    if not isinstance(given, GuardedCache):
         return given
-    if not isinstance(returned, GuardedKV) or returned.written != bool(given.calls.count):
+    if not isinstance(returned, GuardedCache) or returned.written != bool(given.calls.count):
         raise ValueError(f"{type(block).__name__} must return the cache that its attention returned")
     return returned.cache

@@ -81,7 +81,7 @@ def _resolve_mesh(mesh: Mesh | str | None, blueprint: Model) -> Mesh:
     if mesh is None:
         return Mesh(np.array([jax.local_devices()[:1]]), (DATA, MODEL))
     if mesh == "auto":  # Beyond its KV heads, splitting a model only duplicates its cache.
-        kv_heads = (spec.kv_heads for spec in blueprint.cache_specs if spec)
+        kv_heads = (spec.kv_heads for spec in blueprint.kv_specs)
         shards = math.gcd(jax.device_count(), WIDEST_AUTO_SPLIT, *kv_heads)
         # Whole experts come first: theirs are narrow MLPs, whose columns seldom divide well.
         counts = [each.experts for each in weights(blueprint).values() if is_linear(each) and each.experts]

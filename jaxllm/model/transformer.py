@@ -16,6 +16,7 @@ from jaxllm.model.block import Stream, scaled
 from jaxllm.model.cache_guard import guarded, unguarded
 from jaxllm.model.config import Config
 from jaxllm.model.context import Context
+from jaxllm.model.delta_net import StateSpec
 from jaxllm.model.fsdp import gathered, is_scattered, scattered, together
 from jaxllm.model.heads import Classifier, check_predicts_tokens
 from jaxllm.model.linear import Linear, Lora, project
@@ -58,13 +59,23 @@ class Model(Part):
         return self.placement.kernels
 
     @property
-    def cache_specs(self) -> tuple[KVSpec | None, ...]:
+    def cache_specs(self) -> tuple[KVSpec | StateSpec | None, ...]:
         return tuple(layer.cache_spec for layer in self.layers)
+
+    @property
+    def kv_specs(self) -> list[KVSpec]:
+        """Of the layers that attend."""
+        return [spec for spec in self.cache_specs if isinstance(spec, KVSpec)]
+
+    @property
+    def is_recurrent(self) -> bool:
+        """In any of its layers."""
+        return any(isinstance(spec, StateSpec) for spec in self.cache_specs)
 
     @property
     def stretch(self) -> Stretch | None:
         """How RoPE depends on a sequence's length, in the layers where it does."""
-        stretches = [spec.stretch for spec in self.cache_specs if spec and spec.stretch]
+        stretches = [spec.stretch for spec in self.kv_specs if spec.stretch]
         if len({(each.kind, each.trained_len) for each in stretches}) > 1:
             raise ValueError("layers whose RoPE depends on the length in different ways are not supported")
         return stretches[0] if stretches else None

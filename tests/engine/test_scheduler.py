@@ -46,6 +46,7 @@ class Device:
         self.pages = [[None] * self.size for _ in range(limits.pages * limits.tables)]
         self.drawn = {}  # By request of the last draw: its tokens, which the host need not know.
         self.accepted = {}  # How many of its drafts were accepted.
+        self.states = {}  # By slot: the tokens in its matrices, the drafts that wait, and its side of LongRoPE.
 
     def run_steps(self, plan, pool):
         """Several steps of one launch, one at a time. Their page tables are all those of the launch."""
@@ -69,7 +70,10 @@ class Device:
         assert shape.holds(len(plan.chunks), plan.tokens) and len(plan.draws) <= self.limits.max_batch
         assert max(chunk.size for chunk in plan.chunks) <= shape.max_new
         for source, target in plan.copies:
-            self.pages[target] = list(self.pages[source])
+            if target < len(self.pages):
+                self.pages[target] = list(self.pages[source])
+            else:
+                self.states[target - len(self.pages)] = self.states[source - len(self.pages)]
         for page in pool._empty:
             self.pages[page] = [None] * self.size
         tables = self.tables(shape, plan)
@@ -102,6 +106,8 @@ class Device:
                     assert self.pages[page][slot] == (label, contexts[row + size - 1][: position + 1], long)
                     # With few tokens attention itself writes, so no one may need another's new token.
                     assert shape.max_new > 8 or position >= start or (page, slot) not in written
+        if shape.recurrent:
+            self.recur(shape, plan, chunks, contexts)
         tokens, self.drawn = [], {}
         for request, row in plan.draws.items():
             assert isinstance(request, Shadow) or request.length - 1 + moved.get(request, 0) == len(
@@ -116,6 +122,17 @@ class Device:
         results = np.pad(np.array(tokens, np.int32)[:, None], ((0, 0), (0, 2)))
         parts = [(*chunk[:3], slice(chunk.row, chunk.row + chunk.size)) for chunk in plan.read_out()]
         return Launched([plan], results, [Readout("logits", np.array(scores, np.float32), parts)])
+
+    def recur(self, shape, plan, chunks, contexts):
+        rows = shape.unpack(shape.pack([plan], [self.drawn])[0])[2][: len(chunks), -2:].tolist()
+        assert len({slot for _, slot in rows}) == len(rows), "two sequences write to one slot"
+        for (request, start, size, row), (drafts, slot) in zip(chunks, rows, strict=True):
+            context = contexts[row + size - 1]
+            long = max(request.rope_length, start + size) > self.trained_len
+            final, waiting, side = self.states[slot] if start else ((), (), long)
+            assert len(final) <= start and (final + waiting)[:start] == context[:start] and side == long
+            assert drafts <= 7 * self.limits.speculates and (not drafts or size <= drafts + 1)
+            self.states[slot] = context[: len(context) - drafts], context[len(context) - drafts :], long
 
     def tables(self, shape, plan):
         """For each request and table: the window, the first position and the pages."""
@@ -189,10 +206,12 @@ def placed_pages(request, limits):
 
 def check_pool(cache, everyone):
     """No page is lost or freed twice: the references are exactly the requests' pages."""
-    pool = cache.pool
-    held = Counter(page for request in everyone for page in pages_of(request))
-    assert pool.references == [held[page] for page in range(pool.total)]
-    assert sorted([*held, *pool._empty, *pool._idle]) == list(range(pool.total))
+    pools = [(cache.pool, Counter(page for request in everyone for page in pages_of(request)))]
+    if cache.states:
+        pools += [(cache.states.pool, Counter(request.state.slot for request in everyone if request.state))]
+    for pool, held in pools:
+        assert pool.references == [held[page] for page in range(pool.total)]
+        assert sorted([*held, *pool._empty, *pool._idle]) == list(range(pool.total))
 
 
 def check_windows(plan, limits):
@@ -254,7 +273,7 @@ def arrivals(rng, limits, stems):
     return samples
 
 
-def simulate(seed, speculate, windows):
+def simulate(seed, speculate, windows, recurrent=False):
     rng = random.Random(seed)
     size, pages, batch = rng.choice([1, 2, 4]), rng.randint(4, 24), rng.randint(1, 6)
     limits = Limits(
@@ -269,6 +288,8 @@ def simulate(seed, speculate, windows):
         window_stride=rng.choice([1, 1, 2]),
     )
     limits = dataclasses.replace(limits, max_len=limits.longest)
+    if recurrent:
+        limits = dataclasses.replace(limits, recurrent=True, state_slots=batch + rng.choice([0, 1, 3, 9]))
     stretch = Stretch("longrope", rng.randint(4, 16)) if seed % 5 == 0 else None
     seconds = SimpleNamespace(step=lambda *_: rng.choice([1e-3, 1e-3, 3e-3, 4e-3, 1]), attention=lambda _: 0)
     replicas = Replicas(limits, seconds if not speculate and seed % 2 else None)
@@ -356,6 +377,13 @@ def test_random_arrivals_cancellations_and_evictions(first_seed, speculate, wind
     assert not speculate or 200 < seen["drafts_accepted"] < seen["tokens_drafted"] - 200
     assert not windows or (seen["slid"] > 1000 and seen["past_the_pool"] > 10)
     assert seen["moved"] > 30 if speculate else seen["multi_steps"] > 50
+    assert min(seen[event] for event in ("preemptions", "tokens_reused", "copies", "cancelled")) > 50
+
+
+@pytest.mark.parametrize("speculate", [False, True])
+def test_so_with_recurrent_states(speculate):
+    seen = sum((simulate(seed, speculate, seed % 7 < 2, recurrent=True) for seed in range(200)), Counter())
+    assert seen["moved"] > 10 if speculate else seen["multi_steps"] > 10
     assert min(seen[event] for event in ("preemptions", "tokens_reused", "copies", "cancelled")) > 50
 
 

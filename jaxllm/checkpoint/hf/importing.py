@@ -65,10 +65,11 @@ def _array(
     if format and len(spec.shape) == 2 and is_packed(tensors, slot.module, format):
         read = _dequantized(tensors, slot, format)
     else:
-        read = tensors.take(slot.name, *spec.shape).read
+        read = tensors.take(slot.name, slot.outputs, *spec.shape[1:]).read
 
     def loader() -> Callable[[], Array]:
-        array = upload(read().astype(spec.dtype) + slot.offset, placement, *spec.axes)
+        own = read() if slot.rows is None else read()[slot.rows]
+        array = upload(own.astype(spec.dtype) + slot.offset, placement, *spec.axes)
         return lambda: array
 
     return loader

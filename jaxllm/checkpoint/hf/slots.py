@@ -13,16 +13,17 @@ from jaxllm.model.linear import LinearSpec
 from jaxllm.model.specs import Spec, describe
 from jaxllm.model.transformer import Model
 
-# Buffers that follow from the configuration, and image encoders.
+# Buffers that follow from the configuration, image encoders, and drafters.
 _UNUSED = re.compile(
-    r"\.rotary_emb\.|\.(attn|attention)\.(masked_)?bias$|^(model\.)?(vision_tower|multi_modal_projector)\."
+    r"\.rotary_emb\.|\.(attn|attention)\.(masked_)?bias$"
+    r"|^(model\.)?(vision_tower|visual|multi_modal_projector|mtp)\."
 )
 _OUT_OF_WRAPPERS = {r"^(language_model\.model|model\.language_model)\.": "model.", r"^language_model\.": ""}
 
 
 @dataclasses.dataclass(frozen=True)
 class Slot:
-    """Where a weight is stored: an array's tensor, or these rows of a module's `outputs` or all of them.
+    """Where a weight is stored: these rows of the `outputs` of a tensor or a module, or all of them.
 
     Experts are in the tensor `name` if they are stacked, or else in the modules `each_expert`.
     """
@@ -68,7 +69,7 @@ def slots_by_path(blueprint: Model, named_only: bool = False) -> dict[str, Slot]
             members.setdefault(name, []).append(path)
         elif not named_only:
             raise ValueError(f"the family has no name for {path} in its `{field}`")
-    kv_heads = next(filter(None, blueprint.cache_specs)).kv_heads if family.fused_by_kv_head else 1
+    kv_heads = blueprint.kv_specs[0].kv_heads if family.fused_by_kv_head else 1
     slots = {}
     for name, paths in members.items():
         sizes = [specs[path].shape[0] for path in paths]

@@ -73,6 +73,18 @@ class PagePool:
             if note is not None:
                 self.notes[page] = note
 
+    def is_published(self, page: int) -> bool:
+        return page in self._name_of
+
+    def withdraw(self, name: Name) -> None:
+        """Takes a page out of the prefix cache, if it is still there."""
+        if (page := self._page_of.pop(name, None)) is not None:
+            del self._name_of[page]
+            self.notes.pop(page, None)
+            if page in self._idle:
+                del self._idle[page]
+                self._empty.append(page)
+
     def forget(self) -> None:
         """Empties the prefix cache."""
         self._empty.extend(self._idle)

@@ -52,7 +52,7 @@ class Compiler(CompileQueue):
         rest = programs.without_layers(model)
         self._without_layers = jax.tree.structure(rest), describe_arrays(rest)
         self._states = (limits.max_batch_tokens, model.config.hidden_size), model.placement.stream_dtype
-        self._max_batch, self._vocab = limits.max_batch, vocab
+        self._max_batch, self._vocab, self._first_slot = limits.max_batch, vocab, limits.pool_size
 
     def hidden(self, make: Callable[[tuple[int, ...], Any], Any]) -> programs.Hidden:
         """Of arrays that `make` gives for one replica's shape and a dtype."""
@@ -111,7 +111,8 @@ class Compiler(CompileQueue):
                 return programs.sum_states.lower(rows, *self._without_layers, hidden, array((sequences, 2)))
             case "copy":
                 pairs = array((programs.COPIES_AT_ONCE, 2))
-                return programs.copy.lower(self._placement, describe_arrays(self._pages), pairs)
+                static = self._placement, jax.tree.structure(self._pages), self._first_slot
+                return programs.copy.lower(*static, describe_arrays(self._pages), pairs)
             case "clear_history":
                 slots = array((programs.SLOTS_AT_ONCE,))
                 return programs.change_history.lower(clear, self._placement, history, slots)

@@ -29,6 +29,7 @@ class ForwardShape(NamedTuple):
     short: bool = False
     adapters: int = 0  # The slots that its sequences choose among; with none, it runs the base model.
     routes: bool = False  # It returns the experts that its tokens took.
+    recurrent: bool = False  # Its sequences have states too.
 
     @staticmethod
     def of(limits: Limits, tokens: int, decode: bool = False, short_batch: int = 0) -> "ForwardShape":
@@ -36,7 +37,7 @@ class ForwardShape(NamedTuple):
         batch, short = short_batch or limits.max_batch, short_batch > 0
         shape = ForwardShape(tokens, decode, batch, limits.groups, (), limits.page_size, short=short)
         widths = tuple(limits.table_width(group.window, shape.max_new) for group in limits.groups)
-        return shape._replace(widths=widths)
+        return shape._replace(widths=widths, recurrent=limits.recurrent)
 
     @property
     def max_new(self) -> int:
@@ -56,7 +57,7 @@ class ForwardShape(NamedTuple):
     @property
     def size(self) -> int:
         """The last word is for `programs.forward_layer_group`."""
-        return self.tokens + self.sequences * (self._spans + self.columns[-1].stop) + 1
+        return self.tokens + self.sequences * (self._spans + self.columns[-1].stop + 2 * self.recurrent) + 1
 
     @property
     def columns(self) -> tuple[range, ...]:
@@ -70,6 +71,7 @@ class ForwardShape(NamedTuple):
         """Tokens, each sequence's (start, cached, new, rope_length, any adapter's slot), and its pages.
 
         Where several steps share the launch, `new` is the number of them that the sequence takes.
+        In a recurrent model, its pages are followed by its number of drafts and its slot.
         """
         end = self.tokens + self._spans * self.sequences
         table = packed[end:-1].reshape(self.sequences, -1)
@@ -106,6 +108,11 @@ class ForwardShape(NamedTuple):
         if self.adapters:
             spans[4, : len(requests)] = [each.adapter.slot if each.adapter else -1 for each in requests]
         self._fill_tables(table, requests)
+        if self.recurrent:
+            table[: len(requests), -2:] = [
+                (max(start + size - request.cached, 0), request.state and request.state.slot)
+                for request, start, size, _ in plan.chunks
+            ]
 
     def _fill_tables(
         self, table: Int32[np.ndarray, "sequences columns"], requests: Sequence[Request]

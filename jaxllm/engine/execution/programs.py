@@ -18,7 +18,7 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Array, Bool, Float, Float32, Int16, Int32
 
 from jaxllm.cache.groups import place_layers
-from jaxllm.cache.pages import PagedCaches, Pages, copy_pages, pages_spec
+from jaxllm.cache.pages import PagedCaches, copy_pages, pages_spec
 from jaxllm.engine.execution.acceptance import accepted_rows, outcomes
 from jaxllm.engine.execution.masks import apply_masks
 from jaxllm.engine.execution.packing import DRAW, STOP_COLUMNS, ForwardShape
@@ -33,6 +33,7 @@ from jaxllm.sampling import best_tokens, draw, token_logprobs
 from jaxllm.scoring.logits import in_slices
 from jaxllm.steps import ragged_step
 from pallas_kernels.attention import RaggedBatch, locate_rows
+from pallas_kernels.delta_rule import Runs, States, copy_states
 from pallas_kernels.padding import pad_to
 
 Leaves = tuple[Array, ...]
@@ -152,12 +153,13 @@ def _run_layers(
     return tuple(jax.tree.leaves(caches.pools)), Hidden(states, rows.position), routed
 
 
-def _by_table(shape: ForwardShape, batch: RaggedBatch) -> list[RaggedBatch]:
+def _by_table(shape: ForwardShape, batch: RaggedBatch) -> list[RaggedBatch | Runs]:
     """`batch`, whose rows hold all of a sequence's page tables, as the layers of each table see it.
 
     A window's positions count from its table's start: keys come rotated, so attention needs only distances.
     """
-    rows, batches = batch.page_table, []
+    rows = batch.page_table
+    batches: list[RaggedBatch | Runs] = []
     for group, columns in zip(shape.groups, shape.columns, strict=True):
         own = batch
         if group.window:
@@ -166,6 +168,8 @@ def _by_table(shape: ForwardShape, batch: RaggedBatch) -> list[RaggedBatch]:
         for first in columns[: group.tables]:
             table = rows[:, first : columns.stop : group.tables]
             batches.append(dataclasses.replace(own, page_table=table))
+    if shape.recurrent:
+        batches.append(Runs(rows[:, -1], batch.starts, batch.cached, batch.new, rows[:, -2], batch.max_new))
     return batches
 
 
@@ -376,10 +380,17 @@ def sum_states(
     return on_shards(run, model, (own, own), PartitionSpec())(hidden.states, spans)
 
 
-@functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
-def copy(placement: Placement, pages: Pages, pairs: Int32[Array, "copies 2"]) -> Pages:
-    def run(pages: Pages, pairs: Array) -> Pages:
-        return copy_pages(pages, pairs[:, 0], pairs[:, 1])
+@functools.partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=3)
+def copy(
+    placement: Placement, tree: Any, first_slot: int, pages: Leaves, pairs: Int32[Array, "copies 2"]
+) -> Leaves:
+    """From a page to a page, or from a slot to a slot. A negative target is skipped."""
+
+    def run(pages: Leaves, pairs: Array) -> Leaves:
+        pools = tree.unflatten(pages)
+        states = iter(copy_states([pool for pool in pools if isinstance(pool, States)], pairs - first_slot))
+        pools = [next(states) if isinstance(pool, States) else copy_pages(pool, *pairs.T) for pool in pools]
+        return tuple(jax.tree.leaves(pools))
 
     pool, own = _specs(placement)
     return placement.on_devices(run, (pool, own), pool)(pages, pairs)

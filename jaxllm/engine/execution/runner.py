@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Int32
 
 from jaxllm.cache.groups import one_layer_a_pool
-from jaxllm.cache.pages import Pages, allocate_pages
+from jaxllm.cache.pages import Pages, allocate_pages, by_layer
 from jaxllm.engine.execution.allocator_padding import AllocatorPadding
 from jaxllm.engine.execution.compile_queue import background_has_these_settings
 from jaxllm.engine.execution.compiler import Compiler
@@ -30,7 +30,7 @@ from jaxllm.engine.execution.programs import (
 )
 from jaxllm.engine.execution.readouts import launch_readouts
 from jaxllm.engine.execution.shapes import Program, SampleShape, Shapes
-from jaxllm.engine.limits import Limits
+from jaxllm.engine.limits import MAX_DRAFTS, Limits
 from jaxllm.engine.options import Features
 from jaxllm.engine.request import GenerationRequest
 from jaxllm.engine.scheduling.plan import Step
@@ -62,7 +62,6 @@ class Runner:
         """With the `replicas` that plan its steps, it compiles their programs ahead of need."""
         self._limits, self._vocab, self._mesh, self._replicas = limits, vocab, model.mesh, replicas
         self.shapes = Shapes(limits, vocab, model.kernels in GPU_BACKENDS, on_one_gpu(model), multi_step)
-        self._pool_size = limits.pages * limits.tables
         self._stacked: Mapping[str, Lora] = {}
         self._steer = steer
         self.release()
@@ -115,7 +114,7 @@ class Runner:
             self._adapted if forward.adapters else self._weights,
         )
         self._padding.keep(packed[0].nbytes)
-        for pairs in _in_rounds([plan.copies for plan in step], COPIES_AT_ONCE, (0, self._pool_size)):
+        for pairs in _in_rounds([plan.copies for plan in step], COPIES_AT_ONCE, (0, -1)):
             self._pages = self.compiler["copy"](self._pages, pairs)
         if multi_step:
             history, draws = self._before_drawing(step, multi_step.sample)
@@ -169,8 +168,10 @@ class Runner:
     @no_context_mesh()
     def _allocate_pages(self, model: Model) -> Pages:
         limits, axes = self._limits, model.placement.data_axes
-        owners, count = one_layer_a_pool(model, limits.groups), limits.replicas * self._pool_size
-        pages = allocate_pages(owners, count, limits.page_size, limits.kv_dtype, axes)
+        owners = one_layer_a_pool(model, limits.groups)
+        counts = by_layer(owners, limits.replicas * limits.pool_size, limits.replicas * limits.state_slots)
+        drafts = MAX_DRAFTS * limits.speculates
+        pages = allocate_pages(owners, counts, limits.page_size, limits.kv_dtype, axes, drafts)
         self._pages = tuple(jax.tree.leaves(jax.block_until_ready(pages)))  # It raises if memory ran out.
         return pages
 

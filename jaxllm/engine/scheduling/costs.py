@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxllm.cache.pages import page_bytes
+from jaxllm.cache.pages import page_bytes, state_bytes
 from jaxllm.engine.limits import Limits
 from jaxllm.engine.scheduling.plan import Step
+from jaxllm.model.attention import KVSpec
 from jaxllm.model.experts import expected_experts
 from jaxllm.model.linear import Linear
 from jaxllm.model.transformer import Model
@@ -78,8 +79,9 @@ class Costs:
         self.wait = chip.wait_seconds
         by_window = defaultdict(list)
         for layer, spec in zip(model.layers, model.cache_specs, strict=True):
-            if spec:
+            if isinstance(spec, KVSpec):
                 by_window[spec.window or limits.max_len].append(layer)
+        self._state_seconds = 2 * state_bytes(model) / chip.bytes_per_second  # It is read and written.
         self._page_size = limits.page_size
         self._page_seconds = {
             window: page_bytes(model.replace(layers=tuple(layers)), limits.page_size, limits.kv_dtype)
@@ -90,7 +92,8 @@ class Costs:
     def attention(self, step: Step) -> float:
         """Of reading the cache for the sequences of `step`, on the replica that has most to read."""
         return max(
-            sum(
+            self._state_seconds * len(plan.chunks)
+            + sum(
                 seconds * sum(cdiv(min(chunk.start + 1, window), self._page_size) for chunk in plan.chunks)
                 for window, seconds in self._page_seconds.items()
             )

@@ -1,5 +1,7 @@
 """When several decoding steps share a launch. The host takes longer to launch a short step than it lasts."""
 
+import itertools
+
 from jaxllm.engine.limits import MAX_DRAFTS
 from jaxllm.engine.request import Beam
 from jaxllm.engine.scheduling.costs import Costs
@@ -32,6 +34,11 @@ def extend(step: Step, schedulers: list[Scheduler], costs: Costs) -> None:
         return
     seconds, most = (_SECONDS, MOST_STEPS) if sequences <= _FEW_SEQUENCES else (_SECONDS_FOR_MANY, 2)
     steps = max(1, min(int(seconds / costs.step(sequences, costs.attention(step))), most))
+    for plan, scheduler in zip(step, schedulers, strict=True):
+        # A snapshot is named by its tokens, so the last before it has a launch to itself. To stop so for
+        # every sequence of a batch would leave no launch with several steps.
+        for request in itertools.islice(plan.draws, 1):
+            steps = max(1, min(steps, scheduler.cache.before_stop(request)))
     if not all(_can_go_on(plan, scheduler, steps) for plan, scheduler in zip(step, schedulers, strict=True)):
         steps = 1
     for plan, scheduler in zip(step, schedulers, strict=True):

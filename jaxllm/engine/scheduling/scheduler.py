@@ -54,7 +54,7 @@ class Scheduler:
         worthwhile = self._worthwhile_tokens(plan.tokens) if admits else 0
         while self.waiting and plan.tokens < worthwhile and self.counters.preemptions == preemptions:
             request = next(iter(self.waiting))
-            if not self._admit(request):
+            if not self._admit(request, plan):
                 break
             plan.joins_prefix |= request.cached > 0
             self._place(request, plan)
@@ -117,14 +117,18 @@ class Scheduler:
 
         return max(totals, key=speed)
 
-    def _admit(self, request: Request) -> bool:
+    def _admit(self, request: Request, plan: Plan) -> bool:
         batch = len(self.running) + len(request.forks)
         if self.running and batch >= self.limits.max_batch:
             return False
         if request.length == request.pause_length:
             request.choose_frequencies(request.stretch)
+        if self.cache.should_wait(request, self.running):
+            return False
         # A spare page for each of the others, or this request would soon be preempted for them.
-        while not self.cache.admit(request, request.reusable, spare=batch if self.running else 0):
+        while not self.cache.admit(
+            request, request.reusable, plan.copies, spare=batch if self.running else 0
+        ):
             if not self.parked:
                 return False
             self.remove(next(iter(self.parked)))
@@ -149,6 +153,8 @@ class Scheduler:
 
     def _place(self, request: Request, plan: Plan) -> None:
         size = min(request.length - request.cached, self.limits.max_batch_tokens - plan.tokens)
+        if size > 1:
+            size = min(size, self.cache.next_stop(request) - request.cached)
         plan.add(request, request.cached, size)
         if request.routes:
             plan.spans[request] = Span(request.routes.last)

@@ -5,12 +5,13 @@ costs nothing in between. A sequence for which it has no room goes without draft
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import cast
 from weakref import WeakKeyDictionary
 
 import jax
 
+from jaxllm.engine.cache.groups import Copies
 from jaxllm.engine.cache.manager import CacheManager
 from jaxllm.engine.execution.runner import Runner
 from jaxllm.engine.limits import MAX_DRAFTS
@@ -157,11 +158,12 @@ def draft_plans(cache: CacheManager, counts: dict[Shadow, int]) -> Iterator[Plan
 
     Each must be launched before the next is asked for.
     """
+    copies: Copies = []
     if sum(shadow.length - shadow.cached for shadow in counts) > cache.limits.max_batch_tokens:
-        yield from _catch_up(cache, counts)
+        copies = yield from _catch_up(cache, counts)
         counts = {shadow: count for shadow, count in counts.items() if shadow.tables}
     for depth in itertools.count():
-        plan = Plan(speculative=True)
+        plan = Plan([] if depth else copies, speculative=True)
         for shadow, count in counts.items():
             end = shadow.length + depth
             if depth < count and _admit(cache, shadow, plan) and _reserve(cache, shadow, end, plan):
@@ -176,8 +178,8 @@ def draft_plans(cache: CacheManager, counts: dict[Shadow, int]) -> Iterator[Plan
         counts = {shadow: count for shadow, count in counts.items() if shadow in plan.draws}
 
 
-def _catch_up(cache: CacheManager, shadows: dict[Shadow, int]) -> Iterator[Plan]:
-    """Computes all but the last token of each, whose draws must be in one step."""
+def _catch_up(cache: CacheManager, shadows: dict[Shadow, int]) -> Generator[Plan, None, Copies]:
+    """Computes all but the last token of each, whose draws must be in one step. Returns any copies left."""
     plan, budget = Plan(), cache.limits.max_batch_tokens
     for shadow in shadows:
         if not _admit(cache, shadow, plan):
@@ -192,11 +194,12 @@ def _catch_up(cache: CacheManager, shadows: dict[Shadow, int]) -> Iterator[Plan]
                 plan = Plan()
     if plan.chunks:
         yield plan
+    return [] if plan.chunks else plan.copies
 
 
 def _admit(cache: CacheManager, shadow: Shadow, plan: Plan) -> bool:
     if not shadow.tables:
-        if not cache.admit(shadow, shadow.reusable):
+        if not cache.admit(shadow, shadow.reusable, plan.copies):
             shadow.give_up(cache)
         plan.joins_prefix |= shadow.cached > 0
     return bool(shadow.tables)

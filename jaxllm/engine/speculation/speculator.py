@@ -137,6 +137,7 @@ class Speculator:
             end = (
                 request.pause_length - 1 if plenty else min(request.pause_length - 1, cache.capacity(request))
             )
+            end = min(end, request.occupied + cache.before_stop(request))
             if (room := min(end - request.occupied, MAX_DRAFTS)) > 0:
                 expected = 1.0
                 for depth, chance in enumerate(self.drafter.chances(request)[:room], 1):

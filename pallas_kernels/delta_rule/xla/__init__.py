@@ -1,0 +1,1 @@
+"""The delta rule in plain XLA."""
