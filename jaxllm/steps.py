@@ -21,7 +21,16 @@ from jaxllm.model.context import Context
 from jaxllm.model.devices import out_of_memory
 from jaxllm.model.hooks import Hook, HookFunction, hook_spec, with_state
 from jaxllm.model.replay import Replay
-from jaxllm.model.transformer import Caches, Model, PassHook, embed, on_shards, transform, unembed
+from jaxllm.model.transformer import (
+    Caches,
+    Model,
+    PassHook,
+    check_takes_embeds,
+    embed,
+    on_shards,
+    transform,
+    unembed,
+)
 from pallas_kernels.attention import RaggedBatch, locate_rows
 from pallas_kernels.backend import TOKEN_MULTIPLE
 from pallas_kernels.padding import pad_to, round_up
@@ -53,7 +62,7 @@ def ragged_step(
         rows.position, rope_lengths[rows.sequence], model.placement, real=rows.used, adapters=chosen
     )
     x = before_blocks(embed(model, padded, rows.position))
-    return transform(model, x, caches, context, hook, replay=replay)[: len(tokens)]
+    return transform(model, padded, x, caches, context, hook, replay=replay)[: len(tokens)]
 
 
 def append_rows(
@@ -126,6 +135,7 @@ def checked_prompts(
 ) -> tuple[Any, Any, Any]:
     """`padded_inputs`, for prompts that are either tokens or embeds."""
     check_one_input(tokens, embeds)
+    check_takes_embeds(model, embeds)
     config = model.config
     return padded_inputs(tokens, lengths, embeds, config.vocab_size, config.hidden_size, shortest, batch)
 

@@ -37,6 +37,8 @@ HIDDEN_STATES = ["qwen3", "gemma3", "gpt2", "granite-moe"]  # The last three sca
 # Arguments of `write_classifier`.
 CLASSIFIERS = {"llama3-rope": (1, False), "qwen3": (3, True), "gpt2": (2, False), "gpt-neox": (2, True)}
 SPARSE_GRADIENTS = ["qwen3-moe", "qwen2-moe", "gpt-oss"]
+HYBRID_GRADIENTS = ["qwen3_5", "qwen3_5-moe", "gemma4-moe", "gemma4-shared"]
+HYBRID_ADAPTERS = DATA / "hybrid-adapters"
 
 
 @functools.cache
@@ -166,7 +168,9 @@ def assert_is_checkpoint(model, name):
 
 def gradient_tokens(name):
     """Without id 0: PyTorch drops the gradient of an embedding's padding row."""
-    return np.random.default_rng(0).integers(1, 256, size=(2, GRADIENT_LENGTHS.get(name, 40)))
+    return np.random.default_rng(0).integers(
+        1, 256, size=(2, GRADIENT_LENGTHS.get(name, 100 if name in RECURRENT else 40))
+    )
 
 
 def probed(gradient):

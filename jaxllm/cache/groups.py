@@ -14,9 +14,9 @@ from typing import NamedTuple
 
 from jaxllm.model.attention import KVSpec
 from jaxllm.model.delta_net import StateSpec
-from jaxllm.model.transformer import Model
+from jaxllm.model.transformer import CacheSpec, Model
 
-Specs = Sequence[KVSpec | StateSpec | None]
+Specs = Sequence[CacheSpec]
 
 # Each table is work for the host and makes the pools fewer and larger, so it must save this much memory.
 _COST_OF_A_TABLE = 0.02
@@ -76,7 +76,7 @@ def one_layer_a_pool(model: Model, groups: Sequence[CacheGroup]) -> Model:
     """A model to allocate the shared pools for."""
     places = place_layers(model.cache_specs, groups)
     layers = {place.pool: layer for place, layer in zip(places, model.layers, strict=True) if place}
-    return model.replace(layers=tuple(layers.values()))
+    return model.replace(layers=tuple(layers.values()), layer_embedding=None)
 
 
 def _layers_by_shape(specs: Specs) -> list[list[int]]:
@@ -88,5 +88,5 @@ def _layers_by_shape(specs: Specs) -> list[list[int]]:
     return list(layers.values())
 
 
-def _window(spec: KVSpec | StateSpec | None) -> float:
+def _window(spec: CacheSpec) -> float:
     return spec.window if isinstance(spec, KVSpec) and spec.window else math.inf

@@ -15,7 +15,7 @@ from jaxllm.model.attention import KVSpec, PagedKV
 from jaxllm.model.delta_net import RecurrentState, StateSpec
 from jaxllm.model.devices import total_bytes
 from jaxllm.model.sharding import Placement
-from jaxllm.model.transformer import Model, on_shards
+from jaxllm.model.transformer import CacheSpec, Model, on_shards
 from pallas_kernels.attention import RaggedBatch, empty_pages
 from pallas_kernels.backend import Backend
 from pallas_kernels.delta_rule import Runs, empty_states
@@ -44,10 +44,12 @@ def local_pages(
         # That XLA would widen the whole pool and narrow it again at every step.
         dtype = jnp.dtype(jnp.float32)
 
-    def pool(spec: KVSpec | StateSpec | None, count: int) -> Any:
+    def pool(spec: CacheSpec, count: int) -> Any:
         if isinstance(spec, StateSpec):
             return empty_states(count, spec.local_sizes(model.placement), model.dtype, drafts)
-        return spec and empty_pages(
+        if not isinstance(spec, KVSpec):
+            return None
+        return empty_pages(
             count, spec.local_heads(model.placement), page_size, spec.head_dim, dtype, model.kernels
         )
 

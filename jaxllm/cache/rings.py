@@ -18,6 +18,7 @@ from jaxllm.cache.pages import PAGE_SIZE, Pages
 from jaxllm.model.attention import Heads, KVSpec, PagedKV
 from jaxllm.model.delta_net import RecurrentState, StateSpec
 from jaxllm.model.part import static
+from jaxllm.model.shared_attention import shared_layers
 from jaxllm.model.transformer import Model
 from pallas_kernels.attention import Preparation, RaggedBatch, Scoring, Sinks
 from pallas_kernels.backend import Backend
@@ -63,15 +64,21 @@ Rings = tuple[Ring | None, ...]  # For each layer. None if it keeps all of a row
 
 
 def choose_rings(model: Model, max_len: int, slack: int) -> Rings:
-    """A ring for each layer where that is smaller than a row of `max_len` tokens."""
+    """A ring for each layer where that is smaller than a row of `max_len` tokens.
 
-    def choose(spec: KVSpec | StateSpec | None) -> Ring | None:
+    A layer that others share keeps everything, or a long step would write over what they have yet to read.
+    """
+    shared = shared_layers(model.cache_specs)
+
+    def choose(layer: int, spec: Any) -> Ring | None:
         if isinstance(spec, StateSpec):
             return OneState()
-        ring = spec and spec.window and Ring.with_slack(spec.window, slack)
-        return ring if ring and ring.pages < cdiv(max_len, PAGE_SIZE) else None
+        if layer in shared or not (isinstance(spec, KVSpec) and spec.window):
+            return None
+        ring = Ring.with_slack(spec.window, slack)
+        return ring if ring.pages < cdiv(max_len, PAGE_SIZE) else None
 
-    return tuple(map(choose, model.cache_specs))
+    return tuple(choose(*each) for each in enumerate(model.cache_specs))
 
 
 def pages_kept(ring: Ring | None, columns: int) -> int:
@@ -143,8 +150,8 @@ class StagedKV(PagedKV):
     def attend(
         self,
         q: Heads,
-        k: Heads,
-        v: Heads,
+        k: Heads | None,
+        v: Heads | None,
         preparation: Preparation,
         scoring: Scoring,
         sinks: Sinks | None = None,

@@ -101,7 +101,8 @@ class Cache(struct.PyTreeNode):
         specs = model.cache_specs
         if (
             self.placement != model.placement
-            or [pool is None for pool in self.pages] != [spec is None for spec in specs]
+            or [pool is not None for pool in self.pages]
+            != [isinstance(spec, KVSpec | StateSpec) for spec in specs]
             or [ring == OneState() for ring in self.rings] != [isinstance(spec, StateSpec) for spec in specs]
             or any(
                 ring and isinstance(spec, KVSpec) and (spec.window or self.max_len) > ring.window

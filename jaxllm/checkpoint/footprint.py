@@ -50,7 +50,8 @@ def weight_bytes(blueprint: Model, *roundings: Rounding | None) -> int:
 def read_bytes(blueprint: Model, *roundings: Rounding | None) -> int:
     """What a step of one token reads of the weights on each device, on average over its choices."""
     embedding = blueprint.embedding if blueprint.head is None else None  # Otherwise it reads one row.
-    read = blueprint.replace(embedding=embedding, position_embedding=None)
+    by_layer = blueprint.layer_embedding and blueprint.layer_embedding.replace(table=None)
+    read = blueprint.replace(embedding=embedding, position_embedding=None, layer_embedding=by_layer)
     return _sums(read, lambda spec: _bytes(spec, blueprint.placement, roundings))[1]
 
 

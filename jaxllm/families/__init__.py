@@ -5,6 +5,7 @@ Importing a family's file registers it. docs/changing-a-model.md shows how to ad
 
 from jaxllm.families import (  # noqa: F401
     gemma,
+    gemma4,
     gpt2,
     gpt_neox,
     gpt_oss,

@@ -1,12 +1,13 @@
 """What a family is, and which ones are known."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from jaxllm.families.builders import rms_norm
 from jaxllm.families.frequencies import FULL, SLIDING
 from jaxllm.model.config import Settings
+from jaxllm.model.layer_embedding import LayerEmbedding
 from jaxllm.model.part import Part
 
 # What transformers assumes for keys that a Llama's config.json leaves out.
@@ -72,6 +73,8 @@ class Family:
     names: Mapping[str, str] = dataclasses.field(default_factory=dict)
     renames: Mapping[str, str] = dataclasses.field(default_factory=dict)  # Patterns for other spellings.
     final_norm: Callable[[Settings], Part] = rms_norm
+    layer_embedding: Callable[[Settings], LayerEmbedding | None] = lambda _: None
+    unused: Callable[[Any], Iterable[str]] = lambda _: ()  # Prefixes of tensors that a blueprint skips.
     config: Callable[[Settings], Settings] = lambda _: {}  # Fields of Config, such as `logit_cap`.
     # The settings that list a value for each layer, and how to read that from a block.
     per_layer: Mapping[str, Callable[[Any], Any]] = dataclasses.field(default_factory=dict)

@@ -61,7 +61,8 @@ def _checked(given: Settings) -> Settings:
 
 def make_rope(given: Settings, head_dim: int, max_len: int) -> Rope:
     p = _checked(given)
-    dims = int(head_dim * p.get("partial_rotary_factor", 1))
+    share = 1 if p.get("rope_type") == "proportional" else p.get("partial_rotary_factor", 1)
+    dims = int(head_dim * share)
     if dims % 2 or not 0 < dims <= head_dim:
         raise ValueError(f"RoPE cannot turn {dims} of a head's {head_dim} dimensions in pairs")
     return KINDS[p.get("rope_type", "default")](
@@ -113,10 +114,17 @@ def _longrope(plain: Frequencies, p: Settings, max_len: int) -> Rope:
     )
 
 
+def _proportional(plain: Frequencies, p: Settings, _: int) -> Rope:
+    """The whole head's frequencies, of which only the highest turn."""
+    turns = np.arange(len(plain)) < int(p.get("partial_rotary_factor", 1) * len(plain))
+    return _rope(plain * turns / p.get("factor", 1))
+
+
 KINDS: dict[str, Callable[[Frequencies, Settings, int], Rope]] = {
     "default": lambda plain, p, _: _rope(plain),
     "linear": lambda plain, p, _: _rope(plain / p["factor"]),
     "llama3": _llama3,
+    "proportional": _proportional,
     "yarn": _yarn,
     "longrope": _longrope,
     "dynamic": lambda plain, p, max_len: _rope(plain, 1.0, Stretch("ntk", max_len, p["factor"])),

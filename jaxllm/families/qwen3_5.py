@@ -5,7 +5,7 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from jaxllm.checks import check_choice, check_count
+from jaxllm.checks import check_choice, check_integer
 from jaxllm.families.builders import attention, experts, linear, mlp, rms_norm, rope
 from jaxllm.families.family import WRAPPERS, Family, register_family
 from jaxllm.families.frequencies import FULL, RECURRENT
@@ -54,11 +54,11 @@ def _attention(s: Settings) -> GatedAttention:
 
 
 def _delta_net(s: Settings) -> GatedDeltaNet:
-    for key in ("hidden_act", "output_gate_type"):
-        check_choice(f"{key} in the configuration", s[key], ["silu", "swish"])
-    for key in SIZES:
-        check_count(f"{key} in the configuration", s[key], 4096)
-    sizes, hidden = Sizes(*(s[key] for key in SIZES)), s["hidden_size"]
+    for name in ("hidden_act", "output_gate_type"):
+        check_choice(f"{name} in the configuration", s[name], ["silu", "swish"])
+    for name in SIZES:
+        check_integer(f"{name} in the configuration", s[name], 1, 64 if name.endswith("kernel_dim") else 4096)
+    sizes, hidden = Sizes(*(s[name] for name in SIZES)), s["hidden_size"]
     if sizes.value_heads % sizes.key_heads:
         raise ValueError(
             f"linear_num_key_heads is {sizes.key_heads}, "

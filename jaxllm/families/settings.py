@@ -11,6 +11,7 @@ from jaxllm.hub.eos import eos_ids
 from jaxllm.model.config import Config, Origin, Settings
 from jaxllm.model.linear import LinearSpec
 from jaxllm.model.part import abstract
+from jaxllm.model.shared_attention import cache_owners
 from jaxllm.model.transformer import Model
 
 SIZES = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "max_position_embeddings")
@@ -31,13 +32,20 @@ LARGEST = {
     "num_hidden_layers": 1024,
     "num_attention_heads": 4096,
     "head_dim": 4096,
+    "hidden_size_per_layer_input": 4096,
     "num_experts": 4096,
     "moe_intermediate_size": 2**20,
     "shared_expert_intermediate_size": 2**20,
     "max_position_embeddings": MOST_POSITIONS,
     "sliding_window": MOST_POSITIONS,
 }
-MAY_BE_OFF = ("sliding_window", "max_window_layers", "attn_logit_softcapping", "final_logit_softcapping")
+MAY_BE_OFF = (
+    "sliding_window",
+    "max_window_layers",
+    "attn_logit_softcapping",
+    "final_logit_softcapping",
+    "hidden_size_per_layer_input",
+)
 
 # Keys that would change the result, each with the one value besides null that is implemented.
 NOT_IMPLEMENTED = {
@@ -71,7 +79,7 @@ def to_config(settings: Settings, folder: Path | None) -> Config:
             origin=Origin(settings, folder, wrapped=wrapped),
             **family.config(s),
         )
-    family_blueprint(config)  # Whatever a layer's settings can have wrong shows here.
+    cache_owners(family_blueprint(config).cache_specs)  # Any fault in a layer's settings shows here.
     return config
 
 
@@ -88,6 +96,7 @@ def family_blueprint(config: Config) -> Model:
             final_norm=family.final_norm(s),
             head=None if s["tie_word_embeddings"] else head_spec(config).blueprint(),
             config=config,
+            layer_embedding=family.layer_embedding(s),
         )
 
 
@@ -129,7 +138,7 @@ def _text_model(settings: Settings) -> Settings:
 
 def _check(s: Settings, family: Family) -> None:
     for key, implemented in NOT_IMPLEMENTED.items():
-        if s.get(key) not in (None, implemented):
+        if s.get(key) not in (None, implemented) and key not in family.defaults:
             raise ValueError(f"the configuration has {key}={s[key]!r}, which is not supported")
     sparse = "num_experts" in family.defaults
     for key in () if sparse else ("num_local_experts", "num_experts"):
@@ -146,8 +155,10 @@ def _check(s: Settings, family: Family) -> None:
         if isinstance(default, bool):
             if value not in (True, False, None):
                 raise must_be(f"{key} in the configuration", "true or false", value)
-        elif isinstance(default, str | dict | list) or (
-            (key in MAY_BE_OFF + OPTIONAL_SIZES or default is None) and value in (None, 0)
+        elif (
+            isinstance(default, str | dict | list)
+            or (default is None and isinstance(value, dict))
+            or ((key in MAY_BE_OFF + OPTIONAL_SIZES or not default) and value in (None, 0))
         ):
             continue
         else:

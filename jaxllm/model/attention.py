@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+import jax
 from flax import struct
 from jax import lax
 from jaxtyping import Array, Bool, Float, Float32, Int32
@@ -23,6 +24,7 @@ from pallas_kernels.attention import (
     Sinks,
     append_and_attend,
     causal_attention,
+    paged_attention,
 )
 from pallas_kernels.backend import Backend
 from pallas_kernels.delta_rule import DeltaWeights, delta_rule
@@ -46,7 +48,10 @@ class KVSpec:
 
 
 class PagedKV(struct.PyTreeNode):
-    """A layer's cache during a step: a pool of pages, and where the step's sequences are in it."""
+    """A layer's cache during a step: a pool of pages, and where the step's sequences are in it.
+
+    Given no keys and values, it or any other cache attends to those that an earlier layer gave it.
+    """
 
     pages: KVPages
     batch: RaggedBatch
@@ -55,12 +60,17 @@ class PagedKV(struct.PyTreeNode):
     def attend(
         self,
         q: Heads,
-        k: Heads,
-        v: Heads,
+        k: Heads | None,
+        v: Heads | None,
         preparation: Preparation,
         scoring: Scoring,
         sinks: Sinks | None = None,
     ) -> tuple[Heads, "PagedKV"]:
+        if k is None or v is None:
+            q, _ = preparation.apply(q, q)
+            return paged_attention(
+                q, self.pages, self.batch, scoring, backend=self.kernels, sinks=sinks
+            ), self
         out, pages = append_and_attend(
             q, k, v, preparation, self.pages, self.batch, scoring, backend=self.kernels, sinks=sinks
         )
@@ -73,19 +83,31 @@ class WholeSequences(struct.PyTreeNode):
     width: int = static()
     kernels: Backend = static()
     positions: Int32[Array, "batch width"] | None = None  # In their sequences, if a row may have several.
+    shared: bool = static(False)  # Later layers read its keys and values,
+    kept: tuple[Heads, Heads] | None = None  # which are these.
 
     def attend(
         self,
         q: Heads,
-        k: Heads,
-        v: Heads,
+        k: Heads | None,
+        v: Heads | None,
         preparation: Preparation,
         scoring: Scoring,
         sinks: Sinks | None = None,
     ) -> tuple[Heads, "WholeSequences"]:
-        q, k, v = (x.reshape(-1, self.width, *x.shape[1:]) for x in (*preparation.apply(q, k), v))
+        heads, cache = self.prepared(q, k, v, preparation)
+        q, k, v = (x.reshape(-1, self.width, *x.shape[1:]) for x in heads)
         out = causal_attention(q, k, v, scoring, backend=self.kernels, sinks=sinks, positions=self.positions)
-        return out.reshape(-1, *q.shape[2:]), self
+        return out.reshape(-1, *q.shape[2:]), cache
+
+    def prepared(
+        self, q: Heads, k: Heads | None, v: Heads | None, preparation: Preparation
+    ) -> tuple[tuple[Heads, Heads, Heads], "WholeSequences"]:
+        if k is None or v is None:
+            assert self.kept
+            return (preparation.apply(q, q)[0], *self.kept), self
+        q, k = preparation.apply(q, k)
+        return (q, k, v), self.replace(kept=(k, v)) if self.shared else self
 
     def recur(self, inputs: Inputs, weights: DeltaWeights) -> tuple[Outputs, "WholeSequences"]:
         out = delta_rule(inputs.reshape(-1, self.width, inputs.shape[1]), weights, self.positions)
@@ -129,9 +151,9 @@ class Attention(Part):
         return self.o(attended, context), cache
 
     def attend(
-        self, q: Columns, k: Columns, v: Columns, cache: LayerCache, context: Context
+        self, q: Columns, k: Any, v: Any, cache: LayerCache, context: Context
     ) -> tuple[Columns, LayerCache]:
-        """All that lies between the projections."""
+        """All that lies between the projections. `k` and `v` are Columns, or None to read a shared cache."""
         q, k, v = self._own_heads(q, k, v, context.placement)
         preparation = Preparation(
             cos_sin=self.rope.cos_sin(context.positions, context.rope_lengths) if self.rope else None,
@@ -178,9 +200,13 @@ class Attention(Part):
             )
         if self.heads % shards:
             q = placement.all_gather(q, "heads").reshape(len(q), self.kv_heads, -1)[:, kv_head]
-        q, k, v = (y.reshape(len(y), -1, self.head_dim).astype(placement.dtype) for y in (q, k, v))
-        own = self.cache_spec.local_heads(placement)
-        k, v = (lax.dynamic_slice_in_dim(y, kv_head, own, axis=1) if y.shape[1] > own else y for y in (k, v))
+        q, k, v = jax.tree.map(
+            lambda y: y.reshape(len(y), -1, self.head_dim).astype(placement.dtype), (q, k, v)
+        )
+        own = KVSpec(self.kv_heads, self.head_dim).local_heads(placement)
+        k, v = jax.tree.map(
+            lambda y: lax.dynamic_slice_in_dim(y, kv_head, own, axis=1) if y.shape[1] > own else y, (k, v)
+        )
         return q, k, v
 
     def _own_columns(self, out: Heads, placement: Placement) -> Columns:

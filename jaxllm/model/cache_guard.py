@@ -4,7 +4,7 @@ from typing import Any
 
 from flax import struct
 
-from jaxllm.model.attention import Heads, PagedKV
+from jaxllm.model.attention import Heads, PagedKV, WholeSequences
 from jaxllm.model.delta_net import Inputs, Outputs, RecurrentState
 from jaxllm.model.part import static
 from pallas_kernels.attention import Preparation, Scoring, Sinks
@@ -26,8 +26,8 @@ class GuardedCache(struct.PyTreeNode):
     def attend(
         self,
         q: Heads,
-        k: Heads,
-        v: Heads,
+        k: Heads | None,
+        v: Heads | None,
         preparation: Preparation,
         scoring: Scoring,
         sinks: Sinks | None = None,
@@ -62,7 +62,7 @@ def guarded(block: Any, cache: Any) -> Any:
 
 def unguarded(block: Any, given: Any, returned: Any) -> Any:
     if not isinstance(given, GuardedCache):
-        return given
+        return returned if isinstance(returned, WholeSequences) else given
     if not isinstance(returned, GuardedCache) or returned.written != bool(given.calls.count):
         raise ValueError(f"{type(block).__name__} must return the cache that its attention returned")
     return returned.cache

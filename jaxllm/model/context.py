@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from flax import struct
-from jaxtyping import Array, Bool, Int32
+from jaxtyping import Array, Bool, Float, Int32
 
 from jaxllm.model.part import static
 from jaxllm.model.sharding import Placement
@@ -25,6 +25,7 @@ class Context(struct.PyTreeNode):
     observe: Callable[[Sequence[Any], Array], None] | None = static(None)  # Sees what projections read.
     real: Bool[Array, " tokens"] | None = None  # The rows that hold a token, unless all may.
     adapters: Bool[Array, "tokens slots"] | None = None  # Each token's, where adapters are stacks of several.
+    layer_input: Float[Array, "tokens size"] | None = None  # The block's per-layer embedding, if any.
     given_routes: Int32[Array, "tokens top_k"] | None = None
     report_routes: Callable[[Int32[Array, "tokens top_k"]], None] | None = static(None)
 

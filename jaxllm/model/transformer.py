@@ -10,8 +10,9 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Float32, Int32
 
+from jaxllm.errors import InputError
 from jaxllm.model import fusion
-from jaxllm.model.attention import KVSpec, LayerCache
+from jaxllm.model.attention import KVSpec, LayerCache, WholeSequences
 from jaxllm.model.block import Stream, scaled
 from jaxllm.model.cache_guard import guarded, unguarded
 from jaxllm.model.config import Config
@@ -19,16 +20,20 @@ from jaxllm.model.context import Context
 from jaxllm.model.delta_net import StateSpec
 from jaxllm.model.fsdp import gathered, is_scattered, scattered, together
 from jaxllm.model.heads import Classifier, check_predicts_tokens
+from jaxllm.model.layer_embedding import LayerEmbedding, look_up
 from jaxllm.model.linear import Linear, Lora, project
 from jaxllm.model.part import Part, parameter, static
 from jaxllm.model.replay import Replay
 from jaxllm.model.rope import Stretch
 from jaxllm.model.sharding import Placement
+from jaxllm.model.shared_attention import SharedSpec, cache_owners, shared_layers
 from jaxllm.model.specs import partition_specs
 from pallas_kernels.backend import Backend
 from pallas_kernels.matmul import PackedWeight
 
 BEFORE_BLOCKS = -1  # The embedding's layer, for a hook.
+
+CacheSpec = KVSpec | StateSpec | SharedSpec | None
 
 
 class Model(Part):
@@ -41,6 +46,7 @@ class Model(Part):
     head: Any  # A Linear over the vocabulary, a Classifier or a NoHead.
     config: Config = static()
     placement: Placement = static(None)  # A blueprint has none until it is placed.
+    layer_embedding: LayerEmbedding | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.layers, list):  # To JAX, a list would make it a model of another structure.
@@ -59,7 +65,7 @@ class Model(Part):
         return self.placement.kernels
 
     @property
-    def cache_specs(self) -> tuple[KVSpec | StateSpec | None, ...]:
+    def cache_specs(self) -> tuple[CacheSpec, ...]:
         return tuple(layer.cache_spec for layer in self.layers)
 
     @property
@@ -114,20 +120,24 @@ class PassHook(Protocol):
 
 def embed(model: Model, tokens: Int32[Array, " tokens"], positions: Int32[Array, " tokens"]) -> Stream:
     """The residual stream before the first block. An id outside the vocabulary gives NaN."""
-    placement, table = model.placement, model.embedding
-    local = tokens - placement.shard_index("vocab") * len(table)
-    x = placement.all_reduce(
-        table.at[local].get(mode="fill", fill_value=0, wrap_negative_indices=False), "vocab"
-    )
+    x = look_up(model.embedding, tokens, model.placement)
     x = jnp.where(((tokens >= 0) & (tokens < model.config.vocab_size))[:, None], x, jnp.nan)
-    x = x.astype(placement.stream_dtype)
+    x = x.astype(model.placement.stream_dtype)
     if model.position_embedding is not None:
         x += model.position_embedding.at[positions].get(mode="clip").astype(x.dtype)
     return x * model.config.embedding_scale
 
 
+def without_caches(model: Model, whole: WholeSequences) -> list[WholeSequences | None]:
+    """What each layer is given where the step has all of each sequence."""
+    specs = model.cache_specs
+    shared = shared_layers(specs)
+    return [whole.replace(shared=layer in shared) if spec else None for layer, spec in enumerate(specs)]
+
+
 def transform(
     model: Model,
+    tokens: Int32[Array, " tokens"],
     x: Stream,
     caches: Caches,
     context: Context,
@@ -138,22 +148,24 @@ def transform(
     """The residual stream after the last block. With `remat`, a gradient computes each block again."""
     layers, carry = list(model.layers), None
     fused = [fusion.takes(layer, model.placement) and not is_scattered(layer) for layer in layers] + [False]
+    inputs = gathered(model.layer_embedding)(tokens, x, context) if model.layer_embedding else None
     x = hook("embedding", BEFORE_BLOCKS, x) if hook else x
-    for index, layer in enumerate(layers):
+    for index, (layer, owner) in enumerate(zip(layers, cache_owners(model.cache_specs), strict=True)):
         if is_scattered(upcoming := layers[index + 1 : index + 2]):  # It is gathered while this one runs.
             x, layers[index + 1] = together((x, *upcoming))
         own = replay.for_block(layer, context) if replay else context
+        own = own if inputs is None else own.replace(layer_input=inputs[:, index])
         if hook and hook.looks_inside(index):
-            x, caches[index] = hook.run_block(index, layer, x, caches[index], own, remat)
+            x, caches[owner] = hook.run_block(index, layer, x, caches[owner], own, remat)
         elif fused[index]:
             # The last of a run looks ahead to itself, so that all are traced alike. That wastes a matmul.
             following = layers[index + fused[index + 1]]
             carry = carry or fusion.Carry.into(layer, x, model.placement)
-            before = carry, layer, following, caches[index]
-            carry, caches[index] = call_compiled(fusion.fused_block, remat, before, own, hook is None)
+            before = carry, layer, following, caches[owner]
+            carry, caches[owner] = call_compiled(fusion.fused_block, remat, before, own, hook is None)
             x = carry.stream.x
         else:
-            x, caches[index] = call_compiled(plain_block, remat, (layer, x, caches[index]), own)
+            x, caches[owner] = call_compiled(plain_block, remat, (layer, x, caches[owner]), own)
         if hook or not fused[index + 1]:
             x, carry = hook("block", index, x) if hook else x, None
     return x
@@ -252,6 +264,11 @@ def check_model(model: Any) -> None:
         raise ValueError(f"this needs a Model, such as load() gives or llm.model, not {type(model).__name__}")
 
 
+def check_takes_embeds(model: Model, embeds: Any) -> None:
+    if embeds is not None and model.layer_embedding:
+        raise InputError.of_option("embeds", "cannot stand for tokens in a model with per-layer embeddings")
+
+
 def check_whole(model: Model) -> None:
     """That it has all its weights, and that changes to it have left it in order."""
     check_model(model)
@@ -262,6 +279,13 @@ def check_whole(model: Model) -> None:
         if not isinstance(layer, Part):
             raise ValueError(f"layer {index} must be a jaxllm.model.Part, not {type(layer).__name__}")
     rows = [model.embedding.shape[0]]
+    if by_layer := model.layer_embedding:
+        rows.append(by_layer.table.shape[0])
+        if model.layers and by_layer.layers != len(model.layers):
+            raise ValueError(
+                f"layer_embedding is for {by_layer.layers} layers, but there are {len(model.layers)}; "
+                "cut its table's columns and its projection's rows alike"
+            )
     rows += [model.head.spec(model.placement).shape[0]] if isinstance(model.head, Linear) else []
     if set(rows) != {model.config.vocab_size}:
         raise ValueError(

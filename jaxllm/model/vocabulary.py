@@ -30,6 +30,8 @@ def resize_vocabulary(model: Model, size: int) -> Model:
 
     model, mesh = placed(model, model.placement.automatic), model.mesh
     sized = with_vocabulary_size(model, size).replace(embedding=resized(model.embedding))
+    if by_layer := model.layer_embedding:
+        sized = sized.replace(layer_embedding=by_layer.replace(table=resized(by_layer.table)))
     if head:
         sized = sized.replace(head=jax.tree.map(resized, model.head))
     return placed(sized, dataclasses.replace(sized.placement, mesh=mesh))
@@ -41,6 +43,7 @@ def with_vocabulary_size(model: Model, size: int) -> Model:
     if (last := max(config.eos_token_ids, default=0)) >= size:
         raise ValueError(f"a vocabulary of {size} ids would lose the EOS, which is id {last}")
     settings = {**config.origin.settings, "vocab_size": size}
+    settings |= {"vocab_size_per_layer_input": size} if model.layer_embedding else {}
     for key in ("pad_token_id", "bos_token_id"):  # transformers refuses one that is outside the vocabulary.
         if isinstance(settings.get(key), int) and settings[key] >= size:
             settings[key] = None

@@ -17,8 +17,9 @@ from jaxllm.model.context import Context
 from jaxllm.model.linear import Linear, LinearSpec
 from jaxllm.model.part import Fold
 from jaxllm.model.sharding import Placement
+from jaxllm.model.shared_attention import cache_owners
 from jaxllm.model.specs import ArraySpec, Spec, map_weights, partition_specs, weights
-from jaxllm.model.transformer import Model, embed, on_shards, plain_block
+from jaxllm.model.transformer import Model, embed, on_shards, plain_block, without_caches
 from jaxllm.progress import progress
 from jaxllm.quantization.awq import Gram, clip_and_round, search_scales
 from jaxllm.quantization.folding import folds_of, takes_scales
@@ -31,10 +32,15 @@ Readers = tuple[str, ...]  # The paths of projections that read one input.
 def calibrate(model: Model, rows: Int32[np.ndarray, "rows length"], rounding: Rounding, head: bool) -> Model:
     """Experts, and any projection that the text does not reach, are left as they are."""
     placement, streams, layers = model.placement, [_embed(model, row) for row in rows], []
+    caches = [without_caches(model, WholeSequences(len(row), placement.kernels)) for row in rows]
+    owners = cache_owners(model.cache_specs)
     for index, layer in enumerate(progress(model.layers, "Calibrating")):
         moments: dict[Readers, Moments] = {}
-        for row, x in enumerate(streams):
-            streams[row], inputs = _observe(layer, x, placement)
+        for row, (x, own) in enumerate(zip(streams, caches, strict=True)):
+            given = _layer_inputs(model, rows[row])[:, index] if model.layer_embedding else None
+            streams[row], own[owners[index]], inputs = _observe(
+                layer, x, own[owners[index]], given, placement
+            )
             moments = {readers: _accumulate(moments.get(readers), each) for readers, each in inputs.items()}
         if not all(jnp.isfinite(magnitudes).all() for _, magnitudes in moments.values()):
             raise ValueError(f"the activations of layer {index} are not finite in {placement.dtype}")
@@ -58,13 +64,27 @@ def _embed(model: Model, tokens: Int32[Array, " length"]) -> Stream:
     return on_shards(embed, model, (replicated, replicated), replicated)(tokens, jnp.arange(len(tokens)))
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def _observe(
-    layer: Any, x: Stream, placement: Placement
-) -> tuple[Stream, dict[Readers, Float[Array, "tokens inputs"]]]:
-    """The float layer's output, and the inputs of its projections."""
+@jax.jit
+def _layer_inputs(model: Model, tokens: Int32[Array, " length"]) -> Float[Array, "length layers size"]:
+    def run(model: Model, tokens: Array) -> Array:
+        assert model.layer_embedding
+        context = _context(len(tokens), model.placement)
+        return model.layer_embedding(tokens, embed(model, tokens, context.positions), context)
 
-    def run(layer: Any, x: Array) -> tuple[Array, dict[Readers, Array]]:
+    return on_shards(run, model, (PartitionSpec(),), PartitionSpec())(tokens)
+
+
+def _context(length: int, placement: Placement, **fields: Any) -> Context:
+    return Context(jnp.arange(length), jnp.full(length, length), placement, **fields)
+
+
+@functools.partial(jax.jit, static_argnums=4)
+def _observe(
+    layer: Any, x: Stream, cache: Any, layer_input: Float[Array, "tokens size"] | None, placement: Placement
+) -> tuple[Stream, Any, dict[Readers, Float[Array, "tokens inputs"]]]:
+    """The float layer's output, its cache, and the inputs of its projections."""
+
+    def run(layer: Any, x: Array, cache: Any, layer_input: Any) -> tuple[Array, Any, dict[Readers, Array]]:
         paths = {id(weight): path for path, weight in weights(layer).items()}
         seen: dict[Readers, list[Array]] = {}
 
@@ -72,12 +92,13 @@ def _observe(
             if readers := tuple(paths[id(each)] for each in linears if id(each) in paths and not each.exact):
                 seen.setdefault(readers, []).append(placement.all_gather(inputs, linears[0].axes[1]))
 
-        context = Context(jnp.arange(len(x)), jnp.full(len(x), len(x)), placement, observe=observe)
-        y, _ = plain_block(layer, x, WholeSequences(len(x), placement.kernels), context)
-        return y, {readers: jnp.concatenate(inputs) for readers, inputs in seen.items()}
+        context = _context(len(x), placement, observe=observe, layer_input=layer_input)
+        y, cache = plain_block(layer, x, cache, context)
+        return y, cache, {readers: jnp.concatenate(inputs) for readers, inputs in seen.items()}
 
-    whole = PartitionSpec()
-    return placement.on_devices(run, (partition_specs(layer, placement), whole), whole)(layer, x)
+    whole, heads = PartitionSpec(), placement.spec(None, "heads")
+    specs = partition_specs(layer, placement), whole, heads, whole
+    return placement.on_devices(run, specs, (whole, heads, whole))(layer, x, cache, layer_input)
 
 
 @functools.partial(jax.jit, donate_argnums=0)

@@ -20,7 +20,7 @@ from jaxllm.model.context import Context
 from jaxllm.model.fsdp import gathered
 from jaxllm.model.hooks import Hook, hook_spec
 from jaxllm.model.replay import NOT_ROUTED, Replay, routes_shape
-from jaxllm.model.transformer import Model, embed, on_shards, transform
+from jaxllm.model.transformer import Model, check_takes_embeds, embed, on_shards, transform, without_caches
 
 
 class Layout(NamedTuple):
@@ -49,6 +49,7 @@ class Rows(NamedTuple):
         segment_ids: ArrayLike | None = None,
         routes: ArrayLike | None = None,
     ) -> "Rows":
+        check_takes_embeds(model, embeds)
         config = model.config
         rows = Rows(
             *padded_inputs(tokens, lengths, embeds, config.vocab_size, config.hidden_size, shortest=0)
@@ -126,8 +127,9 @@ def through_layers(
             right = are_routes(rows.routes, experts)
             given = lax.collapse(jnp.where(right[..., None], rows.routes.astype(jnp.int32), NOT_ROUTED), 0, 2)
             x = jnp.where((right.all(2) | ~real).all(1)[:, None, None], x, jnp.nan)
-        replay, caches = Replay(given, return_routes), [spec and whole for spec in model.cache_specs]
-        x = transform(model, lax.collapse(x, 0, 2), caches, context, hooked, remat, replay)
+        replay, caches = Replay(given, return_routes), without_caches(model, whole)
+        tokens = jnp.where(real, rows.tokens, 0).reshape(-1)
+        x = transform(model, tokens, lax.collapse(x, 0, 2), caches, context, hooked, remat, replay)
         return finish(ends, x, rows, *per_row), hook, replay.recorded(*real.shape)
 
     own = PartitionSpec(model.placement.row_axis(len(rows.tokens)))

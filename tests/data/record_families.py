@@ -24,7 +24,30 @@ ALTERNATING = {"layer_types": ["sliding_attention", "full_attention"], "sliding_
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 16.0, "original_max_position_embeddings": 16}
 VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
 EXPERTS = GROUPED | {"hidden_size": 64, "intermediate_size": 64, "num_experts_per_tok": 2}
+GEMMA4 = GROUPED | {"hidden_size": 64, "intermediate_size": 32, "head_dim": 16, "global_head_dim": 32}
+GEMMA4 |= {"sliding_window": 12, "final_logit_softcapping": 10.0}
 CONFIGS = {
+    "qwen3_5": transformers.Qwen3_5TextConfig(
+        **GROUPED | {"hidden_size": 64, "intermediate_size": 32, "num_hidden_layers": 3},
+        layer_types=["linear_attention", "full_attention", "linear_attention"],
+        head_dim=32,
+        linear_num_key_heads=4,
+        linear_num_value_heads=8,
+        linear_key_head_dim=8,
+        linear_value_head_dim=16,
+        tie_word_embeddings=True,
+    ),
+    "gemma4-shared": transformers.Gemma4TextConfig(
+        **GEMMA4 | {"num_hidden_layers": 5},
+        layer_types=[f"{kind}_attention" for kind in ("sliding", "full", "sliding", "sliding", "full")],
+        num_kv_shared_layers=2,
+        use_double_wide_mlp=True,
+        vocab_size_per_layer_input=256,
+        hidden_size_per_layer_input=8,
+    ),
+    "gemma4-unified": transformers.Gemma4UnifiedTextConfig(
+        **GEMMA4, attention_k_eq_v=True, num_global_key_value_heads=1
+    ),
     "gpt-neox": transformers.GPTNeoXConfig(**SIZES),
     "smollm3": transformers.SmolLM3Config(
         **GROUPED, no_rope_layer_interval=2, use_sliding_window=True, sliding_window=12
@@ -87,6 +110,15 @@ def record(name, config):
     for key, weight in model.named_parameters():  # Lively, with norms and biases that would show if mixed up.
         centre = weight.ndim == 1 and key.endswith("weight")
         weight.normal_(float(centre), 0.2 if weight.ndim == 1 else weight.shape[-1] ** -0.5)
+    for key, weight in model.state_dict().items():
+        if key.endswith("layer_scalar"):
+            weight.uniform_(0.5, 1.5)
+        elif key.endswith("A_log"):  # From heads that remember for long to ones that soon forget.
+            weight.copy_(torch.linspace(-5, 2, len(weight)))
+        elif key.endswith("norm.weight") and name == "qwen3_5" and "linear_attn" not in key:
+            weight -= 1  # It multiplies by 1 + weight.
+        elif key.endswith("_norm.weight") and name.startswith("gemma4") and "self_attn" in key:
+            weight *= 0.5  # Its scores are not scaled.
     model.save_pretrained(
         CHECKPOINTS / name, save_original_format=name != "qwen3-moe"
     )  # That one is stacked.

@@ -46,7 +46,7 @@ class Device:
         self.pages = [[None] * self.size for _ in range(limits.pages * limits.tables)]
         self.drawn = {}  # By request of the last draw: its tokens, which the host need not know.
         self.accepted = {}  # How many of its drafts were accepted.
-        self.states = {}  # By slot: the tokens in its matrices, the drafts that wait, and its side of LongRoPE.
+        self.states = {}  # By slot: its final tokens, the drafts that wait, and its side of LongRoPE.
 
     def run_steps(self, plan, pool):
         """Several steps of one launch, one at a time. Their page tables are all those of the launch."""

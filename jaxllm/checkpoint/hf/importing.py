@@ -12,6 +12,7 @@ from jaxllm.checkpoint.hf.projections import is_packed, open_projection
 from jaxllm.checkpoint.hf.slots import Slot, slots_by_path, spellings
 from jaxllm.checkpoint.tensors import Tensor, Tensors
 from jaxllm.checkpoint.transfer import Loader, run_loaders, send_floats, send_words, upload
+from jaxllm.families.family import FAMILIES
 from jaxllm.model.linear import Linear, LinearSpec
 from jaxllm.model.sharding import Placement
 from jaxllm.model.specs import ArraySpec, with_weights
@@ -40,7 +41,8 @@ def plan_import(
         path: open_weight(tensors, slot, format, placement, rounding)
         for path, slot in slots_by_path(blueprint).items()
     }
-    if unused := sorted(tensors.untaken):
+    skipped = tuple(FAMILIES[config.family].unused(blueprint))
+    if unused := sorted(name for name in tensors.untaken if not name.startswith(skipped)):
         raise ValueError(
             f"the checkpoint has {len(unused)} tensor(s) for which its {config.family} configuration "
             f"has no place: {', '.join(unused[:3])}{', ...' if unused[3:] else ''}"

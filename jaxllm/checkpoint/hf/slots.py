@@ -13,10 +13,11 @@ from jaxllm.model.linear import LinearSpec
 from jaxllm.model.specs import Spec, describe
 from jaxllm.model.transformer import Model
 
-# Buffers that follow from the configuration, image encoders, and drafters.
+# Buffers that follow from the configuration, encoders of images and sound, and drafters.
 _UNUSED = re.compile(
     r"\.rotary_emb\.|\.(attn|attention)\.(masked_)?bias$"
-    r"|^(model\.)?(vision_tower|visual|multi_modal_projector|mtp)\."
+    r"|^(model\.)?((vision|audio)_tower|embed_(vision|audio)|vision_embedder"
+    r"|visual|multi_modal_projector|mtp)\."
 )
 _OUT_OF_WRAPPERS = {r"^(language_model\.model|model\.language_model)\.": "model.", r"^language_model\.": ""}
 

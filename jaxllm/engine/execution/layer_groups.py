@@ -27,7 +27,7 @@ def on_one_gpu(model: Model) -> bool:
 
 
 def count_layer_groups(model: Model, cache_groups: Sequence[CacheGroup]) -> int:
-    if not on_one_gpu(model):
+    if not on_one_gpu(model) or model.layer_embedding:  # That one goes by a layer's place in the whole.
         return 1
     size = sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(model.layers))
     return most_alike(model, cache_groups, min(_MOST_GROUPS, int(size // _FEWEST_BYTES)))

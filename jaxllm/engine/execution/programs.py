@@ -76,7 +76,7 @@ class _Loop(NamedTuple):
 
 def without_layers(model: Model) -> Model:
     """All that the programs after `forward` need. Every array passed costs host time, used or not."""
-    return model.replace(layers=())
+    return model.replace(layers=(), layer_embedding=None)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=(3, 4))

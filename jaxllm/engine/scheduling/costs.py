@@ -14,6 +14,7 @@ from jaxllm.engine.scheduling.plan import Step
 from jaxllm.model.attention import KVSpec
 from jaxllm.model.experts import expected_experts
 from jaxllm.model.linear import Linear
+from jaxllm.model.shared_attention import cache_owners
 from jaxllm.model.transformer import Model
 from pallas_kernels.matmul.weight import PackedWeight
 from pallas_kernels.padding import cdiv
@@ -78,8 +79,8 @@ class Costs:
         self._expert_shards = model.placement.shards("experts")
         self.wait = chip.wait_seconds
         by_window = defaultdict(list)
-        for layer, spec in zip(model.layers, model.cache_specs, strict=True):
-            if isinstance(spec, KVSpec):
+        for layer in (model.layers[owner] for owner in cache_owners(model.cache_specs)):
+            if isinstance(spec := layer.cache_spec, KVSpec):
                 by_window[spec.window or limits.max_len].append(layer)
         self._state_seconds = 2 * state_bytes(model) / chip.bytes_per_second  # It is read and written.
         self._page_size = limits.page_size

@@ -118,7 +118,8 @@ class _Probabilities(_Wrapper):
     all_heads: int = static()
 
     def __call__(self, x: Stream, cache: WholeSequences, context: Context) -> tuple[Stream, WholeSequences]:
-        return self.part(x, _AtOnce(cache, self.tap, self.all_heads, context.placement), context)[0], cache
+        y, returned = self.part(x, _AtOnce(cache, self.tap, self.all_heads, context.placement), context)
+        return y, returned.sequences
 
 
 class _AtOnce(struct.PyTreeNode):
@@ -132,13 +133,14 @@ class _AtOnce(struct.PyTreeNode):
     def attend(
         self,
         q: Heads,
-        k: Heads,
-        v: Heads,
+        k: Heads | None,
+        v: Heads | None,
         preparation: Preparation,
         scoring: Scoring,
         sinks: Sinks | None = None,
     ) -> tuple[Heads, "_AtOnce"]:
-        (q, k), width, (kv_heads, dim) = preparation.apply(q, k), self.sequences.width, v.shape[1:]
+        (q, k, v), sequences = self.sequences.prepared(q, k, v, preparation)
+        width, (kv_heads, dim) = sequences.width, v.shape[1:]
         k, v = (x.reshape(-1, width, kv_heads, dim) for x in (k, v))
         products = contract("bqhgd,bkhd->bqhgk", q.reshape(len(k), width, kv_heads, -1, dim), k)
         logits = jnp.where(self._visible(scoring)[:, :, None, None], scoring.logits(products), MASKED)
@@ -146,7 +148,8 @@ class _AtOnce(struct.PyTreeNode):
         total = jax.nn.logsumexp(logits, -1, keepdims=True)
         own = jnp.exp(logits - (total if sinks is None else jnp.logaddexp(total, sinks[:, None])))
         weights = self._tap_all_heads(own).reshape(products.shape).astype(v.dtype)
-        return contract("bqhgk,bkhd->bqhgd", weights, v).astype(q.dtype).reshape(q.shape), self
+        out = contract("bqhgk,bkhd->bqhgd", weights, v).astype(q.dtype)
+        return out.reshape(q.shape), self.replace(sequences=sequences)
 
     def _visible(self, scoring: Scoring) -> Array:
         """[batch, queries, keys]. A window and a mask go by the positions in a token's own sequence."""
