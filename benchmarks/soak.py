@@ -1,7 +1,6 @@
 """Mixed requests with cancellations on a small pool, checked for leaks, compilation and wrong results.
 
-    python benchmarks/soak.py [--requests 20000] [--model ID | --shape SHAPE | --windows | --experts]
-                              [--speculate ngram]
+    python benchmarks/soak.py [--requests 20000] [--model ID | --shape SHAPE | --kind KIND] [--speculate ngram]
 
 By default the model is a tiny random one, so that the engine is what is soaked.
 """
@@ -42,6 +41,25 @@ EXPERTS = {
     "num_experts_per_tok": 2,
     "moe_intermediate_size": 128,
 }
+RECURRENT = {
+    "model_type": "qwen3_5_text",
+    "full_attention_interval": 2,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+}
+SHARED = {
+    "model_type": "gemma4_text",
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "num_kv_shared_layers": 2,
+    "sliding_window": 24,
+    "global_head_dim": 128,
+    "vocab_size_per_layer_input": 512,
+    "hidden_size_per_layer_input": 128,
+}
+KINDS = {"windows": WINDOWS, "experts": EXPERTS, "recurrent": RECURRENT, "shared": SHARED}
 SIZES = {"max_len": 256, "max_batch": 16, "max_batch_tokens": 128, "cache_tokens": 384, "page_size": 16}
 OPTIONS = (
     {},
@@ -121,11 +139,10 @@ def main():
     parser.add_argument("--requests", type=int, default=20000)
     parser.add_argument("--model", help="a hub id or a folder")
     parser.add_argument("--shape", help="random int4 weights of this shape")
-    parser.add_argument("--windows", action="store_true", help="two of the tiny model's three layers slide")
-    parser.add_argument("--experts", action="store_true", help="the tiny model is a mixture of experts")
+    parser.add_argument("--kind", choices=KINDS, help="what the tiny model's layers have")
     parser.add_argument("--speculate")
     args = parser.parse_args()
-    shape = args.shape or TINY | (WINDOWS if args.windows else EXPERTS if args.experts else {})
+    shape = args.shape or TINY | KINDS.get(args.kind, {})
     model = args.model or jaxllm.init(shape, jax.random.key(0), quantize="int4")
     llm = jaxllm.LLM(model, speculate=args.speculate, progress=False, **SIZES)
     llm.warmup()
@@ -146,6 +163,8 @@ def main():
             flush=True,
         )
         assert stats.pages_in_use == stats.running == stats.waiting == len(compilations) == 0
+        states = [each.cache.states for each in llm._engine._started().replicas.schedulers]
+        assert not any(own and any(own.pool.references) for own in states), "a state was lost"
         assert error < (1e-4 if llm.model.dtype == np.float32 else 0.25)
     host, device = marks[-1] - marks[1]
     assert host < 10 and device < 0.01, "memory grew"

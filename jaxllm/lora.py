@@ -40,7 +40,9 @@ def add_lora(
     if alpha is not None:
         check_positive("alpha", alpha)
     check_not_adapted(model)
-    chosen = adaptable(model)
+    chosen = {
+        path: spec for path, spec in adaptable(model).items() if not spec.exact and path.startswith("layers.")
+    }
     own = list(dict.fromkeys(path.split(".")[-1] for path in chosen))
     names = own if targets is None else [targets] if isinstance(targets, str) else targets
     chosen = {path: spec for path, spec in chosen.items() if set(path.split(".")[2:]) & set(names)}
@@ -56,11 +58,11 @@ def add_lora(
 
 
 def adaptable(model: Model) -> dict[str, LinearSpec]:
-    """The projections that may have an adapter, by their paths."""
+    """The projections that may have an adapter, by their paths. PEFT's may be on `exact` ones too."""
     return {
         path: spec
         for path, spec in describe(model, model.placement).items()
-        if isinstance(spec, LinearSpec) and not spec.exact and path.startswith("layers.")
+        if isinstance(spec, LinearSpec) and path.split(".")[0] != "head"
     }
 
 

@@ -81,7 +81,16 @@ WORKLOADS = {
 # gpt-oss is not quantised here: its configuration asks for MXFP4 experts, as published.
 WORKLOADS |= {
     f"{name}-{suffix}": dataclasses.replace(WORKLOADS[name], model=shape, quantize=quantize)
-    for suffix, shape, quantize in (("moe", QWEN_MOE, "int4"), ("oss", GPT_OSS, None))
+    for suffix, shape, quantize in (
+        ("moe", QWEN_MOE, "int4"),
+        ("oss", GPT_OSS, None),
+        ("27b", "qwen3.6-27b", "int4"),
+        ("35b", "qwen3.6-35b-a3b", "int4"),
+    )
+    for name in ("single", "batch-16", "batch-64", "prefill")
+}
+WORKLOADS |= {  # Its experts are 704 wide.
+    f"{name}-26b": dataclasses.replace(WORKLOADS[name], model="gemma-4-26b-a4b", group_size=64)
     for name in ("single", "batch-16", "batch-64", "prefill")
 }
 WORKLOADS["batch-64-moe-skewed"] = dataclasses.replace(WORKLOADS["batch-64-moe"], busiest=0.1)

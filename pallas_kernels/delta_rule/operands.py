@@ -47,7 +47,8 @@ class States(NamedTuple):
     that the convolution still needs, until the next step says how many of them were accepted.
     """
 
-    matrices: Float32[Array, "slots value_heads key_dim value_dim"]
+    # Flat, or XLA would transpose the whole pool to suit a product, and back, at every step.
+    matrices: Float32[Array, "slots value_heads key_dim*value_dim"]
     inputs: Float[Array, "slots 1 taps-1+drafts columns"]
     lengths: Int32[Array, "slots 1"]  # The tokens that are in the matrices.
 
@@ -72,7 +73,7 @@ class Runs:
 def empty_states(slots: int, sizes: Sizes, dtype: DTypeLike, drafts: int = 0) -> States:
     """With room for this many `drafts` in each slot."""
     return States(
-        jnp.zeros((slots, sizes.value_heads, sizes.key_dim, sizes.value_dim), jnp.float32),
+        jnp.zeros((slots, sizes.value_heads, sizes.key_dim * sizes.value_dim), jnp.float32),
         jnp.zeros((slots, 1, sizes.taps - 1 + drafts, sizes.columns), dtype),
         jnp.zeros((slots, 1), jnp.int32),
     )

@@ -13,7 +13,7 @@ from jax.sharding import Mesh, NamedSharding
 
 import jaxllm
 from jaxllm.cache.groups import one_layer_a_pool
-from jaxllm.cache.pages import allocate_pages, pages_spec
+from jaxllm.cache.pages import allocate_pages, by_layer, pages_spec
 from jaxllm.checkpoint.footprint import weight_bytes
 from jaxllm.engine.execution.compiler import Compiler
 from jaxllm.engine.execution.packing import ForwardShape
@@ -58,9 +58,9 @@ def sharded(array, mesh, spec):
 
 
 def compiler_for(model, limits):
-    pages = allocate_pages.eval_shape(
-        one_layer_a_pool(model, limits.groups), limits.pages * limits.tables, limits.page_size
-    )
+    owners = one_layer_a_pool(model, limits.groups)
+    counts = by_layer(owners, limits.pool_size, limits.state_slots)
+    pages = allocate_pages.eval_shape(owners, counts, limits.page_size)
     pages = jax.tree.map(lambda pool: sharded(pool, model.mesh, pages_spec(model.placement)), pages)
     return Compiler(model, pages, limits, model.config.vocab_size), pages
 
@@ -126,6 +126,37 @@ def test_layers_that_share_a_pool_write_it_in_place_on_an_h100(tokens, decode):
     with jax.default_device(device):
         memory = compiler[ForwardShape.of(limits, tokens, decode)].memory_analysis()
     assert memory.temp_size_in_bytes < 0.5e9 and memory.alias_size_in_bytes >= bytes_per_device(pool) > 12e9
+
+
+@pytest.mark.cuda_compiler
+@pytest.mark.parametrize(
+    ("config", "changes"),
+    [
+        ("qwen3.6-27b", {"layer_types": ["linear_attention", "full_attention"]}),
+        ("qwen3.6-35b-a3b", {"layer_types": ["linear_attention", "full_attention"]}),
+        ("gemma-4-26b-a4b", {"layer_types": ["sliding_attention", "full_attention"]}),
+        (
+            "gemma-4-e4b",
+            {"layer_types": ["sliding_attention", "full_attention"] * 2, "num_kv_shared_layers": 2},
+        ),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_states_and_shared_pages_stay_in_place_on_an_h100(config, changes):
+    (device,) = described_gpus.devices(90)
+    settings = {
+        **jaxllm.read_config(config).origin.settings,
+        "num_hidden_layers": len(changes["layer_types"]),
+    }
+    model = described_model(settings | changes, [device])
+    limits = Limits(
+        max_len=32768, max_batch=64, max_batch_tokens=512, pages=16384, page_size=64, state_slots=512
+    )
+    compiler, pages = compiler_for(model, limits := limits.for_model(model))
+    for program in (ForwardShape.of(limits, 64, decode=True), ForwardShape.of(limits, 512), "copy"):
+        with jax.default_device(device):
+            memory = compiler[program].memory_analysis()
+        assert memory.temp_size_in_bytes < 0.5e9 and memory.alias_size_in_bytes >= bytes_per_device(pages)
 
 
 @pytest.mark.cuda_compiler

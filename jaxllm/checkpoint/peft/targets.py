@@ -27,7 +27,7 @@ class Target(NamedTuple):
 def targets_by_path(blueprint: Model) -> dict[str, Target]:
     family, targets = FAMILIES[blueprint.config.family], {}
     for path, slot in slots_by_path(blueprint, named_only=True).items():
-        if not isinstance(slot.spec, LinearSpec) or slot.spec.exact:
+        if not isinstance(slot.spec, LinearSpec) or path == "head":
             continue
         name, rows = slot.name, slice(None) if slot.rows is None else slot.rows
         if slot.spec.experts:

@@ -73,6 +73,11 @@ class PagePool:
             if note is not None:
                 self.notes[page] = note
 
+    def refresh(self, name: Name) -> None:
+        """Makes a page the last to be evicted, if it is idle."""
+        if (page := self._page_of.get(name)) in self._idle:
+            self._idle.move_to_end(page)
+
     def is_published(self, page: int) -> bool:
         return page in self._name_of
 

@@ -4,11 +4,13 @@ A state cannot be rewound, so a prefix can be resumed only where a snapshot was 
 that has been given the prefix's name. Its sequence goes on in a copy, as it does after a fork.
 """
 
+from collections import deque
+
 from jaxllm.engine.cache.groups import Copies
 from jaxllm.engine.cache.pool import PagePool
 from jaxllm.engine.limits import Limits
 from jaxllm.engine.request import Request, StateSlot
-from pallas_kernels.padding import round_up
+from pallas_kernels.padding import cdiv, round_up
 
 
 class Recurrent:
@@ -18,6 +20,8 @@ class Recurrent:
         self.pool = PagePool(limits.state_slots)
         self._size, self._first = limits.page_size, limits.pool_size
         self._snapshots = limits.prefix_cache
+        # The latest prefixes that several prompts had. Each prompt's own snapshots must not evict them.
+        self._common: deque[bytes] = deque(maxlen=cdiv(limits.state_slots, 16))
 
     def longest_prefix(self, request: Request, most: int) -> int:
         """The most pages, up to `most`, after which there is a snapshot of `request`."""
@@ -26,8 +30,10 @@ class Recurrent:
 
     def admit(self, request: Request, resumed: int, shared: int, copies: Copies) -> None:
         """After `resumed` pages, of the `shared` ones that earlier prompts had. A slot must be available."""
+        if shared > resumed and (name := request.digest(shared - 1, self._size)) not in self._common:
+            self._common.append(name)
         stops = self._stops(request, resumed * self._size, shared)
-        slot = self.pool[request.digest(resumed - 1, self._size)] if resumed else self.pool.allocate()
+        slot = self.pool[request.digest(resumed - 1, self._size)] if resumed else self._allocate()
         request.state = StateSlot(slot, resumed * self._size, stops)
         if resumed:
             self.pool.share([slot])
@@ -97,6 +103,11 @@ class Recurrent:
         """If no other slot is left, a snapshot is given up and needs no copy."""
         if self.pool.references[old := state.slot] > 1 or self.pool.is_published(old):
             self.pool.release([old])
-            state.slot = self.pool.allocate()
+            state.slot = self._allocate()
             if state.slot != old:
                 copies.append((self._first + old, self._first + state.slot))
+
+    def _allocate(self) -> int:
+        for name in self._common:
+            self.pool.refresh(name)
+        return self.pool.allocate()

@@ -30,18 +30,19 @@ class _Tokens(NamedTuple):
 
 def advance(
     weights: DeltaWeights,
-    matrices: Float32[Array, "value_heads key_dim value_dim"],
+    matrices: Float32[Array, "value_heads key_dim*value_dim"],
     window: Float[Array, "taps-1+tokens columns"],
     positions: Int32[Array, " tokens"],
     taken: Int32[Array, ""] | int,
-) -> tuple[Float32[Array, "value_heads key_dim value_dim"], Float32[Array, "tokens value_heads value_dim"]]:
+) -> tuple[Float32[Array, "value_heads key_dim*value_dim"], Float32[Array, "tokens value_heads value_dim"]]:
     """The matrices after the first `taken` tokens, and every token's output.
 
     `window` has the tokens' inputs, after those that the first one's convolution reads. A sequence starts
     wherever a position is 0. A single token is always taken.
     """
     tokens = _prepare(weights, window.astype(jnp.float32), positions)
-    grouped = matrices.reshape(weights.sizes.key_heads, -1, *matrices.shape[1:])
+    sizes = weights.sizes
+    grouped = matrices.reshape(sizes.key_heads, -1, sizes.key_dim, sizes.value_dim)
     grouped, out = _recurrent(grouped, tokens) if len(positions) == 1 else _chunked(grouped, tokens, taken)
     return grouped.reshape(matrices.shape), lax.collapse(out, 0, 2).swapaxes(0, 1)
 

@@ -65,7 +65,7 @@ def _in_turns(
             window = jnp.where(is_new[..., None], window, stored)
         # Another sequence's NaN would survive a product with zero.
         window = jnp.where(exists[..., None], window, 0)
-        matrices = jnp.where((first > 0)[:, None, None, None], states.matrices[own.slots], 0)
+        matrices = jnp.where((first > 0)[:, None, None], states.matrices[own.slots], 0)
 
         taken = jnp.minimum(end - own.drafts - first, size)
         matrices, results = jax.vmap(functools.partial(advance, weights))(

@@ -33,7 +33,7 @@ def delta_rule(
         return (matrices, window[:, size:]), out.astype(inputs.dtype)
 
     nothing = (
-        jnp.zeros((batch, sizes.value_heads, sizes.key_dim, sizes.value_dim), jnp.float32),
+        jnp.zeros((batch, sizes.value_heads, sizes.key_dim * sizes.value_dim), jnp.float32),
         jnp.zeros((batch, sizes.taps - 1, sizes.columns), inputs.dtype),
     )
     _, out = lax.scan(step, nothing, (in_chunks(inputs), in_chunks(positions)))
