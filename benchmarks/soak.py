@@ -1,6 +1,7 @@
 """Mixed requests with cancellations on a small pool, checked for leaks, compilation and wrong results.
 
-    python benchmarks/soak.py [--requests 20000] [--model ID | --shape SHAPE | --kind KIND] [--speculate ngram]
+    python benchmarks/soak.py [--requests 20000] [--model ID | --shape SHAPE | --kind KIND]
+                              [--speculate ngram]
 
 By default the model is a tiny random one, so that the engine is what is soaked.
 """

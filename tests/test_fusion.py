@@ -31,8 +31,19 @@ EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 
 SPARSE = {name for name, family in FAMILIES.items() if "num_experts" in family.defaults}
 OWN_SETTINGS = {"minicpm": SCALES, "fm9g": SCALES, **dict.fromkeys(SPARSE, EXPERTS)}
 OWN_SETTINGS["granitemoe"] = EXPERTS | {"residual_multiplier": 0.5}
+DELTA_NET = {"full_attention_interval": 2, "linear_num_key_heads": 1, "linear_num_value_heads": 2}
+OWN_SETTINGS |= {"qwen3_5_text": DELTA_NET, "qwen3_5_moe_text": DELTA_NET | EXPERTS}
+OWN_SETTINGS["gemma4_text"] = {"vocab_size_per_layer_input": 50}
 BUILT_IN = [name for name, family in FAMILIES.items() if family.block.__module__.startswith("jaxllm.")]
-PLAIN = {"gpt2", "gpt_neox", "olmo3"}
+PLAIN = {
+    "gpt2",
+    "gpt_neox",
+    "olmo3",
+    "qwen3_5_text",
+    "qwen3_5_moe_text",
+    "gemma4_text",
+    "gemma4_unified_text",
+}
 CHAINED = set(BUILT_IN) - PLAIN - {"internlm2", *OWN_SETTINGS}
 _unused_lengths = itertools.count(1000)
 

@@ -60,6 +60,28 @@ def test_generation_is_as_exact_as_bfloat16_allows_and_repeats_its_bits(generate
     )
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("generate", [through_the_engine, through_the_pure_function])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"model_type": "qwen3_5_text", "full_attention_interval": 2, "head_dim": 256},
+        {
+            "model_type": "gemma4_text",
+            "num_hidden_layers": 4,
+            "layer_types": ["sliding_attention", "full_attention"] * 2,
+            "num_kv_shared_layers": 2,
+            "sliding_window": 100,
+            "vocab_size_per_layer_input": 1024,
+        },
+    ],
+    ids=["recurrent", "shared"],
+)
+def test_so_are_recurrent_layers_and_shared_caches(settings, generate):
+    make = functools.partial(jaxllm.init, SHAPE | settings, KEY, quantize="int4")
+    assert_exact_and_repeated(make, generate, 2, "hopper")
+
+
 def with_floats(**options):
     return jaxllm.init(SHAPE, KEY, **options)
 

@@ -75,7 +75,7 @@ class PagePool:
 
     def refresh(self, name: Name) -> None:
         """Makes a page the last to be evicted, if it is idle."""
-        if (page := self._page_of.get(name)) in self._idle:
+        if (page := self._page_of.get(name, -1)) in self._idle:
             self._idle.move_to_end(page)
 
     def is_published(self, page: int) -> bool:

@@ -44,6 +44,7 @@ def advance(
     sizes = weights.sizes
     grouped = matrices.reshape(sizes.key_heads, -1, sizes.key_dim, sizes.value_dim)
     grouped, out = _recurrent(grouped, tokens) if len(positions) == 1 else _chunked(grouped, tokens, taken)
+    grouped = lax.optimization_barrier(grouped)  # Fused with the flattening, a CPU is five times slower.
     return grouped.reshape(matrices.shape), lax.collapse(out, 0, 2).swapaxes(0, 1)
 
 
