@@ -25,6 +25,7 @@ from checkpoints import (
     tensors_of,
     write_variant,
 )
+from mixtures import with_trained_adapters
 
 import jaxllm
 from jaxllm.model.specs import weights
@@ -75,6 +76,18 @@ def test_pefts_adapters_on_every_linear_layer(name, tmp_path):
     assert_close(of_next_tokens(logprobs(model, tokens), tokens), recorded)
     llm = jaxllm.LLM(on_mesh(name), adapters={"tuned": model}, max_len=64, max_batch=1)
     assert_close(llm.score([tokens.tolist()], adapter="tuned")[0], recorded)
+
+
+@slow
+@pytest.mark.parametrize("name", ["qwen3_5-moe", "gemma4-moe"])
+def test_adapters_on_a_multimodal_models_experts_keep_their_ranks_and_scales(name, tmp_path):
+    """`gate` and `up` share a stack of twice the rank, which the settings name as the wrapper does."""
+    model = with_trained_adapters(on_mesh(name))
+    jaxllm.save(model, tmp_path / "out", format="peft")
+    again = jaxllm.load_adapter(on_mesh(name), tmp_path / "out")
+    ours, theirs, base = (logprobs(each, TOKENS[0, :48]) for each in (again, model, on_mesh(name)))
+    assert_close(ours, theirs)
+    assert np.abs(ours - base).max() > 0.1
 
 
 @slow

@@ -3,17 +3,15 @@
 import tempfile
 
 import numpy as np
-import peft
 import torch
 import transformers
-from record_training import DATA  # It also puts the tests on the path.
+from record_training import DATA, write_adapter  # It also puts the tests on the path.
 
 # isort: split
 from checkpoints import (
     CHECKPOINTS,
     HYBRID_ADAPTERS,
     HYBRID_GRADIENTS,
-    expected,
     gradient_tokens,
     probed_leaves,
 )
@@ -41,20 +39,8 @@ def gradients(name):
     return {name + path: leaf - leaves[1][path] for path, leaf in leaves[0].items()}
 
 
-def write_adapter(name):
-    torch.manual_seed(0)
-    settings = peft.LoraConfig(r=2, lora_alpha=1, init_lora_weights=False, target_modules="all-linear")
-    model, folder = peft.get_peft_model(pretrained(name), settings), HYBRID_ADAPTERS / name
-    settings.base_model_name_or_path = model.base_model.model.name_or_path = None  # A path on this machine.
-    model.save_pretrained(folder, save_embedding_layers=False)
-    (folder / "README.md").unlink()
-    tokens = torch.tensor(expected(name)[0]).long()
-    logprobs = model(tokens[None]).logits[0].log_softmax(-1).detach()
-    np.save(folder / "logprobs.npy", logprobs[range(len(tokens) - 1), tokens[1:]].numpy())
-
-
 if __name__ == "__main__":
     recorded = {key: value for name in HYBRID_GRADIENTS for key, value in gradients(name).items()}
     np.savez_compressed(DATA / "hybrid_gradients.npz", **recorded)
     for name in ("qwen3_5", "gemma4-shared"):
-        write_adapter(name)
+        write_adapter(name, HYBRID_ADAPTERS / name, r=2, lora_alpha=1, target_modules="all-linear")

@@ -70,10 +70,10 @@ def expert_gradients(name):
     return {name + path: leaf for path, leaf in leaves.items()}
 
 
-def write_adapter(name):
+def write_adapter(name, folder, **recipe):
     torch.manual_seed(0)
-    settings = peft.LoraConfig(r=4, lora_alpha=6, init_lora_weights=False, **RECIPES[name])
-    model, folder = peft.get_peft_model(pretrained(name), settings), ADAPTERS / name
+    settings = peft.LoraConfig(init_lora_weights=False, **recipe)
+    model = peft.get_peft_model(pretrained(name), settings)
     settings.base_model_name_or_path = None  # A path on the machine that ran this.
     shutil.rmtree(folder, ignore_errors=True)
     model.base_model.model.name_or_path = None
@@ -90,4 +90,4 @@ if __name__ == "__main__":
     recorded = {key: value for name in SPARSE_GRADIENTS for key, value in expert_gradients(name).items()}
     np.savez_compressed(DATA / "expert_gradients.npz", **recorded)
     for name in RECIPES:
-        write_adapter(name)
+        write_adapter(name, ADAPTERS / name, r=4, lora_alpha=6, **RECIPES[name])

@@ -9,7 +9,7 @@ import numpy as np
 from jaxllm.checkpoint.hf.slots import spellings
 from jaxllm.checkpoint.peft.adapter import PeftAdapter
 from jaxllm.checkpoint.peft.settings import is_among, left_out_by, rank_and_scale, read_settings
-from jaxllm.checkpoint.peft.targets import PREFIX, Target, targets_by_path, wrapper_of
+from jaxllm.checkpoint.peft.targets import PREFIX, Target, in_multimodal, targets_by_path, wrapper_of
 from jaxllm.checkpoint.peft.whole import open_whole, sized_for, unwrap
 from jaxllm.checkpoint.tensors import open_file
 from jaxllm.checkpoint.transfer import run_loaders, upload
@@ -67,7 +67,11 @@ class _File:
             for name, tensor in open_file(folder / ADAPTER_WEIGHTS).items()
         }
         self._names = spellings(stored, base.config.family)
-        self._stacks = [name for name in stacks if is_among(name, self.settings["target_parameters"])]
+        # The settings go by the names in the model that it was trained on.
+        wrapped = any(name.startswith(in_multimodal("model.")) for name in stored)
+        spelled = {name: in_multimodal(name) if wrapped else name for name in stacks}
+        chosen = self.settings["target_parameters"]
+        self._stacks = {name: own for name, own in spelled.items() if is_among(own, chosen)}
         named = {usual: stored[name] for usual, name in self._names.items()}
         self.tensors = unwrap(named, base, self.settings)
 
@@ -108,10 +112,11 @@ class _File:
 
     def _stack(self, target: Target) -> Any:
         """A's rows go expert by expert, but B's columns rank by rank."""
-        module = wrapper_of(target.name, self._stacks)
+        module = wrapper_of(target.name, list(self._stacks))
         if target.name not in self._stacks or f"{module}.lora_A.weight" not in self.tensors:
             return None
-        (rank, scale), experts = rank_and_scale(target.name, self.settings), target.spec.experts or 0
+        rank, scale = rank_and_scale(self._stacks[target.name], self.settings)
+        experts = target.spec.experts or 0
         a, b = self._factors(module, target.outputs, experts * rank, target.spec.shape[1])
         return Lora(a.reshape(experts, rank, -1), b.reshape(-1, rank, experts).transpose(2, 0, 1), scale)
 

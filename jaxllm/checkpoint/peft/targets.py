@@ -38,6 +38,11 @@ def targets_by_path(blueprint: Model) -> dict[str, Target]:
     return targets
 
 
+def in_multimodal(name: str) -> str:
+    """A module's name where the text model is part of a multimodal one."""
+    return name.replace("model.", "model.language_model.", 1)
+
+
 def wrapper_of(parameter: str, adapted: Sequence[str]) -> str:
     """The module under whose name a parameter's adapter is stored.
 

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jaxllm.checkpoint.peft.settings import PATTERNED
-from jaxllm.checkpoint.peft.targets import PREFIX, Target, targets_by_path, wrapper_of
+from jaxllm.checkpoint.peft.targets import PREFIX, Target, in_multimodal, targets_by_path, wrapper_of
 from jaxllm.checkpoint.tensors import write_tensors
 from jaxllm.families.family import FAMILIES
 from jaxllm.hub.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, write_json
@@ -24,11 +24,7 @@ def write_adapters(loras: Mapping[str, Lora], blueprint: Model, folder: Path) ->
     members: dict[str, list[tuple[Target, Lora]]] = {}
     for path, lora in loras.items():
         target = targets[path]
-        name = (
-            target.name.replace("model.", "model.language_model.", 1)
-            if config.origin.wrapped
-            else target.name
-        )
+        name = in_multimodal(target.name) if config.origin.wrapped else target.name
         members.setdefault(name, []).append((target, jax.tree.map(np.asarray, lora)))
     fused = {name: _fused(parts) for name, parts in members.items()}
     stacks = sorted(name for name, parts in members.items() if parts[0][0].spec.experts)
