@@ -39,6 +39,8 @@ CLASSIFIERS = {"llama3-rope": (1, False), "qwen3": (3, True), "gpt2": (2, False)
 SPARSE_GRADIENTS = ["qwen3-moe", "qwen2-moe", "gpt-oss"]
 HYBRID_GRADIENTS = ["qwen3_5", "qwen3_5-moe", "gemma4-moe", "gemma4-shared"]
 HYBRID_ADAPTERS = DATA / "hybrid-adapters"
+HYBRID_INT4 = DATA / "hybrid-int4"
+COMPRESSED_HYBRIDS = ["qwen3_5-moe", "gemma4-moe", "gemma4-shared"]
 
 
 @functools.cache

@@ -6,10 +6,12 @@ import pytest
 import safetensors.numpy
 from checkpoints import (
     CHECKPOINTS,
+    COMPRESSED_HYBRIDS,
     DATA,
     GEMMA4,
     HYBRID_ADAPTERS,
     HYBRID_GRADIENTS,
+    HYBRID_INT4,
     RECURRENT,
     assert_close,
     assert_is_checkpoint,
@@ -164,6 +166,17 @@ def test_a_calibrated_model_is_close_and_is_saved_whole(name, tmp_path):
         np.testing.assert_array_equal,
         *map(jax.tree.leaves, (jaxllm.load(tmp_path / "out", mesh=model.mesh, dtype="float32"), model)),
     )
+
+
+@slow
+@pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")
+@pytest.mark.parametrize("name", COMPRESSED_HYBRIDS)
+def test_llm_compressors_files_score_as_in_transformers_after_a_save(name, tmp_path):
+    jaxllm.save(jaxllm.load(HYBRID_INT4 / name, dtype="float32"), tmp_path / "out")
+    model = jaxllm.load(tmp_path / "out", mesh=jaxllm.make_mesh(1, 2), dtype="float32")
+    assert model.layers[0].ffn.down.group_size == 16
+    scores = jaxllm.LLM(model, max_len=64, max_batch=1).score([expected(name)[0].tolist()])
+    assert_close(scores[0], np.load(HYBRID_INT4 / name / "logprobs.npy"))
 
 
 @slow

@@ -19,9 +19,13 @@ from checkpoints import (
 import jaxllm
 
 
-def pretrained(name):
+def auto_class(name):
     wrapped = name.endswith("-moe")
-    kind = transformers.AutoModelForImageTextToText if wrapped else transformers.AutoModelForCausalLM
+    return transformers.AutoModelForImageTextToText if wrapped else transformers.AutoModelForCausalLM
+
+
+def pretrained(name):
+    kind = auto_class(name)
     return kind.from_pretrained(CHECKPOINTS / name, dtype=torch.float32, attn_implementation="eager")
 
 
