@@ -208,7 +208,7 @@ def test_a_residual_stream_beyond_float16():
         ({"settings": {"is_causal": False}}, "is_causal=False"),
         ({"settings": {"dual_chunk_attention_config": {"chunk_size": 8}}}, "dual_chunk_attention_config"),
         ({"settings": {"layer_types": ["full_attention", "linear_attention"]}}, "'linear_attention'"),
-        ({"settings": {"rope_scaling": {"type": "proportional"}}}, "RoPE of type 'proportional'"),
+        ({"settings": {"rope_scaling": {"type": "axial"}}}, "RoPE of type 'axial'"),
         ({"settings": {"rope_scaling": {"type": "linear"}}}, "has no factor"),
         ({"settings": {"rope_scaling": {"mrope_section": [4, 6, 6]}}}, "mrope_section"),
         ({"settings": {"rope_scaling": {"type": "linear", "factor": 2, "attn_factor": 2}}}, "attn_factor"),

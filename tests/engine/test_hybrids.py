@@ -111,7 +111,8 @@ def test_steps_that_share_a_launch_still_leave_a_snapshot(monkeypatch):
     "options", [{}, {"max_batch": 256}, {"max_batch": 8}, {"prefix_cache": False}], ids=str
 )
 def test_memory_is_divided_between_states_and_pages(options):
-    model = place(read_blueprint(jaxllm.read_config("qwen3.6-27b")), dtype="bfloat16")
+    # Not bfloat16, whose cache is float32 on CPU under jax 0.10.
+    model = place(read_blueprint(jaxllm.read_config("qwen3.6-27b")), dtype="float16")
     limits = Limits.choose(model, EngineOptions(**options), (80e9, 60e9))
     used = limits.state_slots * 48 * 48 * 128 * 128 * 4 + limits.cache_tokens * 16 * 4 * 2 * 256 * 2
     assert 40e9 < used < 54e9 and limits.max_len >= 131072
