@@ -72,7 +72,7 @@ def test_beams_and_continuations():
         endings, llm.score_continuations([(prompt, e) for e in endings]), strict=True
     ):
         (scores,) = jaxllm.score(llm.model, np.array([prompt + ending]))
-        assert logprob == pytest.approx(scores[-len(ending) :].sum(), abs=1e-3)
+        assert logprob == pytest.approx(float(scores[-len(ending) :].sum()), abs=1e-3)
 
 
 @slow
