@@ -68,11 +68,10 @@ def test_a_next_turn_and_a_system_prompt_are_resumed():
 def test_beams_and_continuations():
     llm, (prompt, *endings) = tiny.engine(on_mesh("qwen3_5")), tiny.prompts(30, 1, 40, 5)
     assert_right(llm, llm.beam_search([prompt], width=3, max_tokens=6)[0])
-    for ending, (logprob, _) in zip(
-        endings, llm.score_continuations([(prompt, e) for e in endings]), strict=True
-    ):
+    likelihoods = dict(llm.score_continuations([(prompt, ending) for ending in endings]))
+    for index, ending in enumerate(endings):
         (scores,) = jaxllm.score(llm.model, np.array([prompt + ending]))
-        assert logprob == pytest.approx(float(scores[-len(ending) :].sum()), abs=1e-3)
+        assert likelihoods[index].logprob == pytest.approx(float(scores[-len(ending) :].sum()), abs=1e-3)
 
 
 @slow
