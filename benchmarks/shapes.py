@@ -50,8 +50,8 @@ def limit_seconds(workload):
     weights = sum(
         math.prod(s.shape) for path, s in specs.items() if isinstance(s, LinearSpec) and path != "head"
     )
-    packed_bytes = 0.5 + 2.5 / (workload.group_size or 128)  # With a 16-bit scale and a zero point.
-    weight_bytes = weights * (packed_bytes if workload.quantize else 2)
+    int4_bytes = 0.5 + 2.5 / (workload.group_size or 128)  # With a 16-bit scale and a zero point.
+    weight_bytes = weights * {None: 2, "fp8": 1, "nvfp4": 0.5 + 1 / 16, "int4": int4_bytes}[workload.quantize]
     head = config.vocab_size * config.hidden_size
     head_bytes = (lambda dim: dim + 4) if workload.kv_dtype == "int8" else (lambda dim: 2 * dim)
     key_bytes = sum(2 * mixer.kv_heads * head_bytes(mixer.head_dim) for mixer in mixers)

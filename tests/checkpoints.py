@@ -17,6 +17,7 @@ import scipy.special
 
 import jaxllm
 from jaxllm.checkpoint.configuration import read_blueprint
+from jaxllm.checkpoint.tensors import open_file
 
 DATA = Path(__file__).parent / "data"
 CHECKPOINTS = DATA / "checkpoints"
@@ -40,6 +41,7 @@ SPARSE_GRADIENTS = ["qwen3-moe", "qwen2-moe", "gpt-oss"]
 HYBRID_GRADIENTS = ["qwen3_5", "qwen3_5-moe", "gemma4-moe", "gemma4-shared"]
 HYBRID_ADAPTERS = DATA / "hybrid-adapters"
 HYBRID_INT4 = DATA / "hybrid-int4"
+RECIPES = DATA / "recipes"
 COMPRESSED_HYBRIDS = ["qwen3_5-moe", "gemma4-moe", "gemma4-shared"]
 
 
@@ -70,7 +72,8 @@ def settings_of(name):
 
 
 def tensors_of(name):
-    return safetensors.numpy.load_file(CHECKPOINTS / name / "model.safetensors")
+    """safetensors' own reader has no FP8 for NumPy."""
+    return {key: each.read() for key, each in open_file(CHECKPOINTS / name / "model.safetensors").items()}
 
 
 def write_variant(folder, base, settings=None, tensors=None, drop_settings=(), drop_tensors="^$"):

@@ -93,6 +93,11 @@ WORKLOADS |= {  # Its experts are 704 wide.
     f"{name}-26b": dataclasses.replace(WORKLOADS[name], model="gemma-4-26b-a4b", group_size=64)
     for name in ("single", "batch-16", "batch-64", "prefill")
 }
+WORKLOADS |= {
+    f"{name}-{quantize}": dataclasses.replace(WORKLOADS[name], model=QWEN, quantize=quantize)
+    for quantize in ("fp8", "nvfp4")
+    for name in ("single", "batch-16", "batch-64", "prefill")
+}
 WORKLOADS["batch-64-moe-skewed"] = dataclasses.replace(WORKLOADS["batch-64-moe"], busiest=0.1)
 
 

@@ -21,7 +21,7 @@ from jaxllm.model.placement import imagined_on
 from jaxllm.model.sharding import EXPERT, MODEL, Placement
 from jaxllm.model.specs import ArraySpec, Spec, describe, dimensions
 from jaxllm.model.transformer import Model
-from jaxllm.quantization.rounding import BITS, Rounding, choose_rounding, leaves_floats
+from jaxllm.quantization.rounding import Rounding, choose_rounding, leaves_floats
 from pallas_kernels.matmul import pack
 
 _SHARE_FOR_WEIGHTS = 0.85  # What is suggested must leave room for a cache.
@@ -33,11 +33,11 @@ Roundings = tuple[Rounding | None, ...]  # A projection takes the first that cov
 
 
 def stored_roundings(config: Config) -> tuple[Rounding, ...]:
-    """The bits and groups of most of a quantised checkpoint's projections, after MXFP4 if it has that."""
+    """How a checkpoint's projections are quantised."""
     if config.folder and is_native(config.folder):
         return Manifest.read(config.folder).roundings
     format = read_format(config.origin)
-    return (format.usual,) if format else ()
+    return (format.usual,) if format and format.usual else ()
 
 
 def weight_bytes(blueprint: Model, *roundings: Rounding | None) -> int:
@@ -136,7 +136,7 @@ def _smaller(
             f"a 16-bit {option}",
             weight_bytes(blueprint.replace(placement=halved), *stored, rounding),
         )
-    for name in reversed(BITS) if leaves_floats(stored) else ():
+    for name in ("int8", "int4") if leaves_floats(stored) else ():
         yield "quantize", f"quantize={name!r}", weight_bytes(blueprint, *stored, choose_rounding(name, None))
     axes = (MODEL, EXPERT) if blueprint.choices() else (MODEL,)
     for shards, axis in itertools.product(_WIDER_SPLITS, axes):

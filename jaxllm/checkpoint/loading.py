@@ -33,7 +33,7 @@ from jaxllm.model.random_weights import random_model
 from jaxllm.model.sharding import no_context_mesh
 from jaxllm.model.transformer import Model, check_whole
 from jaxllm.quantization.finite import check_finite
-from jaxllm.quantization.rounding import MXFP4, Rounding, choose_rounding
+from jaxllm.quantization.rounding import MXFP4_EXPERTS, Rounding, choose_rounding
 
 
 @no_context_mesh()
@@ -53,7 +53,7 @@ def init(
     config = remember_companions(read_config(config))
     blueprint = place(read_blueprint(config), mesh, dtype, kernels, param_dtype)
     rounding = choose_rounding(quantize, group_size)
-    stored = (MXFP4,) if declares_mxfp4(config.origin) else ()
+    stored = (MXFP4_EXPERTS,) if declares_mxfp4(config.origin) else ()
     if not isinstance(jax.random.key_data(key) + 0, jax.core.Tracer):  # A trace takes no memory.
         check_fits(blueprint, stored, rounding, device_memory(blueprint.mesh))
     return placed(random_model(_automatic(blueprint), key, *stored, rounding), blueprint.placement)

@@ -13,17 +13,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
+from jax.typing import DTypeLike
 
 from jaxllm.hub.files import INDEX, WEIGHTS
 from jaxllm.hub.weight_files import entry_file, is_index, read_index, stored_files
 
 BLOCK_BYTES = 64 * 2**20  # Read at once.
 PIECE_BYTES = 2 * 2**30  # Written at once.
+E4M3 = jnp.float8_e4m3fn
 DTYPES = {
     "F64": np.float64,
     "F32": np.float32,
     "F16": np.float16,
     "BF16": jnp.bfloat16,
+    "F8_E4M3": E4M3,
+    "F8_E8M0": np.uint8,  # An exponent, which is how a scale in a byte is read.
     "I64": np.int64,
     "I32": np.int32,
     "U32": np.uint32,
@@ -51,7 +55,7 @@ class Tensor:
         return cls(
             tuple(array.shape),
             array.dtype,
-            lambda start, stop: np.array(to_host(array)[start:stop]),
+            lambda start, stop: np.array(np.atleast_1d(to_host(array))[start:stop]),
             isinstance(array, jax.Array),
         )
 
@@ -73,7 +77,7 @@ class Tensor:
         return [(start, min(start + step, rows)) for start in range(0, rows, step)]
 
     def read(self) -> np.ndarray:
-        return self.read_rows(0, self.shape[0])
+        return self.read_rows(0, self.shape[0]) if self.shape else self.read_rows(0, 1).reshape(())
 
 
 class Tensors:
@@ -83,22 +87,39 @@ class Tensors:
         self.by_name = dict(tensors)
         self.untaken = set(tensors)
 
-    def __contains__(self, name: str) -> bool:
+    def __contains__(self, name: object) -> bool:
         return name in self.by_name
+
+    def take_any(self, name: str) -> Tensor:
+        if name not in self:
+            raise ValueError(f"the checkpoint has no tensor {name}")
+        self.untaken.discard(name)
+        return self.by_name[name]
 
     def take(self, name: str, *shape: int | None, integer: bool = False) -> Tensor:
         """The tensor, which must have this shape; None stands for any size."""
-        if name not in self:
-            raise ValueError(f"the checkpoint has no tensor {name}")
-        tensor = self.by_name[name]
+        tensor = self._take_shaped(name, shape)
+        if not jnp.issubdtype(tensor.dtype, jnp.integer if integer else jnp.floating):
+            raise ValueError(f"{name} holds {tensor.dtype}, not {'integers' if integer else 'floats'}")
+        if not integer and tensor.dtype.itemsize == 1:
+            raise ValueError(
+                f"{name} holds {tensor.dtype}, which is read only for a projection or a single expert, "
+                "with its scales and a quantization_config that names their format"
+            )
+        return tensor
+
+    def take_exactly(self, name: str, dtype: DTypeLike, *shape: int) -> Tensor:
+        if (found := self.take_any(name).dtype) != dtype:
+            raise ValueError(f"{name} holds {found}, not {np.dtype(dtype)}")
+        return self._take_shaped(name, shape)
+
+    def _take_shaped(self, name: str, shape: Sequence[int | None]) -> Tensor:
+        tensor = self.take_any(name)
         if len(shape) != len(tensor.shape) or any(
             want not in (None, got) for want, got in zip(shape, tensor.shape, strict=True)
         ):
             wanted = ", ".join("any" if size is None else str(size) for size in shape)
             raise ValueError(f"{name} has shape {list(tensor.shape)}, but the configuration needs [{wanted}]")
-        if not jnp.issubdtype(tensor.dtype, jnp.integer if integer else jnp.floating):
-            raise ValueError(f"{name} holds {tensor.dtype}, not {'integers' if integer else 'floats'}")
-        self.untaken.discard(name)
         return tensor
 
     def take_words(self, name: str, *shape: int | None) -> Tensor:

@@ -75,10 +75,8 @@ def send_words(host: PackedInts, spec: LinearSpec, placement: Placement) -> Call
     def send(array: Any, *axes: Axis | None) -> Array:
         return upload(array, placement, *spec.stacked_axes(*axes))
 
-    stored = host.replace(
+    stored = host.map_scales(lambda array: send(array, outputs)).replace(
         words=send(host.words, *(spec.axes if host.layout == "rows" else (inputs, outputs))),
-        scales=send(host.scales, outputs),
-        zeros=send(host.zeros, outputs),
         order=None if host.order is None else send(host.order, inputs),
     )
     return _compile_ahead(stored, spec, placement, None)

@@ -58,7 +58,7 @@ load_options = _options(
     ),
     click.option("--mesh", type=_parse_mesh, metavar="auto|DATAxMODEL[xEXPERT]", help="Default: one device."),
     click.option("--dtype", help="bfloat16, float16 or float32."),
-    click.option("--quantize", help="int4 or int8 rounds float weights as they are loaded."),
+    click.option("--quantize", help="int4, int8, fp8 or nvfp4 rounds float weights as they are loaded."),
     click.option("--group-size", type=int, help="Inputs that share a scale, with --quantize."),
 )
 

@@ -33,8 +33,8 @@ def quantize(
     """Save the model to FOLDER in int4, or as --quantize says."""
     to, group_size = options.pop("quantize") or "int4", options.pop("group_size")
     check_target(folder, overwrite, format)  # Before the work, which can take hours.
-    if format == "hf" and (to != "int4" or head):
-        raise ValueError("--format=hf holds neither int8 nor a quantised head; use --format=orbax")
+    if format == "hf" and (to not in ("int4", "fp8") or head):
+        raise ValueError("--format=hf holds only int4 or fp8, and no quantised head; use --format=orbax")
     text = excerpts((0, line) for line in read_lines(calibration)) if calibration else None
     if text is None:  # The float model is then never held.
         options |= {"quantize": to, "group_size": group_size}

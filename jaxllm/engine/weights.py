@@ -104,7 +104,7 @@ def _describe(value: Any) -> str:
         shape, dtype = _array_type(value)
         return f"an array of {dtype}{list(shape)}"
     if isinstance(value, PackedWeight):
-        return f"quantised to {value.bits} bits"
+        return f"quantised to {value.name}"
     if isinstance(value, Lora):
         return f"an adapter of rank {value.a.shape[-2]}"
     if dataclasses.is_dataclass(value) and not isinstance(value, type):

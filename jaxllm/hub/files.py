@@ -12,7 +12,8 @@ WEIGHTS = "model.safetensors"
 MANIFEST, ORBAX_FOLDER = "jaxllm.json", "orbax"
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = ADAPTER_FILES = "adapter_config.json", "adapter_model.safetensors"
 GENERATION_CONFIG = "generation_config.json"
-QUANTIZATION_FILES = ("quant_config.json", "quantize_config.json")  # Of early AutoAWQ and AutoGPTQ.
+# Of early AutoAWQ and AutoGPTQ, and of ModelOpt.
+QUANTIZATION_FILES = ("quant_config.json", "quantize_config.json", "hf_quant_config.json")
 CONFIG_FILES = ("config.json", GENERATION_CONFIG, *QUANTIZATION_FILES)
 QWEN_VOCABULARY = "qwen.tiktoken"
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", QWEN_VOCABULARY)

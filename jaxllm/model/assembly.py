@@ -127,6 +127,7 @@ def shard_group_size(group_size: int, spec: LinearSpec, placement: Placement) ->
 def _pack_shards(codes: Codes, spec: LinearSpec, placement: Placement) -> PackedWeight:
     """Each device packs its own shard."""
     codes = codes.regroup(shard_group_size(codes.group_size, spec, placement))
+    codes = _with_row_scales(codes, placement.shards(spec.axes[1]))
     packed = _on_shards(functools.partial(pack, backend=placement.kernels), spec, placement)(codes)
     layout = placement.spec(*spec.stacked_axes(*spec.axes))
     return jax.tree.map(lambda array: _store(array, layout, placement), packed)
@@ -136,7 +137,15 @@ def _pack_shards(codes: Codes, spec: LinearSpec, placement: Placement) -> Packed
 def unpack_linear(linear: Linear, placement: Placement) -> Codes:
     """The codes that `place_linear` was given, whatever the chip and the mesh."""
     assert linear.group_size is not None
-    return _on_shards(unpack, linear.spec(placement), placement)(linear.weight).regroup(linear.group_size)
+    codes = _on_shards(unpack, linear.spec(placement), placement)(linear.weight)
+    return _with_row_scales(codes.regroup(linear.group_size), 1)
+
+
+def _with_row_scales(codes: Codes, copies: int) -> Codes:
+    """Each of the devices that share a row needs its scale."""
+    if codes.row_scales is None:
+        return codes
+    return dataclasses.replace(codes, row_scales=codes.row_scales[..., :1].repeat(copies, -1))
 
 
 def _on_shards(function: Callable, spec: LinearSpec, placement: Placement) -> Callable:

@@ -88,7 +88,7 @@ class Model(Part):
 
     def __repr__(self) -> str:
         nodes = jax.tree.leaves(self, is_leaf=lambda node: isinstance(node, Lora | PackedWeight))
-        notes = {f"int{node.bits}" for node in nodes if isinstance(node, PackedWeight)}
+        notes = {node.name for node in nodes if isinstance(node, PackedWeight)}
         notes |= {"LoRA" for node in nodes if isinstance(node, Lora)}
         size = sum(getattr(array, "nbytes", 0) for array in jax.tree.leaves(self))
         return (

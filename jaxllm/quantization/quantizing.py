@@ -1,4 +1,4 @@
-"""`quantize`: from a float model to one with packed integer weights."""
+"""`quantize`: from a float model to one with packed weights."""
 
 import functools
 from collections.abc import Iterable
@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 
+from jaxllm.errors import InputError
 from jaxllm.families.settings import head_spec
 from jaxllm.lora import adapters
 from jaxllm.model.assembly import place_linear, placed
@@ -32,15 +33,17 @@ def quantize(
     head: bool = False,
     tokenizer: Any = None,
 ) -> Model:
-    """A copy of `model` with its projections in "int4" or "int8", and its head too if `head` is set.
+    """A copy of `model` with its projections in "int4", "int8", "fp8" or "nvfp4"; with `head`, that too.
 
-    Weights are rounded to nearest, or chosen by AWQ if there is `calibration`: a text, or a list of texts
-    or of lists of token ids. Text is read with `tokenizer`, or else with the model's own.
+    Weights are rounded to nearest, or integers are chosen by AWQ if there is `calibration`: a text, or a list
+    of texts or of lists of token ids. Text is read with `tokenizer`, or else with the model's own.
     Experts are always rounded to nearest, and those that are quantised already stay as they are.
     """
     check_whole(model)
     rounding = choose_rounding(to or "none", group_size)
     assert rounding is not None
+    if calibration is not None and rounding.encoding != "int":
+        raise InputError.of_option("calibration", f"is for int4 and int8; {to} is rounded to nearest")
     placement = model.placement
     model = placed(model, placement.automatic)
     if head:

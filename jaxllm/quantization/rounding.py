@@ -1,4 +1,4 @@
-"""Round-to-nearest quantisation with a zero point for each group."""
+"""Round-to-nearest quantisation, to integers and to small floats."""
 
 import dataclasses
 import functools
@@ -6,19 +6,19 @@ from collections.abc import Iterable
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Float32, UInt8
 
 from jaxllm.checks import check_choice, is_integer, must_be
 from jaxllm.errors import InputError
 from jaxllm.model.linear import LinearSpec
 from pallas_kernels.matmul import Codes
 from pallas_kernels.matmul.layouts.affine import SMALLEST_GROUP
-from pallas_kernels.matmul.weight import Encoding
+from pallas_kernels.matmul.weight import Encoding, whole_scales
 from pallas_kernels.padding import pad_to, round_up
 
-BITS = {"int4": 4, "int8": 8}
 GROUP_SIZE = 128
 PER_CHANNEL = -1
+LARGEST_E4M3, LARGEST_E2M1 = 448, 6
 ALREADY_QUANTIZED = "the model is already quantised; quantise the float one that it was made from"
 
 
@@ -27,41 +27,52 @@ class Rounding:
     bits: int
     group_size: int
     encoding: Encoding = "int"
+    experts_only: bool = False
 
     def covers(self, spec: LinearSpec) -> bool:
-        """MXFP4 is for experts alone, as gpt-oss has it."""
-        return not spec.exact and (self.encoding == "int" or spec.experts is not None)
+        return not spec.exact and (spec.experts is not None or not self.experts_only)
 
     def __call__(self, weight: Float[Array, "*experts outputs inputs"]) -> Codes:
         if weight.ndim > 2:
             return jax.vmap(self)(weight)
-        if self.encoding == "mxfp4":
-            return round_to_mxfp4(weight, self.group_size)
-        return round_to_nearest(weight, self.bits, self.group_for(weight.shape[1]))
+        size = self.group_for(weight.shape[1])
+        if self.encoding == "int":
+            return round_to_nearest(weight, self.bits, size)
+        groups = in_groups(weight.astype(jnp.float32), size)
+        largest = jnp.where(jnp.isnan(groups).any(-1), jnp.nan, jnp.abs(groups).max(-1))
+        scales, row_scales = _float_scales(largest, self.encoding)
+        steps = whole_scales(scales, row_scales)
+        scaled = (groups / jnp.where(steps > 0, steps, 1)[..., None]).reshape(len(weight), -1)
+        values = encode(scaled[:, : weight.shape[1]], self.encoding)
+        return Codes(values, scales, None, self.bits, size, self.encoding, row_scales)
 
     def group_for(self, inputs: int) -> int:
         return inputs if self.group_size == PER_CHANNEL else min(self.group_size, inputs)
 
 
-MXFP4 = Rounding(4, 32, "mxfp4")
+FP8, NVFP4, MXFP4 = Rounding(8, PER_CHANNEL, "fp8"), Rounding(4, 16, "nvfp4"), Rounding(4, 32, "mxfp4")
+MXFP4_EXPERTS = dataclasses.replace(MXFP4, experts_only=True)  # As gpt-oss has it.
+CHOICES = {"int4": Rounding(4, GROUP_SIZE), "int8": Rounding(8, GROUP_SIZE), "fp8": FP8, "nvfp4": NVFP4}
 
 
 def leaves_floats(stored: Iterable[Rounding]) -> bool:
     """Whether a checkpoint that is stored so has anything for `quantize=` to round."""
-    return all(each.encoding == "mxfp4" for each in stored)
+    return all(each.experts_only for each in stored)
 
 
 def choose_rounding(quantize: str | None, group_size: int | None) -> Rounding | None:
     """Checks the user's choices and fills in the default."""
     if quantize is None:
         if group_size is not None:
-            raise InputError.of_option("group_size", "needs quantize='int4' or 'int8'")
+            raise InputError.of_option("group_size", "needs quantize='int4', 'int8' or 'fp8'")
         return None
-    check_choice("quantize", quantize, list(BITS))
-    size = GROUP_SIZE if group_size is None else group_size
+    check_choice("quantize", quantize, list(CHOICES))
+    size = CHOICES[quantize].group_size if group_size is None else group_size
+    if quantize == "nvfp4" and size != NVFP4.group_size:
+        raise must_be("group_size", f"{NVFP4.group_size} in NVFP4", size)
     if not is_integer(size) or (size != PER_CHANNEL and (size < 1 or size % SMALLEST_GROUP)):
         raise must_be("group_size", f"a multiple of {SMALLEST_GROUP}, or -1 for whole rows", size)
-    return Rounding(BITS[quantize], int(size))
+    return dataclasses.replace(CHOICES[quantize], group_size=int(size))
 
 
 def in_groups(matrix: Float[Array, "outputs inputs"], size: int) -> Float[Array, "outputs groups size"]:
@@ -77,9 +88,7 @@ def round_to_nearest(
     top = 2**bits - 1
     groups = in_groups(weight.astype(jnp.float32), group_size)
     low, high = jnp.minimum(groups.min(-1), 0), jnp.maximum(groups.max(-1), 0)
-    # Rounded to bfloat16 before the values are chosen, so the kernel's product loses nothing more; and
-    # upwards, so that the steps still span the group.
-    scales = jax.lax.reduce_precision((high - low) / top * (1 + 2**-8), exponent_bits=8, mantissa_bits=7)
+    scales = _up_to_bfloat16((high - low) / top)
     scales = jnp.where(jnp.isnan(groups).any(-1), jnp.nan, scales)  # A CPU's min and max can pass over a NaN.
     steps = jnp.where(scales > 0, scales, 1)
     zeros = jnp.clip(jnp.round(-low / steps), 0, top)
@@ -88,13 +97,31 @@ def round_to_nearest(
     return Codes(values, scales.astype(jnp.bfloat16), zeros.astype(jnp.uint8), bits, group_size)
 
 
-def round_to_mxfp4(weight: Float[Array, "outputs inputs"], group_size: int) -> Codes:
-    """Each group takes the smallest power of two with which 6, the largest 4-bit float, spans it."""
-    groups = in_groups(weight.astype(jnp.float32), group_size)
-    exponents = jnp.ceil(jnp.log2(jnp.abs(groups).max(-1) / 6)).clip(-126, 127).astype(jnp.int32)
-    scales = jax.lax.bitcast_convert_type((exponents + 127) << 23, jnp.float32)
-    size = jnp.abs(groups) / scales[..., None]
-    magnitudes = jnp.round(jnp.minimum(jnp.minimum(size * 2, size + 2), size / 2 + 4))  # Inverts `decode`.
-    values = (magnitudes + 8 * (groups < 0)).reshape(len(weight), -1)[:, : weight.shape[1]]
-    zeros = jnp.zeros(scales.shape, jnp.uint8)
-    return Codes(values.astype(jnp.uint8), scales.astype(jnp.bfloat16), zeros, 4, group_size, "mxfp4")
+def _up_to_bfloat16(scales: Float32[Array, "*shape"]) -> Float32[Array, "*shape"]:
+    """Before the values are chosen, so a kernel loses no more; upwards, so the steps still span a group."""
+    return jax.lax.reduce_precision(scales * (1 + 2**-8), exponent_bits=8, mantissa_bits=7)
+
+
+def _float_scales(
+    largest: Float32[Array, "outputs groups"], encoding: Encoding
+) -> tuple[Array, Float32[Array, "outputs 1"] | None]:
+    """The scales and any row scales, with which the largest float is about each group's largest weight."""
+    if encoding == "fp8":
+        return _up_to_bfloat16(largest / LARGEST_E4M3).astype(jnp.bfloat16), None
+    wanted = largest / LARGEST_E2M1
+    if encoding == "mxfp4":
+        exponents = jnp.ceil(jnp.log2(wanted)).clip(-126, 127).astype(jnp.int32)
+        return jax.lax.bitcast_convert_type((exponents + 127) << 23, jnp.float32).astype(jnp.bfloat16), None
+    whole = jnp.where(jnp.isnan(wanted).any(), jnp.nan, wanted.max() / LARGEST_E4M3)
+    scales = encode(wanted / jnp.where(whole > 0, whole, 1), "fp8")
+    return jax.lax.bitcast_convert_type(scales, jnp.float8_e4m3fn), jnp.full((len(largest), 1), whole)
+
+
+def encode(numbers: Float32[Array, "*shape"], encoding: Encoding) -> UInt8[Array, "*shape"]:
+    """The nearest small floats. It inverts `decode`."""
+    if encoding == "fp8":
+        nearest = numbers.clip(-LARGEST_E4M3, LARGEST_E4M3).astype(jnp.float8_e4m3fn)
+        return jax.lax.bitcast_convert_type(nearest, jnp.uint8)
+    size = jnp.abs(numbers)
+    magnitudes = jnp.round(jnp.minimum(jnp.minimum(size * 2, size + 2), size / 2 + 4)).clip(max=7)
+    return (magnitudes + 8 * (numbers < 0)).astype(jnp.uint8)

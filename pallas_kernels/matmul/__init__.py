@@ -1,4 +1,4 @@
-"""`x @ weight.T` for float weights and for int4 and int8 weights that stay packed."""
+"""`x @ weight.T` for float weights and for quantised ones that stay packed."""
 
 import functools
 from collections.abc import Sequence

@@ -106,6 +106,8 @@ MIXTURES = {
     "mxfp4, width 2,880": Mixture(2, experts=3, hidden=320, width=2880, **MXFP4, **CLAMPED),
     "mxfp4, prefill of 2,880 inputs": Mixture(260, experts=3, hidden=2880, width=192, **MXFP4, **CLAMPED),
     "mxfp4 in groups of 16": Mixture(8, experts=3, hidden=320, width=720, group=16, encoding="mxfp4"),
+    "fp8": Mixture(8, experts=3, bits=8, encoding="fp8"),
+    "nvfp4": Mixture(8, experts=3, width=176, group=16, encoding="nvfp4"),
     "adapters": Mixture(40, rank=8, biased=True),
     "an order of inputs": Mixture(9, group=32, ordered=True, rank=4),
     "groups too small for the kernel": Mixture(5, hidden=96, width=40, group=8),

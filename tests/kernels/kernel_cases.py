@@ -37,12 +37,8 @@ class Product:
         if self.bits == 16:
             return rng.normal(0, self.inputs**-0.5, (outputs, self.inputs)).astype(jnp.bfloat16)
         groups, levels = (outputs, -(-self.inputs // self.group)), 2**self.bits
-        if self.encoding == "mxfp4":
-            values = rng.integers(0, levels, (outputs, self.inputs), np.uint8)
-            scales = 2.0 ** (rng.integers(-4, 0, groups) - self.inputs.bit_length() // 2)
-            return Codes(
-                values, scales.astype(jnp.bfloat16), np.zeros(groups, np.uint8), 4, self.group, "mxfp4"
-            )
+        if self.encoding != "int":
+            return self._floats(rng, rng.integers(0, levels, (outputs, self.inputs), np.uint8), groups)
         return Codes(
             rng.integers(0, levels, (outputs, self.inputs), np.uint8),
             (rng.uniform(-3, 3, groups) / levels / self.inputs**0.5).astype(jnp.dtype(self.scale_dtype)),
@@ -50,6 +46,22 @@ class Product:
             self.bits,
             self.group,
         )
+
+    def _floats(self, rng, values, groups):
+        row_scales = None
+        if self.encoding == "mxfp4":
+            scales = (2.0 ** (rng.integers(-4, 0, groups) - self.inputs.bit_length() // 2)).astype(
+                jnp.bfloat16
+            )
+        elif self.encoding == "fp8":
+            values[values & 0x7F == 0x7F] = 0  # NaN.
+            scales = (rng.uniform(0.5, 2, groups) / 128 / self.inputs**0.5).astype(
+                jnp.dtype(self.scale_dtype)
+            )
+        else:
+            scales = rng.integers(0, 0x7F, groups, np.uint8).view(jnp.float8_e4m3fn)
+            row_scales = (rng.uniform(0.5, 2, (len(values), 1)) / 400 / self.inputs**0.5).astype(np.float32)
+        return Codes(values, scales, None, self.bits, self.group, self.encoding, row_scales)
 
     def arguments(self):
         rng = np.random.default_rng(0)
@@ -93,6 +105,10 @@ PRODUCTS = {
     "int8 per channel, gated": Product(300, 576, (136, 136), bits=8, group=576, gate="silu"),
     "mxfp4": Product(2, 2880, (200, 64), group=32, encoding="mxfp4"),
     "mxfp4, gated prefill": Product(140, 704, (320, 320), group=32, encoding="mxfp4", gate="silu"),
+    "fp8 by blocks": Product(2, 1344, (200, 64), bits=8, scale_dtype="float32", encoding="fp8"),
+    "fp8 per channel, gated prefill": Product(140, 576, (320, 320), 8, 576, gate="silu", encoding="fp8"),
+    "nvfp4": Product(2, 1344, (200, 64), group=16, encoding="nvfp4"),
+    "nvfp4, gated prefill": Product(140, 704, (320, 320), group=16, encoding="nvfp4", gate="silu"),
     "float head": Product(1, 576, (49152 // 4 + 8,), bits=16, out_dtype="float32"),
     "float, three weights": Product(20, 2048, (256, 72, 72), bits=16),
     "float, gated": Product(64, 1024, (1536, 1536), bits=16, gate="silu"),
@@ -128,6 +144,7 @@ class Chain:
     ranks: tuple[int, ...] = (0,) * 7  # Of each weight's adapter.
     branch_norms: bool = False
     slots: int = 0  # The adapters are stacks of so many. Each token takes one, or none.
+    encodings: tuple[str, ...] = ("int",) * 4
 
     def arguments(self):
         """The input, the residual, and the links with their weights as codes."""
@@ -141,7 +158,9 @@ class Chain:
             return None
 
         def link(number, inputs, *outputs, **fields):
-            product = Product(self.tokens, inputs, outputs, self.bits[number], self.group, self.scale_dtype)
+            bits, encoding = self.bits[number], self.encodings[number]
+            group = 16 if encoding == "nvfp4" else self.group
+            product = Product(self.tokens, inputs, outputs, bits, group, self.scale_dtype, encoding=encoding)
             weights = tuple(product.weight(rng, each) for each in outputs)
             chosen = np.arange(self.tokens)[:, None] % (self.slots + 1) == np.arange(self.slots)
             fields |= {"chosen": chosen} if self.slots else {}
@@ -172,6 +191,9 @@ CHAINS = {
     "more blocks than fit at once": Chain(8, 256, 512, 40000, (128,)),
     "sizes that fill no tile": Chain(16, 200, 576, 1000, (100, 8), biased=True, group=32),
     "int8 among int4": Chain(8, 1024, 1024, 2048, (1024, 64), bits=(4, 4, 8, 8), group=64),
+    "nvfp4 among fp8": Chain(
+        8, 512, 512, 1024, (256, 64), bits=(8, 4, 4, 8), encodings=("fp8", "nvfp4", "nvfp4", "fp8")
+    ),
     "between two all-reduces": Chain(8, None, 2048, 3696),
     "floats": Chain(8, 2048, 1024, 3072, (2048, 1024, 1024), bits=(16,) * 4),
     "wide floats": Chain(32, 256, 4352, 4352, (4352, 64), bits=(16,) * 4),

@@ -123,6 +123,8 @@ def test_the_xla_product_that_gpus_use_for_a_few_tokens_matches_float64(tokens, 
         "groups of 256",
         "int8",
         "mxfp4",
+        "fp8 by blocks",
+        "nvfp4",
     ],
 )
 def test_packing_loses_nothing(name, layout):

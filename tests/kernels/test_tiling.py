@@ -8,8 +8,9 @@ from types import SimpleNamespace
 import jax
 import numpy as np
 import pytest
+from kernel_cases import Product
 
-from pallas_kernels.matmul import Codes, pack
+from pallas_kernels.matmul import pack
 from pallas_kernels.padding import round_up
 
 pytestmark = pytest.mark.cuda_compiler
@@ -26,14 +27,19 @@ def allocated(buffer):
 
 
 @pytest.mark.parametrize("backend", ["hopper", "mma"])
-@pytest.mark.parametrize(("bits", "group"), [(4, 128), (4, 64), (4, 16), (8, 128), (8, 32), (16, 128)])
-def test_every_tiling_fits_shared_memory(bits, group, backend):
+@pytest.mark.parametrize(
+    ("bits", "group", "encoding"),
+    [(*each, "int") for each in [(4, 128), (4, 64), (4, 16), (8, 128), (8, 32), (16, 128)]]
+    + [(4, 16, "nvfp4")],
+)
+def test_every_tiling_fits_shared_memory(bits, group, encoding, backend):
     from pallas_kernels.matmul.gpu.kernel import Kernel  # Mosaic GPU is not importable everywhere.
     from pallas_kernels.matmul.gpu.tiling import Problem, choose_tiling
     from pallas_kernels.mosaic import SHARED_MEMORY
 
-    groups = 64, 128 // group
-    codes = Codes(Shape((64, 128), "uint8"), Shape(groups, "float16"), Shape(groups, "uint8"), bits, group)
+    codes = Product(0, 128, (), bits, group, "float16", encoding=encoding).weight(
+        np.random.default_rng(0), 64
+    )
     packed = None if bits == 16 else jax.eval_shape(lambda codes: pack(codes, backend), codes)
     one_record = Problem.of(1, (packed or Shape((64, 128), "bfloat16"),), False)
     ways = [(tokens, False) for tokens in TOKENS] + [(tokens, True) for tokens in range(8, 65, 8)]

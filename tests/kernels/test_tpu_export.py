@@ -14,6 +14,7 @@ from kernel_cases import by_table, every_operation
 from tpus import CHIPS, export_for
 
 import jaxllm
+from jaxllm.quantization.rounding import Rounding
 from pallas_kernels.attention import RaggedBatch, Scoring, empty_pages, paged_attention
 from pallas_kernels.experts import ExpertWeights, Glu, Projection, Routes, routed_experts
 from pallas_kernels.matmul import Codes, matmul, pack
@@ -85,7 +86,8 @@ MIXTURES = {
     "Mixtral-8x22B": (8, 2, 6144, 16384),
     "Qwen1.5-MoE, split in two": (60, 4, 2048, 704),
 }
-ENCODINGS = {"float": None, "int4": (4, 64, "int"), "int8": (8, 128, "int"), "mxfp4": (4, 32, "mxfp4")}
+ENCODINGS = {"float": None, "int4": (4, 64, "int"), "int8": (8, 128, "int"), "fp8": (8, 128, "fp8")}
+ENCODINGS |= {"mxfp4": (4, 32, "mxfp4"), "nvfp4": (4, 16, "nvfp4")}
 # What moves bits about. A v5e can do nothing else to a vector of fewer than 32 bits, bar multiply matrices.
 MOVES = {"get", "swap", "slice", "reshape", "concatenate", "bitcast", "convert_element_type", "dot_general"}
 
@@ -96,11 +98,8 @@ def mixture(name, tokens, encoding):
     def projection(*shape):
         if encoding == "float":
             return Projection(Shape((experts, *shape), "bfloat16"))
-        groups = experts, shape[0], -(-shape[1] // ENCODINGS[encoding][1])
-        arrays = Shape((experts, *shape), "uint8"), Shape(groups, "bfloat16"), Shape(groups, "uint8")
-        return Projection(
-            jax.eval_shape(lambda codes: pack(codes, "tpu"), Codes(*arrays, *ENCODINGS[encoding]))
-        )
+        rounding, floats = Rounding(*ENCODINGS[encoding]), Shape((experts, *shape), "float32")
+        return Projection(jax.eval_shape(lambda floats: pack(rounding(floats), "tpu"), floats))
 
     up, down = projection(width, hidden), projection(hidden, width)
     routes = Routes(Shape((tokens, top_k), "int32"), Shape((tokens, top_k), "float32"))

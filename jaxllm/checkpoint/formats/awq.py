@@ -12,7 +12,7 @@ from pallas_kernels.padding import cdiv
 
 
 class Awq:
-    marker = ".qweight"
+    markers: tuple[str, ...] = (".qweight",)
 
     def __init__(self, q: Settings) -> None:
         self.version = lowercase(q.get("version") or q.get("format") or "gemm")

@@ -27,12 +27,14 @@ def bits_of(name: str, words: int, inputs: int) -> int:
     raise ValueError(f"{name} has {words} words for {inputs} inputs, which fits neither 4 bits nor 8")
 
 
-def group_size_of(name: str, groups: int, inputs: int, configured: Iterable[int | None]) -> int:
+def group_size_of(
+    name: str, groups: int, inputs: int, configured: Iterable[int | None], of: str = "inputs"
+) -> int:
     """The last group may be short, so the count alone does not give the size."""
     for size in (inputs, *configured):
         if size and size > 0 and cdiv(inputs, size) == groups:
             return size
-    raise ValueError(f"{name} has {groups} groups for {inputs} inputs, which fits no configured group_size")
+    raise ValueError(f"{name} has {groups} groups for {inputs} {of}, which fits no configured group_size")
 
 
 def group_index(tensors: Tensors, name: str, inputs: int, required: bool) -> Tensor | None:

@@ -1,43 +1,81 @@
-"""compressed-tensors' packed integers."""
+"""compressed-tensors' packed integers, FP8 and FP4, alone or mixed by module."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
 from jaxllm.checkpoint.formats.common import bits_of, group_index, group_size_of, input_order, require
 from jaxllm.checkpoint.formats.packed_ints import PackedInts, split_rows
-from jaxllm.checkpoint.tensors import Tensor, Tensors
+from jaxllm.checkpoint.formats.scaled_floats import Block, open_fp4, open_fp8, read_block
+from jaxllm.checkpoint.tensors import E4M3, Tensor, Tensors
 from jaxllm.model.config import Settings
-from jaxllm.quantization.rounding import Rounding
+from jaxllm.quantization.rounding import FP8, MXFP4, NVFP4, PER_CHANNEL, Rounding
+from pallas_kernels.matmul import Codes
 from pallas_kernels.padding import cdiv
+
+NAME = "compressed-tensors"
+INTEGERS = "pack-quantized"
+FLOATS = {
+    "float-quantized": FP8,
+    "naive-quantized": FP8,
+    "mxfp8-quantized": FP8,
+    "nvfp4-pack-quantized": NVFP4,
+    "mxfp4-pack-quantized": MXFP4,
+}
 
 
 class CompressedTensors:
-    marker = ".weight_packed"
+    markers: tuple[str, ...] = ".weight_packed", ".weight_scale"
 
     def __init__(self, q: Settings) -> None:
-        name = "compressed-tensors"
-        for key in ("kv_cache_scheme", "transform_config"):
-            require(name, key, q.get(key) or None, None)
+        require(NAME, "transform_config", q.get("transform_config") or None, None)
         # "dense" only records how many weights happen to be zero.
         sparsity = (q.get("sparsity_config") or {}).get("format", "dense")
-        require(name, "sparsity_config.format", sparsity, "dense")
-        self.schemes = []
+        require(NAME, "sparsity_config.format", sparsity, "dense")
+        self.schemes: list[Settings] = []  # Of integers.
+        self.blocks: list[Block] = []  # Of FP8.
+        roundings = []
         for label, group in (q.get("config_groups") or {}).items():
             if not isinstance(group, dict):
-                raise ValueError(f"{name} with the preset {label} in place of its settings is not supported")
-            weights = group.get("weights") or {}
-            require(name, "format", group.get("format") or q.get("format"), "pack-quantized")
-            for key in ("input_activations", "output_activations"):
-                require(name, key, group.get(key), None)
-            require(name, "type", weights.get("type", "int"), "int")
-            require(name, "num_bits", weights.get("num_bits", 8), 4, 8)
-            require(name, "strategy", weights.get("strategy") or "group", "group", "channel")
+                raise ValueError(f"{NAME} with the preset {label} in place of its settings is not supported")
+            require(NAME, "output_activations", group.get("output_activations"), None)
+            if inputs := group.get("input_activations"):
+                require(NAME, "input_activations.type", inputs.get("type", "int"), "float")
+            if weights := group.get("weights"):
+                roundings.append(self._add(weights, group.get("format") or q.get("format")))
+        self.usual = min(roundings, key=lambda each: each.bits, default=None)
+
+    def _add(self, weights: Settings, format: Any) -> Rounding:
+        require(NAME, "format", format, INTEGERS, *FLOATS)
+        bits, size = weights.get("num_bits", 8), weights.get("group_size") or PER_CHANNEL
+        require(
+            f"{NAME}' {format}", "type", weights.get("type", "int"), "int" if format == INTEGERS else "float"
+        )
+        if format == INTEGERS:
+            require(NAME, "num_bits", bits, 4, 8)
+            require(NAME, "strategy", weights.get("strategy") or "group", "group", "channel")
             self.schemes.append(weights)
-        first = self.schemes[0] if self.schemes else {}
-        self.usual = Rounding(first.get("num_bits", 8), first.get("group_size") or -1)
+            return Rounding(bits, size)
+        require(f"{NAME}' {format}", "num_bits", bits, FLOATS[format].bits)
+        require(f"{NAME}' {format}", "symmetric", weights.get("symmetric", True), True)
+        if bits == 4:
+            return FLOATS[format]
+        self.blocks.append(
+            read_block(f"{NAME}' block_structure", weights.get("block_structure") or (1, size))
+        )
+        return Rounding(8, self.blocks[-1][1], "fp8")
 
     def open(self, tensors: Tensors, module: str, shape: tuple[int, ...]) -> Callable[[], PackedInts]:
+        if f"{module}.weight_packed" not in tensors and f"{module}.weight" in tensors:
+            return open_fp8(tensors, module, shape, ".weight_scale", self.blocks)
+        if tensors.take_any(f"{module}.weight_packed").dtype == np.uint8:
+            return open_fp4(tensors, module, shape, ".weight_packed", ".weight_global_scale", divides=True)
+        return self._open_integers(tensors, module, shape)
+
+    def _open_integers(
+        self, tensors: Tensors, module: str, shape: tuple[int, ...]
+    ) -> Callable[[], PackedInts]:
         outputs, inputs = shape
         words = tensors.take_words(f"{module}.weight_packed", outputs, None)
         bits = bits_of(f"{module}.weight_packed", words.shape[1], inputs)
@@ -74,3 +112,24 @@ class CompressedTensors:
             )
 
         return read
+
+
+def fp8_settings(floats: Sequence[str]) -> Settings:
+    """For FP8 with a scale for each output, in all but these modules. Activations are left as they are."""
+    weights = {"num_bits": 8, "type": "float", "strategy": "channel", "symmetric": True, "dynamic": False}
+    return {
+        "quant_method": NAME,
+        "format": "float-quantized",
+        "quantization_status": "compressed",
+        "config_groups": {
+            "group_0": {"targets": ["Linear"], "format": "float-quantized", "weights": weights}
+        },
+        "ignore": list(floats),
+    }
+
+
+def fp8_tensors(codes: Codes, module: str) -> dict[str, np.ndarray]:
+    return {
+        f"{module}.weight": np.asarray(codes.values).view(E4M3),
+        f"{module}.weight_scale": np.asarray(codes.scales),
+    }

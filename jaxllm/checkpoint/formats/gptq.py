@@ -20,7 +20,7 @@ from pallas_kernels.padding import cdiv
 
 
 class Gptq:
-    marker = ".qweight"
+    markers: tuple[str, ...] = (".qweight",)
 
     def __init__(self, q: Settings) -> None:
         labels = {lowercase(q[key]) for key in ("checkpoint_format", "format") if q.get(key)} or {"gptq"}

@@ -1,16 +1,16 @@
 """A quantised matrix as it travels: still packed in words, which the device unpacks."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
-from jaxtyping import Array, Float, Int32, UInt8, UInt32
+from jaxtyping import Array, Float32, Inexact, Int32, UInt8, UInt32
 
 from pallas_kernels.matmul import Codes
-from pallas_kernels.matmul.weight import Encoding, join_lanes, split_lanes
+from pallas_kernels.matmul.weight import Encoding, join_lanes, split_lanes, weight_name
 from pallas_kernels.padding import pad_to, round_up
 
 AWQ_ORDER = (0, 4, 1, 5, 2, 6, 3, 7)  # The lane in which a word holds each of its outputs.
@@ -23,20 +23,25 @@ class PackedInts(struct.PyTreeNode):
     """A quantised matrix with its values still packed as they were on disk, or a stack of them."""
 
     words: UInt32[Array | np.ndarray, "_ _"]
-    scales: Float[Array | np.ndarray, "outputs groups"]
-    zeros: UInt8[Array | np.ndarray, "outputs groups"]
+    scales: Inexact[Array | np.ndarray, "outputs groups"]
+    zeros: UInt8[Array | np.ndarray, "outputs groups"] | None
     layout: Layout = struct.field(pytree_node=False)
     bits: int = struct.field(pytree_node=False)
     group_size: int = struct.field(pytree_node=False)
     order: Int32[Array | np.ndarray, " inputs"] | None = None
     encoding: Encoding = struct.field(pytree_node=False, default="int")
+    row_scales: Float32[Array | np.ndarray, "outputs 1"] | None = None
 
     def select(self, outputs: np.ndarray) -> "PackedInts":
         """These outputs of a fused projection; they come in runs of whole words."""
         index = outputs[::8] // 8 if self.layout == "awq" else outputs
         words = self.words.take(index, axis=-2 if self.layout == "rows" else -1)
-        scales, zeros = (array.take(outputs, axis=-2) for array in (self.scales, self.zeros))
-        return self.replace(words=words, scales=scales, zeros=zeros)
+        return self.map_scales(lambda array: array.take(outputs, axis=-2)).replace(words=words)
+
+    def map_scales(self, function: Callable) -> "PackedInts":
+        """And its zeros: all the arrays that have a row for each output, whatever the layout."""
+        scales, zeros, row_scales = jax.tree.map(function, (self.scales, self.zeros, self.row_scales))
+        return self.replace(scales=scales, zeros=zeros, row_scales=row_scales)
 
     def to_codes(self, inputs: int) -> Codes:
         """With the inputs in `order`, in which each group's are adjacent."""
@@ -49,18 +54,22 @@ class PackedInts(struct.PyTreeNode):
             values = split_rows(words, self.bits)[:, :inputs]
         if self.order is not None:
             values = values[:, self.order]
-        scales, zeros = jnp.asarray(self.scales), jnp.asarray(self.zeros)
-        return Codes(values, scales, zeros, self.bits, self.group_size, self.encoding)
+        scales, zeros, row_scales = jax.tree.map(jnp.asarray, (self.scales, self.zeros, self.row_scales))
+        return Codes(values, scales, zeros, self.bits, self.group_size, self.encoding, row_scales)
 
 
 def stack_words(experts: Sequence[PackedInts], names: Sequence[str]) -> PackedInts:
     """On the host. Each expert keeps its own order."""
+
+    def kind(words: PackedInts) -> str:
+        return f"{weight_name(words.bits, words.encoding)} in groups of {words.group_size}"
+
     first = experts[0]
     for each, name in zip(experts, names, strict=True):
-        if (each.bits, each.group_size) != (first.bits, first.group_size):
+        if kind(each) != kind(first):
             raise ValueError(
-                f"{name} has {each.bits} bits in groups of {each.group_size}, but {names[0]} has "
-                f"{first.bits} in groups of {first.group_size}; a layer's experts must be stored alike"
+                f"{name} is {kind(each)}, but {names[0]} is {kind(first)}; "
+                "a layer's experts must be stored alike"
             )
     if orders := [each.order for each in experts if each.order is not None]:
         plain = np.arange(len(orders[0]), dtype=np.int32)

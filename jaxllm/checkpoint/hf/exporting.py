@@ -1,4 +1,4 @@
-"""From a model to safetensors that transformers reads: floats, int4 in AWQ's GEMM layout, or MXFP4."""
+"""From a model to safetensors that transformers reads: floats, int4 in AWQ's GEMM layout, FP8 or MXFP4."""
 
 import itertools
 import math
@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from jaxllm.checkpoint.formats.compressed_tensors import fp8_settings, fp8_tensors
 from jaxllm.checkpoint.formats.mxfp4 import mxfp4_tensors
 from jaxllm.checkpoint.formats.packed_ints import awq_words
 from jaxllm.checkpoint.hf.slots import Slot, slots_by_path
@@ -46,7 +47,7 @@ class Export:
         self.dtype = _storage_dtype(model, settings)
         self.settings = {key: value for key, value in settings.items() if key != "torch_dtype"}
         self.settings["dtype"] = self.dtype.name
-        quantization = _quantization(list(itertools.chain(*self.modules.values())))
+        quantization = _quantization(list(itertools.chain(*self.modules.values())), family.names["head"])
         self.settings |= {"quantization_config": quantization} if quantization else {}
         self.group_size = quantization.get("group_size", -1)
 
@@ -92,10 +93,11 @@ class Export:
         codes = jax.tree.map(
             fuse, *(one if self.group_size == -1 else one.regroup(self.group_size) for one in each)
         )
-        return tensors | (mxfp4_tensors if codes.encoding == "mxfp4" else _awq_tensors)(codes, slot.module)
+        write = {"int": _awq_tensors, "fp8": fp8_tensors, "mxfp4": mxfp4_tensors}[codes.encoding]
+        return tensors | write(codes, slot.module)
 
 
-def _quantization(members: Members) -> Settings:
+def _quantization(members: Members, head: str) -> Settings:
     """The quantization_config that describes these weights; empty for floats."""
     matrices = [(slot, part) for slot, part in members if len(slot.spec.shape) == 2]
     packed = [(slot, part) for slot, part in matrices if getattr(part, "group_size", None)]
@@ -103,12 +105,16 @@ def _quantization(members: Members) -> Settings:
     if not packed:
         return {}
     unconverted = sorted({_listed_as(slot) for slot in floats if not getattr(slot.spec, "table", False)})
-    if any(part.weight.encoding == "mxfp4" for _, part in packed):
+    if "mxfp4" in (names := sorted({part.weight.name for _, part in packed})):
         if any(slot.each_expert for slot in floats) or not all(slot.each_expert for slot, _ in packed):
             raise ValueError(
                 "format='hf' has MXFP4 for all the experts and floats for the rest; use format='orbax'"
             )
         return {"quant_method": "mxfp4", "modules_to_not_convert": unconverted}
+    if len(names) > 1:
+        raise ValueError(f"format='hf' cannot hold both {' and '.join(names)}; use format='orbax'")
+    if names == ["fp8"]:
+        return fp8_settings(sorted({*unconverted, head}))  # A tied head is a linear layer there too.
     # AWQ has one group size, and it must divide every matrix's inputs. Smaller groups lose nothing.
     sizes = [(part.group_size, slot.spec.shape[1]) for slot, part in packed]
     return {
@@ -147,11 +153,14 @@ def _obstacle(path: str, slot: Slot, linear: Linear) -> str | None:
             "has inputs that do not fill groups of 32": slot.spec.shape[1] % 32 != 0,
         }
     elif isinstance(linear.weight, PackedWeight):
+        name, grouped = linear.weight.name, (linear.group_size or 0) < slot.spec.shape[1]
         obstacles = {
-            "has 8 bits": linear.weight.bits != 4,
+            "has 8 bits": name == "int8",
+            "is in NVFP4": name == "nvfp4",
+            "is in FP8 with several scales in a row": name == "fp8" and grouped,
             "is in act-order": linear.order is not None,
             "transformers reads only as floats": path == "head" or slot.transposed or bool(slot.each_expert),
-            "has outputs that do not fill words of eight": slot.outputs % 8 != 0,
+            "has outputs that do not fill words of eight": name == "int4" and slot.outputs % 8 != 0,
         }
     return next((obstacle for obstacle, applies in obstacles.items() if applies), None)
 

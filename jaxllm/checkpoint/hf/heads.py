@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from jaxllm.checkpoint.changes import settings_for
-from jaxllm.checkpoint.formats import Format
+from jaxllm.checkpoint.formats import Format, is_packed
 from jaxllm.checkpoint.tensors import Tensor
 from jaxllm.families.family import FAMILIES
 from jaxllm.families.settings import head_spec
@@ -70,7 +70,7 @@ def _share_head(config: Config, named: dict[str, Tensor], format: Format | None)
     """Whether a head that is said to be tied really is. If so, only the embedding is left in `named`."""
     names = FAMILIES[config.family].names
     embedding, head = names["embedding"], f"{names['head']}.weight"
-    if format and f"{names['head']}{format.marker}" in named:
+    if is_packed(named, names["head"], format):
         return False
     if head in named:
         if embedding in named and not _equal(named[embedding], named[head]):

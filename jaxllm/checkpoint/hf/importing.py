@@ -5,10 +5,11 @@ from collections.abc import Callable, Mapping
 import numpy as np
 from jaxtyping import Array
 
-from jaxllm.checkpoint.formats import Format, read_format
+from jaxllm.checkpoint.formats import Format, is_packed, read_format
 from jaxllm.checkpoint.formats.mxfp4 import Mxfp4
+from jaxllm.checkpoint.formats.scaled_floats import ACTIVATION_SCALES
 from jaxllm.checkpoint.hf.heads import with_stored_head
-from jaxllm.checkpoint.hf.projections import is_packed, open_projection
+from jaxllm.checkpoint.hf.projections import open_projection
 from jaxllm.checkpoint.hf.slots import Slot, slots_by_path, spellings
 from jaxllm.checkpoint.tensors import Tensor, Tensors
 from jaxllm.checkpoint.transfer import Loader, run_loaders, send_floats, send_words, upload
@@ -31,7 +32,7 @@ def plan_import(
     """Checks the tensors, and gives the loader that reads each weight."""
     config, placement = blueprint.config, blueprint.placement
     format = read_format(config.origin)
-    packed = format and any(name.endswith(format.marker) for name in stored)
+    packed = format and any(name.endswith(format.markers) for name in stored)
     if packed and rounding and not isinstance(format, Mxfp4):  # That leaves all but the experts in floats.
         raise ValueError(ALREADY_QUANTIZED)
     named = {usual: stored[name] for usual, name in spellings(stored, config.family).items()}
@@ -42,7 +43,8 @@ def plan_import(
         for path, slot in slots_by_path(blueprint).items()
     }
     skipped = tuple(FAMILIES[config.family].unused(blueprint))
-    if unused := sorted(name for name in tensors.untaken if not name.startswith(skipped)):
+    left = (name for name in tensors.untaken if not (format and ACTIVATION_SCALES.search(name)))
+    if unused := sorted(name for name in left if not name.startswith(skipped)):
         raise ValueError(
             f"the checkpoint has {len(unused)} tensor(s) for which its {config.family} configuration "
             f"has no place: {', '.join(unused[:3])}{', ...' if unused[3:] else ''}"

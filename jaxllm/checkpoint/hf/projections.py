@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxllm.checkpoint.formats import Format
+from jaxllm.checkpoint.formats import Format, is_packed
 from jaxllm.checkpoint.formats.mxfp4 import Mxfp4
 from jaxllm.checkpoint.formats.packed_ints import PackedInts, stack_words
 from jaxllm.checkpoint.hf.slots import Slot
@@ -28,7 +28,9 @@ def open_projection(tensors: Tensors, slot: Slot, format: Format | None) -> Stor
     experts = [slot.of_expert(index) for index in range(count)]
     packed = [is_packed(tensors, each.module, format) for each in experts]
     if any(packed) or any(each.weight in tensors for each in experts):
-        floats = (each for each in experts if each.weight in tensors)
+        floats = (
+            each for each, own in zip(experts, packed, strict=True) if not own and each.weight in tensors
+        )
         if any(packed) and (odd := next(floats, None)):
             raise ValueError(
                 f"{odd.name} is in floats, but {experts[packed.index(True)].name} is quantised; "
@@ -43,10 +45,6 @@ def open_projection(tensors: Tensors, slot: Slot, format: Format | None) -> Stor
     elif slot.weight not in tensors:
         raise ValueError(f"the checkpoint has neither {slot.weight} nor {experts[0].weight}")
     return _open(tensors, slot, format)
-
-
-def is_packed(tensors: Tensors, module: str, format: Format | None) -> bool:
-    return format is not None and module + format.marker in tensors
 
 
 def _open(tensors: Tensors, slot: Slot, format: Format | None) -> Stored:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from jaxllm.hub.files import MANIFEST, read_json, write_json
-from jaxllm.quantization.rounding import Rounding
+from jaxllm.quantization.rounding import MXFP4_EXPERTS, Rounding
 from pallas_kernels.matmul.weight import Encoding
 
 FORMAT_VERSION = 2
@@ -58,10 +58,13 @@ class Manifest:
 
     @property
     def roundings(self) -> tuple[Rounding, ...]:
-        """Of each encoding, that with the largest groups: a narrow matrix has less. Integers come last."""
+        """Of each encoding, that with the largest groups: a narrow matrix has less. The fewest bits lead."""
         found = sorted(filter(None, map(self.rounding, self.quantized)), key=lambda each: each.group_size)
         by_encoding = {each.encoding: each for each in found}
-        return tuple(sorted(by_encoding.values(), key=lambda each: each.encoding == "int"))
+        in_mxfp4 = (path for path, own in self.quantized.items() if own.get("encoding") == "mxfp4")
+        if "mxfp4" in by_encoding and all(".ffn." in path for path in in_mxfp4):
+            by_encoding["mxfp4"] = MXFP4_EXPERTS
+        return tuple(sorted(by_encoding.values(), key=lambda each: (not each.experts_only, each.bits)))
 
     def locate(self, path: str, name: str) -> tuple[str, str]:
         """Today's path and name of a stored array. In version 1 a norm was one entry, like a projection."""

@@ -80,7 +80,8 @@ def _to_arrays(weight: Any, placement: Placement) -> Arrays:
 def _to_packed_ints(linear: Linear, placement: Placement) -> dict[str, Any]:
     codes = unpack_linear(linear, placement)
     words = jnp.vectorize(functools.partial(row_words, bits=codes.bits), signature="(o,i)->(o,w)")
-    return {"words": words(codes.values), "scales": codes.scales, "zeros": codes.zeros}
+    per_group = {"scales": codes.scales, "zeros": codes.zeros, "row_scales": codes.row_scales}
+    return {"words": words(codes.values), **per_group}
 
 
 def read_model(folder: Path, blueprint: Model, rounding: Rounding | None) -> Model:
@@ -192,10 +193,9 @@ def _from_arrays(
     if isinstance(spec, ArraySpec):
         return convert([arrays["weight"]], spec, placement, None) if spec.table else arrays["weight"]
     if quantized:
-        packed = arrays["words"], arrays["scales"], arrays["zeros"]
-        stored = PackedInts(
-            *packed, "rows", quantized.bits, quantized.group_size, encoding=quantized.encoding
-        )
+        packed = arrays["words"], arrays["scales"], arrays.get("zeros")
+        encoding, row_scales = quantized.encoding, arrays.get("row_scales")
+        stored = PackedInts(*packed, "rows", quantized.bits, quantized.group_size, None, encoding, row_scales)
         linear = convert(stored, spec, placement, None)
     else:
         linear = convert([arrays["weight"]], spec, placement, None if spec.exact else rounding)

@@ -38,7 +38,7 @@ def matmul(
     padded_tokens = grid["tokens"] * t.tokens
 
     def launch(operands: Operands, outputs: list[jax.ShapeDtypeStruct]) -> list[Array]:
-        name = f"matmul_int{kernel.packed.bits}" if kernel.packed else "matmul_bf16"
+        name = f"matmul_{kernel.packed.name}" if kernel.packed else "matmul_bf16"
         run = launcher(kernel, name, grid, kernel.clustered, t.warpgroups, kernel.shared_memory(), [outputs])
         return run(operands)[0]
 

@@ -5,8 +5,10 @@ from collections.abc import Iterator
 from jax.experimental import pallas as pl
 from jaxtyping import Array
 
-from pallas_kernels.matmul.gpu.registers import E2M1_HEADROOM, dequantize
-from pallas_kernels.matmul.layouts.affine import DEPTH, stored_group
+from pallas_kernels.matmul.gpu.registers import dequantize
+from pallas_kernels.matmul.gpu.unpacking import SHORTFALL
+from pallas_kernels.matmul.layouts.affine import DEPTH
+from pallas_kernels.matmul.layouts.gpu import affine_group
 from pallas_kernels.matmul.weight import PackedWeight
 from pallas_kernels.mosaic import Index, Ref
 
@@ -20,7 +22,7 @@ def pieces(
     """
     if scales_sums:
         assert packed
-        size = stored_group(packed.group_size, packed.shape[1])
+        size = affine_group(packed)
     for start in range(0, inputs, size):
         if packed:
             words = packed.arrays[0].shape[-1]
@@ -32,4 +34,4 @@ def pieces(
 
 def finished(sums: Array, packed: PackedWeight | None) -> Array:
     """The true sums, from those of the pieces' products."""
-    return sums * 2.0**E2M1_HEADROOM if packed and packed.encoding == "mxfp4" else sums
+    return sums * 2.0 ** SHORTFALL["mxfp4"] if packed and packed.encoding == "mxfp4" else sums

@@ -1,6 +1,5 @@
 """Moving the matmul's operands into registers and its result out, a thread at a time."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,67 +8,16 @@ import numpy as np
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
-from jaxlib.mlir.dialects import arith, llvm, memref, vector
+from jaxlib.mlir.dialects import arith, memref, vector
 from jaxtyping import Array, BFloat16, Float32
 
-from pallas_kernels.matmul.layouts.affine import stored_group
-from pallas_kernels.matmul.layouts.gpu import E2M1_MOVES, ROWS, value_words
+from pallas_kernels.matmul.gpu.unpacking import SHORTFALL, affine_word, unpack_pair
+from pallas_kernels.matmul.layouts.gpu import ROWS, value_words
 from pallas_kernels.matmul.weight import PackedWeight
 from pallas_kernels.mosaic import PER_ROW, READ_ONLY, WGMMA, Ref
-from pallas_kernels.mosaic.threads import first_column, index, multiply_pairs, ptx, thread_in_warpgroup, word
+from pallas_kernels.mosaic.threads import first_column, index, thread_in_warpgroup, word
 
-# What truncating the scale in $1 to bfloat16 leaves out, in both halves of $0.
-_SCALE_REMAINDER = """{
-    .reg .b32 whole, high;
-    and.b32 whole, $1, 0xffffff00;
-    and.b32 high, $1, 0xffff0000;
-    sub.f32 whole, whole, high;
-    cvt.rn.bf16x2.f32 $0, whole, whole;
-}"""
-_BOTH_HALVES = [  # ptxas folds these into the multiplication that follows.
-    f"{{ .reg .b16 low, high; mov.b32 {{low, high}}, $1; mov.b32 $0, {{{half}, {half}}}; }}"
-    for half in ("low", "high")
-]
-# One multiplication makes an MXFP4 weight, 2**64 times too small. Scales from 2**66 on become infinite.
-E2M1_HEADROOM = 64
 _ROW_VALUES = plgpu.ShapeDtypeStruct((ROWS,), jnp.float32, layout=PER_ROW)
-
-
-def _power_of_two(exponent: int, negative: bool = False) -> ir.Value:
-    """In both halves of a word, as bfloat16."""
-    return word((negative << 15 | exponent + 127 << 7) * 0x10001)
-
-
-def _dequantize_pair(
-    packed: ir.Value, shift: int, affine: ir.Value, weight: PackedWeight, unscaled: bool
-) -> ir.Value:
-    """The values at bit `shift` of each half of a word -> two bfloat16 weights, each rounded once.
-
-    A byte read as a bfloat16 is exactly its value times 2**-133. So a mask and a multiply-add give
-    (value - zero) / 64. What depends on `affine` alone is computed once: the compiler merges repeats.
-    """
-    byte, bit = divmod(shift, 8)
-    values = arith.andi(arith.shrui(packed, word(8 * byte)), word((2**weight.bits - 1 << bit) * 0x10001))
-    minus_zero = multiply_pairs(ptx("prmt.b32 $0, $1, 0, 0x4040;", affine), _power_of_two(127, negative=True))
-    centred = multiply_pairs(values, _power_of_two(127 - bit), minus_zero)
-    if unscaled:
-        return centred
-    scale = multiply_pairs(ptx("prmt.b32 $0, $1, $1, 0x3232;", affine), _power_of_two(6))
-    if weight.scale_dtype == jnp.bfloat16:
-        return multiply_pairs(centred, scale)
-    remainder = multiply_pairs(ptx(_SCALE_REMAINDER, affine), _power_of_two(6))
-    return multiply_pairs(centred, scale, multiply_pairs(centred, remainder))
-
-
-def _e2m1_pair(packed: ir.Value, pair: int, exponents: ir.Value, byte: int) -> ir.Value:
-    """A pair of a word, whose scale is that `byte` -> two bfloat16 weights, but for E2M1_HEADROOM."""
-
-    def moved(bits: ir.Value, rotation: int, mask: int) -> ir.Value:
-        return arith.andi(llvm.intr_fshl(bits, bits, word(rotation)), word(mask * 0x10001))
-
-    values = functools.reduce(arith.ori, [moved(packed, *move) for move in E2M1_MOVES[pair]])
-    scales = multiply_pairs(moved(exponents, (7, 31)[byte % 2], 0x7F80), _power_of_two(126 - E2M1_HEADROOM))
-    return multiply_pairs(values, ptx(_BOTH_HALVES[byte // 2], scales))
 
 
 def dequantize(
@@ -77,10 +25,9 @@ def dequantize(
 ) -> tuple[BFloat16[Array, "ROWS size"], Float32[Array, " ROWS"] | None]:
     """`size` inputs from `start` of a record in shared memory -> an operand in registers.
 
-    If `unscaled`, they lie in one group, and the product with them has yet to be multiplied by the scales.
+    If `unscaled`, they share an affine word, and their product has yet to be multiplied by the scales.
     """
-    bits, group = weight.bits, stored_group(weight.group_size, weight.shape[1])
-    record_words = record.shape[0]
+    bits, record_words = weight.bits, record.shape[0]
     operand = plgpu.ShapeDtypeStruct((ROWS, size), jnp.bfloat16, layout=WGMMA)
 
     @plgpu.inline_mgpu(arg_types=(READ_ONLY,), return_type=(operand, _ROW_VALUES))
@@ -93,29 +40,26 @@ def dequantize(
             return [vector.extract(words, [], [i]) for i in range(count)]
 
         row_pair = arith.divui(thread, index(4))
-        affine = [load(2, at, row_pair) for at in range(value_words(bits), record_words, ROWS)]
+        per_group = [load(2, at, row_pair) for at in range(value_words(bits), record_words, ROWS)]
+        rows = list(zip(*per_group, strict=True))
         words = [each for offset in range(0, value_words(bits), 512) for each in load(4, offset, thread)]
         registers = np.empty(mgpu.WGMMA_LAYOUT.registers_shape((ROWS, size)), object)
         for i in range(start // 4, (start + size) // 4):  # The compiler drops the loads that go unused.
-            which, place = divmod(i, 16 // bits)
-            column_tile, half = divmod(i, 2)
-            own = 8 * column_tile // group
-            if weight.encoding == "mxfp4":
-                pair = _e2m1_pair(words[which], place, affine[own // 4][half], own % 4)
-            else:
-                pair = _dequantize_pair(words[which], bits * place, affine[own][half], weight, unscaled)
             registers.flat[i - start // 4] = mgpu.utils.bitcast(
-                pair, ir.VectorType.get((2,), ir.BF16Type.get())
+                unpack_pair(words, rows[i % 2], i, weight, unscaled),
+                ir.VectorType.get((2,), ir.BF16Type.get()),
             )
         scales = [
-            arith.bitcast(ir.F32Type.get(), arith.andi(each, word(~0xFF)))
-            for each in affine[start // group * unscaled]
+            arith.bitcast(
+                ir.F32Type.get(), arith.andi(affine_word(row, start * unscaled, weight), word(~0xFF))
+            )
+            for row in rows
         ]
         matrix = mgpu.FragmentedArray(_registers=registers, _layout=mgpu.WGMMA_LAYOUT, _is_signed=None)
         return matrix, _per_row(scales)
 
     matrix, scales = run(record)
-    return matrix, 64 * scales if unscaled else None
+    return matrix, 2 ** SHORTFALL[weight.encoding] * scales if unscaled else None
 
 
 def load_rows(source: Ref, rows_paired: bool) -> Float32[Array, " ROWS"]:

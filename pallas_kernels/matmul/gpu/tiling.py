@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from pallas_kernels.backend import Backend
-from pallas_kernels.matmul.layouts.affine import DEPTH, stored_group
-from pallas_kernels.matmul.layouts.gpu import ROWS, first_tiles
+from pallas_kernels.matmul.layouts.affine import DEPTH
+from pallas_kernels.matmul.layouts.gpu import ROWS, affine_group, first_tiles
 from pallas_kernels.matmul.norm import MOST_TOKENS, SCRATCH, Normed
 from pallas_kernels.matmul.weight import PackedWeight, Weight
 from pallas_kernels.mosaic import MULTIPROCESSORS, SHARED_MEMORY
@@ -104,19 +104,19 @@ class Problem(NamedTuple):
     tiles: int
     depth: int  # Records of a tile.
     record: int  # Its bytes.
-    group: int | None  # None for a float weight.
+    group: int | None  # The inputs of an affine word; None for a float weight.
     gated: bool
-    integers: bool = True  # As opposed to MXFP4.
+    affine: bool = True  # Its records have affine words, as all but those of MXFP4 do.
     chained: bool = False  # It shares a launch with others, and has one block to a multiprocessor.
 
     @staticmethod
     def of(tokens: int, weights: tuple[Weight, ...], gated: bool) -> "Problem":
         first, record, group = weights[0], 2 * ROWS * DEPTH, None
         if isinstance(first, PackedWeight):
-            record, group = 4 * first.arrays[0].shape[-1], stored_group(first.group_size, first.shape[1])
+            record, group = 4 * first.arrays[0].shape[-1], affine_group(first)
         depth = cdiv(first.shape[-1], DEPTH)
-        integers = isinstance(first, PackedWeight) and first.encoding == "int"
-        return Problem(tokens, first_tiles(weights)[-1], depth, record, group, gated, integers)
+        affine = isinstance(first, PackedWeight) and first.encoding != "mxfp4"
+        return Problem(tokens, first_tiles(weights)[-1], depth, record, group, gated, affine)
 
 
 def choose_tiling(problem: Problem, backend: Backend) -> Tiling:
@@ -165,7 +165,7 @@ def _deepest(p: Problem, t: Tiling) -> Tiling:
 
 def scales_sums(p: Problem, width: int) -> bool:
     """A group has far fewer sums than weights, unless it is small or the tokens are many."""
-    return p.integers and p.group is not None and p.group >= max(4 * width, 64)
+    return p.affine and p.group is not None and p.group >= max(4 * width, 64)
 
 
 def _candidates(p: Problem) -> Iterator[Tiling]:

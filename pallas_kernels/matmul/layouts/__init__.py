@@ -11,6 +11,10 @@ def pack(codes: Codes, backend: Backend) -> PackedWeight:
     """Lays a quantised matrix out for the back end that will multiply it."""
     if codes.bits not in (4, 8):
         raise ValueError(f"weights must have 4 or 8 bits, not {codes.bits}")
+    if (codes.zeros is None) == (codes.encoding == "int"):
+        raise ValueError("integers must have zero points, and floats must not")
+    if (codes.row_scales is None) == (codes.encoding == "nvfp4"):
+        raise ValueError("NVFP4 must have row_scales, and other encodings must not")
     if codes.values.ndim > 2:
         return jax.vmap(lambda one: pack(one, backend))(codes)
     group = affine.stored_group(codes.group_size, codes.values.shape[1])

@@ -2,9 +2,10 @@
 
 A record holds a tile of ROWS outputs by DEPTH inputs: first its values, in the order in which the
 128 threads of a warpgroup hold a wgmma operand, so that each reads its share in 16-byte loads and
-shuffles nothing; then an affine word (see `affine`) for each row and group. MXFP4 needs only a scale's
-exponent, so there a row has a word for every four groups; and the bits of its values are shuffled within
-their words, as `E2M1_MOVES` says.
+shuffles nothing; then an affine word (see `affine`) for each row and group.
+
+4-bit floats need only a byte of that, so there a row has a word for every four groups, and in NVFP4 then an
+affine word with its row scale. The bits of the values are shuffled within a word, as `E2M1_MOVES` says.
 
 A thread's two rows of the operand are neighbouring outputs, so that it can store them as one word.
 """
@@ -22,6 +23,7 @@ from pallas_kernels.matmul.layouts.affine import (
     affine_words,
     codes_from_affine,
     exact_scales,
+    scale_words,
     stored_group,
 )
 from pallas_kernels.matmul.weight import Codes, PackedWeight, Weight, join_lanes, split_lanes
@@ -38,6 +40,12 @@ _AFFINE_ORDER = (0, 2, 3, 1)
 # An E2M1 value with its sign in bit 15 of a bfloat16, and the rest in bits 8 to 6, reads as itself times
 # 2**-126. For each of a word's four pairs: the rotations to the left that take its bits there, and which.
 E2M1_MOVES = (((6, 0x81C0),), ((2, 0x81C0),), ((28, 0x81C0),), ((0, 0x8180), (24, 0x0040)))
+_SCALE_BYTE = {"mxfp4": 23, "nvfp4": 0}  # Its lowest bit, in an affine word.
+
+
+def affine_group(weight: PackedWeight) -> int:
+    """The inputs that share an affine word of a record."""
+    return DEPTH if weight.encoding == "nvfp4" else stored_group(weight.group_size, weight.shape[1])
 
 
 def value_words(bits: int) -> int:
@@ -80,10 +88,13 @@ def pack(codes: Codes) -> PackedWeight:
     packed_ints = join_lanes(values.reshape(tiles, depth, -1, 32 // codes.bits), codes.bits)
 
     affine = pad_to(affine_words(codes), tiles * ROWS, depth * DEPTH // group).reshape(affine_axes)
-    if codes.encoding == "mxfp4":
+    if codes.encoding in _SCALE_BYTE:
         packed_ints = _shuffle_e2m1(packed_ints)
-        exponents = pad_to((affine >> 23).astype(jnp.uint8), round_up(affine.shape[-1], 4))
-        affine = join_lanes(exponents.reshape(tiles, ROWS, depth, -1, 4), 8)
+        small = pad_to((affine >> _SCALE_BYTE[codes.encoding]).astype(jnp.uint8), round_up(DEPTH // group, 4))
+        affine = join_lanes(small.reshape(tiles, ROWS, depth, -1, 4), 8)
+    if codes.row_scales is not None:
+        per_row = pad_to(scale_words(codes.row_scales), tiles * ROWS, 1).reshape(tiles, ROWS, 1, 1)
+        affine = jnp.concatenate([affine, per_row.repeat(depth, 2)], -1)
     affine = affine.transpose(_AFFINE_ORDER).reshape(tiles, depth, -1)
 
     packed = lax.bitcast_convert_type(jnp.concatenate([packed_ints, affine], -1), jnp.int32)
@@ -104,9 +115,9 @@ def unpack(weight: PackedWeight) -> Codes:
     packed_ints, affine = jnp.split(
         lax.bitcast_convert_type(packed, jnp.uint32), [value_words(weight.bits)], -1
     )
-    if weight.encoding == "mxfp4":
+    if weight.encoding in _SCALE_BYTE:
         packed_ints = _shuffle_e2m1(packed_ints, back=True)
-        exponents = split_lanes(affine.reshape(tiles, depth, -1, ROWS), 8, axis=-2, dtype=jnp.uint32)
-        affine = exponents.reshape(tiles, depth, -1, ROWS)[:, :, : DEPTH // group] << 23
+        small = split_lanes(affine.reshape(tiles, depth, -1, ROWS), 8, axis=-2, dtype=jnp.uint32)
+        affine = small.reshape(tiles, depth, -1, ROWS)[:, :, : DEPTH // group] << _SCALE_BYTE[weight.encoding]
     values = restore(split_lanes(packed_ints, weight.bits), value_axes, _VALUE_ORDER)[:, :inputs]
     return codes_from_affine(weight, values, restore(affine, affine_axes, _AFFINE_ORDER), *exact)

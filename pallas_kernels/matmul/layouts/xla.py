@@ -3,6 +3,7 @@
 A 32-bit word holds consecutive inputs of one output, and outputs run along the last axis.
 """
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
@@ -18,17 +19,25 @@ def in_lanes(inputs: Array, group_size: int, bits: int) -> Array:
 
 
 def pack(codes: Codes) -> PackedWeight:
-    """Words [1, groups, words, outputs], then scales and zeros [1, groups, 1, outputs]."""
+    """Words [1, groups, words, outputs], scales [1, groups, 1, outputs], then zeros or row scales."""
     packed_ints = join_lanes(in_lanes(codes.values, codes.group_size, codes.bits), codes.bits)
-    arrays = packed_ints, codes.scales[..., None], codes.zeros[..., None]
+    per_group = jax.tree.leaves((codes.scales, codes.zeros, codes.row_scales))
+    arrays = packed_ints, *(array[..., None] for array in per_group)
     return PackedWeight.of(codes, "xla", tuple(jnp.moveaxis(array, 0, -1)[None] for array in arrays))
 
 
+def parts(weight: PackedWeight) -> tuple[Array, Array, Array | None, Array | None]:
+    """Words, scales, zeros and row scales, without their first axis."""
+    packed_ints, scales, *third = (array[0] for array in weight.arrays)
+    zeros, row_scales = (third[0] if weight.encoding == each else None for each in ("int", "nvfp4"))
+    return packed_ints, scales, zeros, row_scales
+
+
 def unpack(weight: PackedWeight) -> Codes:
-    packed_ints, scales, zeros = (jnp.moveaxis(array[0], -1, 0) for array in weight.arrays)
+    packed_ints, *per_group = jax.tree.map(lambda array: jnp.moveaxis(array, -1, 0), parts(weight))
     outputs, inputs = weight.shape
     groups = split_lanes(packed_ints, weight.bits).reshape(*packed_ints.shape[:2], -1)[
         ..., : weight.group_size
     ]
     values = groups.reshape(outputs, -1)[:, :inputs]
-    return weight.codes(values, scales[..., 0], zeros[..., 0])
+    return weight.codes(values, *jax.tree.map(lambda array: array[..., 0], per_group))

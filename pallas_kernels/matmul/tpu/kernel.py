@@ -1,4 +1,4 @@
-"""The int4, int8 and MXFP4 matmul on a TPU, in Pallas.
+"""The quantised matmul on a TPU, in Pallas.
 
 Pallas's pipeline brings a block of packed weights into VMEM while the last is multiplied. With few
 tokens the vector unit would be the limit if it scaled every weight, so the matrix unit multiplies
@@ -7,7 +7,7 @@ weights, so the weights are scaled. All vector arithmetic is on 32 bits: a v5e h
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +22,7 @@ from pallas_kernels.matmul.epilogue import Activation, apply_gate
 from pallas_kernels.matmul.layouts.affine import DEPTH, stored_group
 from pallas_kernels.matmul.layouts.tpu import QUARTERS, slab_rows
 from pallas_kernels.matmul.tpu.tiling import CHUNK_SLABS, Tiling, choose_tiling, suits_kernel
-from pallas_kernels.matmul.weight import PackedWeight, Weight
+from pallas_kernels.matmul.weight import PackedWeight, Weight, decode
 from pallas_kernels.matmul.xla import reference
 from pallas_kernels.padding import cdiv, pad_to, round_up
 from pallas_kernels.tpu import Ref, compiler_params, dot
@@ -95,7 +95,7 @@ def add_product(
     (packed_ref, affine_ref), inputs = weight_refs, weight.shape[1]
     group, word_rows = stored_group(weight.group_size, inputs), slab_rows(weight.bits)
     multiply = _scale_sums if tiling.scales_sums else _scale_weights
-    decode, bias = _DECODERS[encoding_name(weight)]
+    widen, bias = _DECODERS[encoding_name(weight)]
 
     def add_chunk(chunk: Int32[Array, ""] | int, count: int = CHUNK_SLABS) -> None:
         def span(per_slab: int) -> pl.Slice:
@@ -106,8 +106,8 @@ def add_product(
         packed_ints = _side_by_side(packed_ref[:, span(word_rows), :])
         affine = _side_by_side(affine_ref[:, span(DEPTH // group), :])
         scales = pltpu.bitcast(affine & ~0xFF, jnp.float32)
-        zeros = ((affine & 0xFF) + bias).astype(jnp.float32)
-        values = [decode(_quarters(slab, weight.bits)) for slab in _split_rows(packed_ints, word_rows)]
+        zeros = None if bias is None else ((affine & 0xFF) + bias).astype(jnp.float32)
+        values = [widen(_quarters(slab, weight.bits)) for slab in _split_rows(packed_ints, word_rows)]
         sums_ref[...] += multiply(x_ref[:, span(DEPTH)], values, scales, zeros, group)
 
     chunks, spare_slabs = divmod(cdiv(inputs, DEPTH), CHUNK_SLABS)
@@ -118,9 +118,7 @@ def add_product(
 
 
 def encoding_name(weight: Weight) -> str:
-    if not isinstance(weight, PackedWeight):
-        return "float"
-    return f"int{weight.bits}" if weight.encoding == "int" else weight.encoding
+    return weight.name if isinstance(weight, PackedWeight) else "float"
 
 
 def _side_by_side(tiles: Int32[Array, "tiles rows lanes"]) -> Int32[Array, "rows columns"]:
@@ -145,7 +143,7 @@ def _int4(words: Int32[Array, "words columns"]) -> BFloat16[Array, "depth column
     return pltpu.bitcast(words & 0xF * _HALVES | 0x4300 * _HALVES, jnp.bfloat16)
 
 
-def _mxfp4(words: Int32[Array, "words columns"]) -> BFloat16[Array, "depth columns"]:
+def _e2m1(words: Int32[Array, "words columns"]) -> BFloat16[Array, "depth columns"]:
     """A magnitude m from 2 up is the bfloat16 0x3F00 + (m << 6). A magnitude of 1 is 0x3F00, which is 0.5."""
     normal = (words >> 1 | words >> 2) & _HALVES
     nonzero = (normal | words) & _HALVES
@@ -153,15 +151,21 @@ def _mxfp4(words: Int32[Array, "words columns"]) -> BFloat16[Array, "depth colum
     return pltpu.bitcast(magnitude | (words & 8 * _HALVES) << 12, jnp.bfloat16)
 
 
-# Each with what it adds to the values.
-_DECODERS = {"int8": (_int8, 0), "int4": (_int4, 128), "mxfp4": (_mxfp4, 0)}
+# Each with what it adds to the values, if they have zero points.
+_DECODERS: dict[str, tuple[Callable[[Array], Array], int | None]] = {
+    "int8": (_int8, 0),
+    "int4": (_int4, 128),
+    "fp8": (functools.partial(decode, encoding="fp8"), None),
+    "mxfp4": (_e2m1, None),
+    "nvfp4": (_e2m1, None),
+}
 
 
 def _scale_sums(
     x: BFloat16[Array, "tokens inputs"],
     slabs: list[Float[Array, "depth columns"]],
     scales: Float32[Array, "groups columns"],
-    zeros: Float32[Array, "groups columns"],
+    zeros: Float32[Array, "groups columns"] | None,
     group: int,
 ) -> Float32[Array, "tokens columns"]:
     """The sum over groups of `scale * (x @ values - zero * sum(x))`."""
@@ -177,7 +181,8 @@ def _scale_sums(
             ]
         sums = _split_rows(dot(jnp.concatenate(copies), values), tokens)
         for i, (copy, products) in enumerate(zip(copies, sums, strict=True), slab * len(copies)):
-            total += scales[i : i + 1] * (products - zeros[i : i + 1] * copy.sum(1, keepdims=True))
+            centred = products if zeros is None else products - zeros[i : i + 1] * copy.sum(1, keepdims=True)
+            total += scales[i : i + 1] * centred
     return total
 
 
@@ -185,9 +190,11 @@ def _scale_weights(
     x: BFloat16[Array, "tokens inputs"],
     slabs: list[Float[Array, "depth columns"]],
     scales: Float32[Array, "groups columns"],
-    zeros: Float32[Array, "groups columns"],
+    zeros: Float32[Array, "groups columns"] | None,
     group: int,
 ) -> Float32[Array, "tokens columns"]:
     groups = _split_rows(jnp.concatenate(slabs).astype(jnp.float32), group)
-    weights = [(values - zeros[i : i + 1]) * scales[i : i + 1] for i, values in enumerate(groups)]
+    if zeros is not None:
+        groups = [values - zeros[i : i + 1] for i, values in enumerate(groups)]
+    weights = [values * scales[i : i + 1] for i, values in enumerate(groups)]
     return dot(x, jnp.concatenate(weights))

@@ -13,8 +13,8 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32
 
 from pallas_kernels.backend import precision_for
-from pallas_kernels.matmul.layouts.xla import in_lanes
-from pallas_kernels.matmul.weight import PackedWeight, decode, split_lanes
+from pallas_kernels.matmul.layouts.xla import in_lanes, parts
+from pallas_kernels.matmul.weight import PackedWeight, decode, split_lanes, whole_scales
 
 
 def product(
@@ -27,9 +27,9 @@ def product(
     return lax.platform_dependent(x, weight, cpu=on_cpu, default=elsewhere)
 
 
-def _parts(weight: PackedWeight) -> tuple[Array, Float32[Array, "..."], Float32[Array, "..."]]:
-    packed_ints, scales, zeros = (array[0] for array in weight.arrays)
-    return packed_ints, scales.astype(jnp.float32), zeros.astype(jnp.float32)
+def _parts(weight: PackedWeight) -> tuple[Array, Float32[Array, "..."], Float32[Array, "..."] | None]:
+    packed_ints, scales, zeros, row_scales = parts(weight)
+    return packed_ints, whole_scales(scales, row_scales), None if zeros is None else zeros.astype(jnp.float32)
 
 
 def _by_dot(
@@ -37,7 +37,8 @@ def _by_dot(
 ) -> Float[Array, "tokens outputs"]:
     packed_ints, scales, zeros = _parts(weight.after(x))
     values = decode(split_lanes(packed_ints, weight.bits, axis=-2, dtype=jnp.int32), weight.encoding)
-    dense = ((values - zeros[:, :, None]) * scales[:, :, None]).astype(x.dtype).reshape(-1, weight.shape[0])
+    centred = values if zeros is None else values - zeros[:, :, None]
+    dense = (centred * scales[:, :, None]).astype(x.dtype).reshape(-1, weight.shape[0])
     flat = lax.optimization_barrier(x).reshape(len(x), -1)
     return jnp.matmul(flat, dense, precision=precision_for(x.dtype), preferred_element_type=out_dtype)
 
@@ -55,9 +56,7 @@ def _word_products(
         return lax.bitcast_convert_type(mantissa | 127 + bits << 23, jnp.float32)
 
     lanes = [
-        lane(shift) - (zeros + 2**bits)
-        if weight.encoding == "int"
-        else decode(packed_ints >> shift, weight.encoding)
+        decode(packed_ints >> shift, weight.encoding) if zeros is None else lane(shift) - (zeros + 2**bits)
         for shift in range(0, 32, bits)
     ]
     return [
