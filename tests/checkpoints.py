@@ -166,6 +166,13 @@ def assert_close(actual, desired):
     np.testing.assert_allclose(actual, desired, atol=TOLERANCE, rtol=0, equal_nan=False)
 
 
+def assert_same_bits(first, second):
+    def equal(ours, theirs):
+        assert ours.dtype == theirs.dtype and np.asarray(ours).tobytes() == np.asarray(theirs).tobytes()
+
+    jax.tree.map(equal, *((each.layers, each.embedding, each.head) for each in (first, second)))
+
+
 def assert_is_checkpoint(model, name):
     tokens, recorded = expected(name)
     assert_close(logprobs(model, tokens), recorded)

@@ -1,6 +1,7 @@
 """The variants of each quantised format, made by changing what its own tool wrote."""
 
 import json
+import re
 
 import jax
 import numpy as np
@@ -37,9 +38,11 @@ def lanes(words):
     return np.stack([words >> shift & 15 for shift in range(0, 32, 4)], -1).reshape(len(words), -1)
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if name.startswith(("awq", "gptq", "ct"))])
+@pytest.mark.parametrize(
+    "name", [name for name in NAMES if name.startswith(("awq", "gptq", "ct", "fp8", "modelopt", "autoround"))]
+)
 def test_weights_stay_packed(name):
-    layer, bits = load(name).layers[0], 8 if "8" in name.split("-")[1] else 4
+    layer, bits = load(name).layers[0], 8 if re.search("fp8|w8|8bit", name) else 4
     for linear in (
         layer.mixer.q,
         layer.mixer.k,
@@ -205,7 +208,8 @@ def scheme(**changes):
         (GPTQ, {"pack_dtype": "int16"}, "pack_dtype='int16'"),
         (GPTQ, {"rotation": "hadamard"}, "rotation='hadamard'"),
         (GPTQ, {"group_size": 32}, "fits no configured group_size"),
-        (CT, scheme(format="float-quantized"), "format='float-quantized'"),
+        (CT, scheme(format="float-quantized"), "float-quantized with type='int'"),
+        (CT, scheme(format="int-quantized"), "format='int-quantized'"),
         (CT, scheme(input_activations={"num_bits": 8}), "input_activations"),
         (CT, scheme(weights={"strategy": "block"}), "strategy='block'"),
         (CT, scheme(weights={"actorder": "group"}), "no tensor .*weight_g_idx"),

@@ -65,8 +65,8 @@ def test_a_repository_with_no_checkpoint(hub):
 
 
 def test_a_refused_model_is_not_downloaded(hub):
-    write_variant(hub.root / "model", "qwen3", {"quantization_config": {"quant_method": "fp8"}})
-    with pytest.raises(ValueError, match="'fp8' is not supported"):
+    write_variant(hub.root / "model", "qwen3", {"quantization_config": {"quant_method": "hqq"}})
+    with pytest.raises(ValueError, match="'hqq' is not supported"):
         jaxllm.load(ID)
     assert hub.downloaded == {"config.json"}
 

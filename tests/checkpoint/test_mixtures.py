@@ -6,7 +6,7 @@ import json
 import jax
 import numpy as np
 import pytest
-from checkpoints import log_softmax
+from checkpoints import assert_same_bits, log_softmax
 from mixtures import with_trained_adapters
 
 import jaxllm
@@ -41,13 +41,6 @@ def config_of(name):
 @functools.cache
 def mixture(name, **options):
     return jaxllm.init(config_of(name), KEY, **options)
-
-
-def assert_same_bits(first, second):
-    def equal(ours, theirs):
-        assert ours.dtype == theirs.dtype and np.asarray(ours).tobytes() == np.asarray(theirs).tobytes()
-
-    jax.tree.map(equal, *((each.layers, each.embedding, each.head) for each in (first, second)))
 
 
 def encodings(model):
@@ -129,8 +122,8 @@ def test_saved_mxfp4_does_not_depend_on_the_kernels_layout(tmp_path, monkeypatch
 
 def test_an_encoding_from_a_later_release_is_refused(tmp_path):
     jaxllm.save(mixture("mxfp4"), tmp_path)
-    (file := tmp_path / "jaxllm.json").write_text(file.read_text().replace("mxfp4", "nvfp4"))
-    with pytest.raises(ValueError, match=r"layers\.0\.ffn\.down in 'nvfp4'"):
+    (file := tmp_path / "jaxllm.json").write_text(file.read_text().replace("mxfp4", "nf4"))
+    with pytest.raises(ValueError, match=r"layers\.0\.ffn\.down in 'nf4'"):
         jaxllm.load(tmp_path)
 
 

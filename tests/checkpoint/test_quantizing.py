@@ -93,7 +93,9 @@ def test_awq_keeps_the_function_of_layer_norms_biases_and_an_ungated_mlp():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"to": "int3"}, "one of int4, int8, not 'int3'"),
+        ({"to": "int3"}, "one of int4, int8, fp8, nvfp4, not 'int3'"),
+        ({"to": "nvfp4", "group_size": 32}, "16 in NVFP4"),
+        ({"to": "fp8", "calibration": CALIBRATION}, "is for int4 and int8"),
         ({"group_size": 24}, "multiple of 16"),
         ({"calibration": [[1, 2, 3]]}, "has 3 tokens"),
         ({"calibration": DATA / "sample.txt"}, "not a file"),
@@ -172,6 +174,13 @@ def test_no_quantised_weight_is_ever_not_finite(name, value, dtype, path):
         jaxllm.quantize(edited(changes, dtype=dtype))
     with pytest.raises(ValueError, match=rf"layers\.0\.{path} has weights that are not finite"):
         edited(changes, dtype=dtype, quantize="int4")
+
+
+@pytest.mark.parametrize("to", ["fp8", "nvfp4"])
+@pytest.mark.parametrize("value", [np.nan, -np.inf])
+def test_nor_is_a_small_float(to, value):
+    with pytest.raises(ValueError, match=r"layers\.0\.ffn\.up has weights that are not finite"):
+        edited({"mlp.up_proj": (np.s_[..., 5:6], value)}, quantize=to)
 
 
 def test_weights_beyond_float16_are_not_exported_as_awq(tmp_path):

@@ -20,7 +20,7 @@ import jaxllm
 
 
 def auto_class(name):
-    wrapped = name.endswith("-moe")
+    wrapped = name in ("qwen3_5-moe", "gemma4-moe")
     return transformers.AutoModelForImageTextToText if wrapped else transformers.AutoModelForCausalLM
 
 

@@ -24,7 +24,11 @@ SPANS = [(row, *span) for row, own in enumerate(SIZES) for span in itertools.pai
 APART = np.array([np.pad(TOKENS[row, start:end], (0, 100 - (end - start))) for row, start, end in SPANS])
 APART_LENGTHS = np.concatenate(SIZES)
 QUICK = ["gpt2", "phi3-longrope", "gpt-oss"]  # Learned positions; RoPE by length; a window and sinks.
-FLOATS = [name for name in NAMES + SPARSE if not name.startswith(("awq", "ct-", "gptq"))]
+FLOATS = [
+    name
+    for name in NAMES + SPARSE
+    if not name.startswith(("awq", "ct-", "gptq", "fp8", "modelopt", "autoround"))
+]
 
 
 @pytest.fixture(autouse=True)

@@ -32,7 +32,7 @@ class Format(Protocol):
 
     @property
     def usual(self) -> Rounding | None:
-        """For estimates of memory. Of several it is the narrowest, so that no model is wrongly refused."""
+        """The configured encoding, for estimates of memory."""
 
     def open(self, tensors: Tensors, module: str, shape: tuple[int, ...]) -> Callable[[], PackedInts]:
         """Checks the module's tensors against the shape of its float weight, and returns what reads them."""

@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Int32
 
 from jaxllm.checkpoint.tensors import Tensor, Tensors
+from jaxllm.quantization.rounding import Rounding
 from pallas_kernels.padding import cdiv
 
 
@@ -18,6 +19,11 @@ def require(format: str, key: str, value: Any, *supported: Any) -> None:
     if value not in supported:
         choices = "" if supported == (None,) else f"; it must be {' or '.join(map(repr, supported))}"
         raise ValueError(f"{format} with {key}={value!r} is not supported{choices}")
+
+
+def narrowest(roundings: Iterable[Rounding]) -> Rounding | None:
+    """The estimate for a file that mixes formats, so that none that would fit is refused."""
+    return min(roundings, key=lambda each: each.bits, default=None)
 
 
 def bits_of(name: str, words: int, inputs: int) -> int:

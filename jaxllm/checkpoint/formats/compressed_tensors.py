@@ -5,7 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from jaxllm.checkpoint.formats.common import bits_of, group_index, group_size_of, input_order, require
+from jaxllm.checkpoint.formats.common import (
+    bits_of,
+    group_index,
+    group_size_of,
+    input_order,
+    narrowest,
+    require,
+)
 from jaxllm.checkpoint.formats.packed_ints import PackedInts, split_rows
 from jaxllm.checkpoint.formats.scaled_floats import Block, open_fp4, open_fp8, read_block
 from jaxllm.checkpoint.tensors import E4M3, Tensor, Tensors
@@ -44,7 +51,7 @@ class CompressedTensors:
                 require(NAME, "input_activations.type", inputs.get("type", "int"), "float")
             if weights := group.get("weights"):
                 roundings.append(self._add(weights, group.get("format") or q.get("format")))
-        self.usual = min(roundings, key=lambda each: each.bits, default=None)
+        self.usual = narrowest(roundings)
 
     def _add(self, weights: Settings, format: Any) -> Rounding:
         require(NAME, "format", format, INTEGERS, *FLOATS)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from jaxllm.checkpoint.formats.common import require
+from jaxllm.checkpoint.formats.common import narrowest, require
 from jaxllm.checkpoint.formats.packed_ints import PackedInts
 from jaxllm.checkpoint.formats.scaled_floats import open_fp4, open_fp8
 from jaxllm.checkpoint.tensors import Tensors
@@ -27,10 +27,10 @@ class ModelOpt:
     def __init__(self, q: Settings) -> None:
         q = q | (q.get("quantization") or {})  # hf_quant_config.json nests its settings.
         mixed = q.get("quant_algo") == "MIXED_PRECISION" and q.get("quantized_layers")
-        modules = list(mixed.values()) if mixed else [q]
+        modules = [each for each in (mixed.values() if mixed else [q]) if each.get("quant_algo")]
         for module in modules:
-            require("ModelOpt", "quant_algo", module.get("quant_algo"), *ALGORITHMS)
-        self.usual = min((ALGORITHMS[module["quant_algo"]] for module in modules), key=lambda each: each.bits)
+            require("ModelOpt", "quant_algo", module["quant_algo"], *ALGORITHMS)
+        self.usual = narrowest(ALGORITHMS[module["quant_algo"]] for module in modules)
         self.blocks = [(size, size) for size in {module.get("group_size") or BLOCK for module in modules}]
 
     def open(self, tensors: Tensors, module: str, shape: tuple[int, ...]) -> Callable[[], PackedInts]:

@@ -47,7 +47,7 @@ class Export:
         self.dtype = _storage_dtype(model, settings)
         self.settings = {key: value for key, value in settings.items() if key != "torch_dtype"}
         self.settings["dtype"] = self.dtype.name
-        quantization = _quantization(list(itertools.chain(*self.modules.values())), family.names["head"])
+        quantization = _quantization(list(itertools.chain(*self.modules.values())))
         self.settings |= {"quantization_config": quantization} if quantization else {}
         self.group_size = quantization.get("group_size", -1)
 
@@ -97,7 +97,7 @@ class Export:
         return tensors | write(codes, slot.module)
 
 
-def _quantization(members: Members, head: str) -> Settings:
+def _quantization(members: Members) -> Settings:
     """The quantization_config that describes these weights; empty for floats."""
     matrices = [(slot, part) for slot, part in members if len(slot.spec.shape) == 2]
     packed = [(slot, part) for slot, part in matrices if getattr(part, "group_size", None)]
@@ -114,7 +114,9 @@ def _quantization(members: Members, head: str) -> Settings:
     if len(names) > 1:
         raise ValueError(f"format='hf' cannot hold both {' and '.join(names)}; use format='orbax'")
     if names == ["fp8"]:
-        return fp8_settings(sorted({*unconverted, head}))  # A tied head is a linear layer there too.
+        return fp8_settings(
+            sorted({*unconverted, "lm_head"})
+        )  # To transformers, even a tied head is so named.
     # AWQ has one group size, and it must divide every matrix's inputs. Smaller groups lose nothing.
     sizes = [(part.group_size, slot.spec.shape[1]) for slot, part in packed]
     return {
