@@ -42,7 +42,7 @@ def main():
     parser.add_argument("--calibration", type=Path, help="a text file to calibrate AWQ on")
     parser.add_argument("--text", type=Path, help="a text file to measure on")
     parser.add_argument("--rows", type=int, default=16, help="rows of 512 tokens taken from each text")
-    parser.add_argument("--group-size", type=int, default=128)
+    parser.add_argument("--group-size", type=int, default=128, help="of integers")
     options = parser.parse_args()
 
     model = jaxllm.load(options.model)
@@ -56,11 +56,14 @@ def main():
     rises = {}
     for name, to, text in (
         ("int8", "int8", None),
+        ("fp8", "fp8", None),
+        ("nvfp4", "nvfp4", None),
         ("int4", "int4", None),
         ("int4, AWQ", "int4", calibration),
     ):
         start = time.perf_counter()
-        quantized = jax.block_until_ready(jaxllm.quantize(model, to, text, group_size=options.group_size))
+        group_size = options.group_size if to.startswith("int") else None
+        quantized = jax.block_until_ready(jaxllm.quantize(model, to, text, group_size=group_size))
         seconds = time.perf_counter() - start
         rises[name] = perplexity(quantized, held_out) - base
         print(
