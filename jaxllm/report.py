@@ -107,10 +107,10 @@ def info(
     check_names("engine option", engine_options, [field.name for field in dataclasses.fields(EngineOptions)])
     options, rounding = EngineOptions(**engine_options), choose_rounding(quantize, group_size)
     config = _configuration(source, revision, adapter)
-    stored = stored_roundings(config)
+    model = place(read_blueprint(config), mesh, dtype, kernels, param_dtype)
+    stored = stored_roundings(config, model)
     if rounding and not leaves_floats(stored):
         raise ValueError(ALREADY_QUANTIZED)
-    model = place(read_blueprint(config), mesh, dtype, kernels, param_dtype)
     model = model.replace(placement=dataclasses.replace(model.placement, fsdp=1))  # An engine gathers them.
     placement, memory = model.placement, device_memory(model.mesh)
     options.check_against(model)
@@ -123,7 +123,7 @@ def info(
     if speculate is not None and drafter is None:
         draft = _configuration(speculate, None, None)
         drafter = place(read_blueprint(draft), placement.mesh, placement.dtype, placement.kernels)
-        size += weight_bytes(drafter, *stored_roundings(draft))
+        size += weight_bytes(drafter, *stored_roundings(draft, drafter))
         token_bytes += page_bytes(drafter, options.page_size, options.kv_dtype) // options.page_size
         slot_bytes += state_bytes(drafter, drafts)
     limits = problem = None

@@ -32,10 +32,10 @@ _LARGER_SHARES = {0.9: 0.9, 0.95: 0.97}
 Roundings = tuple[Rounding | None, ...]  # A projection takes the first that covers it.
 
 
-def stored_roundings(config: Config) -> tuple[Rounding, ...]:
+def stored_roundings(config: Config, blueprint: Model) -> tuple[Rounding, ...]:
     """How a checkpoint's projections are quantised."""
     if config.folder and is_native(config.folder):
-        return Manifest.read(config.folder).roundings
+        return Manifest.read(config.folder).roundings(blueprint)
     format = read_format(config.origin)
     return (format.usual,) if format and format.usual else ()
 

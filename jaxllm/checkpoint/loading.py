@@ -102,7 +102,9 @@ def load(
         if isinstance(source, Mapping):
             model = import_model(blueprint, _from_arrays(source), rounding)
         else:
-            check_fits(blueprint, stored_roundings(config), rounding, device_memory(blueprint.mesh))
+            check_fits(
+                blueprint, stored_roundings(config, blueprint), rounding, device_memory(blueprint.mesh)
+            )
             model = _from_files(fetch_weights(base.name, base.folder), blueprint, rounding)
     if rounding:
         check_finite(model)

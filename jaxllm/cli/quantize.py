@@ -10,6 +10,7 @@ from jaxllm.cli.options import load_options, source_options
 from jaxllm.cli.text import read_lines
 from jaxllm.quantization import quantizing
 from jaxllm.quantization.corpus import excerpts
+from jaxllm.quantization.rounding import PER_CHANNEL
 
 
 @click.command()
@@ -35,6 +36,8 @@ def quantize(
     check_target(folder, overwrite, format)  # Before the work, which can take hours.
     if format == "hf" and (to not in ("int4", "fp8") or head):
         raise ValueError("--format=hf holds only int4 or fp8, and no quantised head; use --format=orbax")
+    if format == "hf" and to == "fp8" and group_size not in (None, PER_CHANNEL):
+        raise ValueError("--format=hf holds fp8 only with one scale a row; drop --group-size")
     text = excerpts((0, line) for line in read_lines(calibration)) if calibration else None
     if text is None:  # The float model is then never held.
         options |= {"quantize": to, "group_size": group_size}

@@ -140,6 +140,21 @@ def test_info_knows_what_the_weights_take(name):
     assert jaxllm.info(CHECKPOINTS / name, dtype="float32").model_bytes == held
 
 
+@slow
+def test_a_saved_mlp_in_mxfp4_is_not_taken_for_experts(tmp_path):
+    jaxllm.save(load(RECIPES / "ct-mx"), tmp_path)
+    held = sum(array.nbytes for array in jax.tree.leaves(load(tmp_path)))
+    assert 0.5 * held < jaxllm.info(tmp_path, dtype="float32").model_bytes <= held
+
+
+@pytest.mark.parametrize("packing", ["auto", "auto_round:gptq", None])
+def test_other_spellings_of_autorounds_packing(packing):
+    settings = settings_of("autoround")
+    assert settings["quantization_config"].pop("packing_format") == "auto_round:auto_gptq"
+    settings["quantization_config"] |= {"packing_format": packing} if packing else {}
+    assert_same_bits(load(tensors_of("autoround"), config=settings), load(CHECKPOINTS / "autoround"))
+
+
 def test_an_early_modelopt_folder(tmp_path):
     write_variant(tmp_path, MODELOPT, drop_settings=["quantization_config"])
     with pytest.raises(ValueError, match=r"q_proj.weight has shape"):
@@ -196,6 +211,7 @@ def nans(name, tensor):
         (CT_FP4, {f"{K}.weight_global_scale": np.ones(3)}, {}, "3 values, but NVFP4 has one"),
         (CT_FP4, nans(CT_FP4, "weight_scale"), {}, "weight_scale is damaged"),
         (MODELOPT, {}, {"quant_algo": "W4A8_AWQ"}, "quant_algo='W4A8_AWQ'"),
+        (MODELOPT, {}, {"quant_algo": "MIXED_PRECISION"}, "needs quantized_layers"),
         (MODELOPT, {f"{K}.pre_quant_scale": np.ones(128)}, {}, "no place: .*pre_quant_scale"),
         ("autoround", {}, {"packing_format": "mlx"}, "packing_format='mlx'"),
         ("autoround", {}, {"extra_config": {K: {"bits": 2}}}, "bits=2"),
@@ -246,3 +262,10 @@ def test_what_the_export_cannot_hold_is_refused(folder, message, tmp_path):
     with pytest.raises(ValueError, match=f"{message}; use format='orbax'"):
         jaxllm.save(load(folder), tmp_path / "out", format="hf")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_fused_projection_that_is_partly_floats_is_not_exported(tmp_path):
+    model = load(CHECKPOINTS / "phi3-longrope", quantize="fp8")
+    merged = jaxllm.merge_lora(jaxllm.add_lora(model, jax.random.key(0), 2, targets=["q"]))
+    with pytest.raises(ValueError, match=r"qkv_proj.* partly quantised and partly floats"):
+        jaxllm.save(merged, tmp_path / "out", format="hf")

@@ -6,15 +6,14 @@ from jaxllm.checkpoint.formats.gptq import Gptq
 from jaxllm.model.config import Settings
 
 PACKINGS = {
-    "auto_round:auto_gptq": "gptq",
-    "auto_round:gptqmodel": "gptq_v2",
-    "auto_round": "gptq_v2",
-    "auto_round:auto_awq": "awq",
+    **dict.fromkeys(("auto_round:auto_gptq", "auto_round:gptq", "auto"), "gptq"),
+    **dict.fromkeys(("auto_round:gptqmodel", "auto_round"), "gptq_v2"),
+    **dict.fromkeys(("auto_round:auto_awq", "auto_round:awq"), "awq"),
 }
 
 
 def auto_round(q: Settings) -> Awq | Gptq:
-    name, packing = "AutoRound", q.get("packing_format")
+    name, packing = "AutoRound", q.get("packing_format", "auto")
     require(name, "packing_format", packing, *PACKINGS)
     for key in ("rotation_config", "spinquant_config"):
         require(name, key, q.get(key) or None, None)

@@ -26,8 +26,12 @@ class ModelOpt:
 
     def __init__(self, q: Settings) -> None:
         q = q | (q.get("quantization") or {})  # hf_quant_config.json nests its settings.
-        mixed = q.get("quant_algo") == "MIXED_PRECISION" and q.get("quantized_layers")
-        modules = [each for each in (mixed.values() if mixed else [q]) if each.get("quant_algo")]
+        mixed = q.get("quant_algo") == "MIXED_PRECISION"
+        if mixed and not q.get("quantized_layers"):
+            raise ValueError("ModelOpt's MIXED_PRECISION needs quantized_layers, which the settings lack")
+        modules = [
+            each for each in (q["quantized_layers"].values() if mixed else [q]) if each.get("quant_algo")
+        ]
         for module in modules:
             require("ModelOpt", "quant_algo", module["quant_algo"], *ALGORITHMS)
         self.usual = narrowest(ALGORITHMS[module["quant_algo"]] for module in modules)

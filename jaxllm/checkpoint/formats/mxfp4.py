@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxllm.checkpoint.formats.common import lowercase
 from jaxllm.checkpoint.formats.packed_ints import PackedInts
-from jaxllm.checkpoint.formats.scaled_floats import MANTISSA_BITS, byte_words, scale_values
+from jaxllm.checkpoint.formats.scaled_floats import MANTISSA_BITS, byte_words, read_scales
 from jaxllm.checkpoint.tensors import Tensors
 from jaxllm.model.config import Origin, Settings
 from jaxllm.quantization.rounding import MXFP4_EXPERTS
@@ -34,7 +34,8 @@ class Mxfp4:
         exponents = tensors.take_exactly(f"{module}_scales", np.uint8, *rows, groups)
 
         def read() -> PackedInts:
-            words, scales = byte_words(blocks.read().reshape(*rows, -1)), scale_values(exponents.read())
+            words = byte_words(blocks.read().reshape(*rows, -1))
+            scales = read_scales(f"{module}_scales", exponents)
             return PackedInts(words, scales, None, "rows", 4, GROUP, encoding="mxfp4")
 
         return read

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float, Inexact, UInt8, UInt32
+from jaxtyping import Float, UInt32
 
 from jaxllm.checkpoint.formats.common import group_size_of
 from jaxllm.checkpoint.formats.packed_ints import PackedInts
@@ -41,7 +41,7 @@ def open_fp8(
     size = group_size_of(name, grid[1], inputs, (block[1] for block in blocks))
 
     def read() -> PackedInts:
-        per_block = _finite(name, scale_values(scales.read())).reshape(grid)
+        per_block = read_scales(name, scales).reshape(grid)
         words = byte_words(_finite(f"{module}.weight", values.read()))
         return PackedInts(words, per_block.repeat(rows, 0)[:outputs], None, "rows", 8, size, encoding="fp8")
 
@@ -61,7 +61,7 @@ def open_fp4(
         raise ValueError(f"{module}{second} has {grid[0] * grid[1]} values, but NVFP4 has one")
 
     def read() -> PackedInts:
-        own = _finite(name, scale_values(scales.read()))
+        own = read_scales(name, scales)
         words = PackedInts(
             byte_words(values.read()), own, None, "rows", 4, kind.group_size, None, kind.encoding
         )
@@ -74,11 +74,12 @@ def open_fp4(
     return read
 
 
-def scale_values(stored: Inexact[np.ndarray, "*shape"] | UInt8[np.ndarray, "*shape"]) -> np.ndarray:
+def read_scales(name: str, tensor: Tensor) -> Float[np.ndarray, "*shape"]:
     """A byte s means 2**(s - 127)."""
+    stored = tensor.read()
     if stored.dtype == np.uint8:
-        return (stored.astype(np.uint16) << MANTISSA_BITS).view(jnp.bfloat16)
-    return stored
+        stored = (stored.astype(np.uint16) << MANTISSA_BITS).view(jnp.bfloat16)
+    return _finite(name, stored)
 
 
 def byte_words(rows: np.ndarray) -> UInt32[np.ndarray, "*rows words"]:

@@ -44,6 +44,12 @@ class Export:
             self.modules.setdefault(slot.name, []).append((slot, part := parts[path]))
             if isinstance(part, Linear) and (obstacle := _obstacle(path, slot, part)):
                 raise ValueError(f"format='hf' cannot hold {path}, which {obstacle}; use format='orbax'")
+        for name, members in self.modules.items():
+            if len({bool(getattr(part, "group_size", None)) for _, part in members}) > 1:
+                raise ValueError(
+                    f"format='hf' cannot hold {name}, which is partly quantised and partly floats; "
+                    "use format='orbax'"
+                )
         self.dtype = _storage_dtype(model, settings)
         self.settings = {key: value for key, value in settings.items() if key != "torch_dtype"}
         self.settings["dtype"] = self.dtype.name

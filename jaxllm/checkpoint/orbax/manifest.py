@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any, get_args
 
 from jaxllm.hub.files import MANIFEST, read_json, write_json
+from jaxllm.model.specs import describe
+from jaxllm.model.transformer import Model
 from jaxllm.quantization.rounding import MXFP4_EXPERTS, Rounding
 from pallas_kernels.matmul.weight import Encoding
 
@@ -56,13 +58,13 @@ class Manifest:
         own = self.quantized.get(path)
         return Rounding(own["bits"], own["group_size"], own.get("encoding", "int")) if own else None
 
-    @property
-    def roundings(self) -> tuple[Rounding, ...]:
+    def roundings(self, blueprint: Model) -> tuple[Rounding, ...]:
         """Of each encoding, that with the largest groups: a narrow matrix has less. The fewest bits lead."""
         found = sorted(filter(None, map(self.rounding, self.quantized)), key=lambda each: each.group_size)
         by_encoding = {each.encoding: each for each in found}
         in_mxfp4 = (path for path, own in self.quantized.items() if own.get("encoding") == "mxfp4")
-        if "mxfp4" in by_encoding and all(".ffn." in path for path in in_mxfp4):
+        specs = describe(blueprint, blueprint.placement)
+        if "mxfp4" in by_encoding and all(getattr(specs.get(path), "experts", None) for path in in_mxfp4):
             by_encoding["mxfp4"] = MXFP4_EXPERTS
         return tuple(sorted(by_encoding.values(), key=lambda each: (not each.experts_only, each.bits)))
 

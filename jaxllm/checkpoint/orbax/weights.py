@@ -86,7 +86,7 @@ def _to_packed_ints(linear: Linear, placement: Placement) -> dict[str, Any]:
 
 def read_model(folder: Path, blueprint: Model, rounding: Rounding | None) -> Model:
     manifest, placement = Manifest.read(folder), blueprint.placement
-    if rounding and not leaves_floats(manifest.roundings):
+    if rounding and not leaves_floats(manifest.roundings(blueprint)):
         raise ValueError(ALREADY_QUANTIZED)
     specs, restored = describe(blueprint, placement), {}
     with _open_pieces(folder, blueprint) as pieces:
