@@ -278,6 +278,7 @@ def test_quantize_saves_a_checkpoint_and_keeps_it(folder, tmp_path):
     assert (saved["bits"], saved["group_size"]) == (4, 32)
     assert (tmp_path / "out" / "tokenizer.json").exists()
     assert "overwrite" in run(*arguments).stderr
+    assert "drop --group-size" in run(*arguments, "--overwrite", "--quantize=fp8").stderr
     assert "calibration has" in run(*arguments, "--overwrite", "--calibration=-", input="too short").stderr
 
 

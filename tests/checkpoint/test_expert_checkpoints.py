@@ -257,7 +257,7 @@ def test_settings_that_are_wrong_are_named(name, changes, message):
             "ct-w4-moe",
             "^$",
             {f"{LAYER}.experts.2.up_proj.weight_scale": (128, 1)},
-            r"experts.2.up_proj has 4 bits in groups of 128, but .* 4 in groups of 64",
+            r"experts.2.up_proj is int4 in groups of 128, but .* int4 in groups of 64",
         ),
         ("gpt-oss-mxfp4", "down_proj_scales", {}, f"no tensor {LAYER}.experts.down_proj_scales"),
     ],
