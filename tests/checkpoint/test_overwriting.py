@@ -383,7 +383,7 @@ def test_the_command_overwrites_at_any_path(tmp_path):
         (["theirs", "--overwrite"], "no part of a checkpoint"),
         (["theirs/config.json/out"], "is a file"),
         (["new/" + "n" * 256], "more than 255 bytes"),
-        (["out", "--format=hf", "--quantize=int8"], "neither int8"),
+        (["out", "--format=hf", "--quantize=int8"], "only int4 or fp8"),
     ],
 )
 def test_the_command_refuses_a_bad_target_before_it_loads(arguments, message, tmp_path, monkeypatch):
