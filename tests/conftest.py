@@ -1,4 +1,3 @@
-import collections
 import contextlib
 import functools
 import importlib.util
@@ -29,18 +28,15 @@ def hub_obstacle():
 
 
 def pytest_addoption(parser):
-    parser.addoption("--third", type=int, choices=range(3), help="run this third of each slow test's cases")
+    parser.addoption("--third", type=int, choices=range(3), help="run this third of the slow tests")
 
 
 def pytest_collection_modifyitems(config, items):
-    """A slow test compiles anew for each family, format and mesh. Every test keeps at least one case."""
+    """A slow test compiles anew for each family, format and mesh, so CI runs them in turns."""
     if (third := config.getoption("--third")) is None:
         return
-    cases = collections.defaultdict(list)
-    for item in items:
-        if item.get_closest_marker("slow"):
-            cases[item.nodeid.partition("[")[0]].append(item)
-    left_out = {item for own in cases.values() for item in own if item not in own[third % len(own) :: 3]}
+    slow = [item for item in items if item.get_closest_marker("slow")]
+    left_out = set(slow) - set(slow[third::3])
     config.hook.pytest_deselected(items=list(left_out))
     items[:] = [item for item in items if item not in left_out]
 
